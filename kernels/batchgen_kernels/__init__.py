@@ -1,0 +1,51 @@
+"""batchgen's kernels, as three interchangeable sets: Triton, C for CPUs, and the torch twins.
+
+A twin is its kernel's specification and test oracle. Importing this package needs no Triton.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from batchgen_kernels.acceptance import accept
+from batchgen_kernels.attention import paged_attention
+from batchgen_kernels.kv_cache import allocate_kv, write_kv
+from batchgen_kernels.lookup import lookup
+from batchgen_kernels.verification import sample
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """One implementation of each operation. The defaults are the twins."""
+
+    name: str = "torch"
+    allocate_kv: Callable[..., tuple[Tensor, Tensor]] = allocate_kv
+    write_kv: Callable[..., None] = write_kv
+    paged_attention: Callable[..., Tensor] = paged_attention
+    sample: Callable[..., Tensor] = sample
+    accept: Callable[..., Tensor] = accept
+    lookup: Callable[..., tuple[Tensor, Tensor]] = lookup
+
+
+TWINS = Kernels()
+
+
+def triton_kernels() -> Kernels:
+    """Import the Triton kernels. `TRITON_INTERPRET=1` counts only if it is set before this."""
+    from batchgen_kernels import (
+        acceptance_triton,
+        attention_triton,
+        kv_cache_triton,
+        lookup_triton,
+        verification_triton,
+    )
+
+    return Kernels(
+        name="triton",
+        write_kv=kv_cache_triton.write_kv,
+        paged_attention=attention_triton.paged_attention,
+        sample=verification_triton.sample,
+        accept=acceptance_triton.accept,
+        lookup=lookup_triton.lookup,
+    )

@@ -1,0 +1,44 @@
+"""The twin of paged attention."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from batchgen_kernels.kv_cache import PAGE_SIZE
+
+
+def paged_attention(
+    query: Tensor,  # [tokens, heads, head_dim]
+    key_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]
+    value_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]
+    page_table: Tensor,  # [slots, pages a slot] int32
+    query_start: Tensor,  # [slots + 1] int32: slot s feeds tokens query_start[s] to [s + 1]
+    context: Tensor,  # [slots] int32: positions in the cache, with those fed now
+    scale: float,
+    window: int = 0,
+    softcap: float = 0.0,
+) -> Tensor:  # [tokens, heads, head_dim]
+    """Attend causally from each slot's queries, which are the last positions of its context.
+
+    A query sees at most `window` positions, itself included. A window or soft cap of 0 is off.
+    Tokens past `query_start[-1]` are padding, and give zeros.
+    """
+    output = query.new_zeros(query.shape)
+    kv_heads = key_cache.shape[1]
+    for slot, (start, stop) in enumerate(pairwise(query_start.tolist())):
+        if start == stop:
+            continue
+        length = int(context[slot])
+        positions = torch.arange(length, device=query.device)
+        pages, places = page_table[slot, positions // PAGE_SIZE].long(), positions % PAGE_SIZE
+        keys, values = key_cache[pages, :, places].float(), value_cache[pages, :, places].float()
+        grouped = query[start:stop].float().unflatten(1, (kv_heads, -1))
+        scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        behind = positions[length - (stop - start) :, None] - positions
+        hidden = (behind < 0) | (behind >= (window or length))
+        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        output[start:stop] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)
+    return output

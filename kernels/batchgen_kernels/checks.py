@@ -1,0 +1,120 @@
+"""Compare a set of kernels with the twins on random inputs. A mismatch is an AssertionError."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.testing import assert_close
+
+from batchgen_kernels import TWINS, Kernels
+from batchgen_kernels.acceptance import Sequences
+from batchgen_kernels.kv_cache import PAGE_SIZE
+from batchgen_kernels.verification import SamplingTable
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+@dataclass
+class Checks:
+    kernels: Kernels
+    device: torch.device
+    dtype: torch.dtype
+    generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+
+    def attention(
+        self,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        requests: Sequence[tuple[int, int]],
+        window: int = 0,
+        softcap: float = 0.0,
+        skipped_pages: int = 0,
+    ) -> None:
+        """Check the KV write and attention. `requests` holds each slot's (fed, context).
+
+        The pages in use lie after `skipped_pages` others. Cells that no request owns hold NaN.
+        """
+        width = -(-max(length for _, length in requests) // PAGE_SIZE)
+        pages = len(requests) * width
+        table = torch.randperm(pages, generator=self.generator).view(-1, width).to(self.device)
+        fed, context = torch.tensor(requests, dtype=torch.int32, device=self.device).T.contiguous()
+        places = torch.arange(width * PAGE_SIZE, device=self.device)
+        cells = table[:, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+        cells = cells[places < context[:, None]]
+        key = self._normal(len(cells), 2 * kv_heads, head_dim)[:, :kv_heads]
+        value = self._normal(kv_heads, len(cells), head_dim).transpose(0, 1)
+        query = 2 * self._normal(heads, int(fed.sum()) + 3, head_dim).transpose(0, 1)
+
+        results = []
+        for kernels, skip in ((self.kernels, skipped_pages), (TWINS, 0)):
+            caches = kernels.allocate_kv(skip + pages, kv_heads, head_dim, self.dtype, self.device)
+            used = [cache[skip:].fill_(torch.nan) for cache in caches]
+            kernels.write_kv(key, value, *caches, cells + skip * PAGE_SIZE)
+            layout = ((table + skip).int(), _starts(fed), context)
+            output = kernels.paged_attention(
+                query, *caches, *layout, head_dim**-0.5, window, softcap
+            )
+            results.append((used, output))
+        (stored, output), (expected_stored, expected) = results
+        assert_close(stored, expected_stored, rtol=0, atol=0, equal_nan=True)
+        assert_close(output, expected, rtol=TOLERANCE[self.dtype], atol=TOLERANCE[self.dtype])
+
+    def sampling(self, rows: int, vocab: int) -> None:
+        """Check greedy rows and every mix of cuts. One row in 200 may flip on rounding."""
+        logits = 3 * self._normal(rows, vocab + 16)[:, :vocab]
+        logits[0, vocab // 2] = torch.nan
+        logits[1::5, 3:] = -torch.inf
+        slots = torch.arange(rows, device=self.device).flip(0)
+
+        def cycle(values: list[float], period: int) -> Tensor:
+            return torch.tensor(values, device=self.device)[slots // period % len(values)]
+
+        table = SamplingTable(
+            key=self._integers(-(2**63), 2**63 - 1, rows),
+            temperature=cycle([0.0, 0.7, 1.0, 1.6], 1),
+            top_k=cycle([0, 20, vocab + 1], 1).int(),
+            top_p=cycle([1.0, 0.9], 4),
+            min_p=cycle([0.0, 0.05], 8),
+        )
+        inputs = (logits, slots, self._integers(0, 5000, rows), table)
+        wrong = int((self.kernels.sample(*inputs) != TWINS.sample(*inputs)).sum())
+        if wrong > rows // 200:
+            raise AssertionError(f"sampling differs from its twin in {wrong} of {rows} rows")
+
+    def acceptance(self, slots: int, most: int) -> None:
+        """Check with mostly right drafts, frequent end tokens and near limits."""
+        rows = self._integers(0, most + 1, slots)
+        length = self._integers(1, 20, slots).int()
+        limit = length + self._integers(1, most + 3, slots).int()
+        tokens = self._integers(0, 12, slots, 24 + most).int()
+        steps = torch.arange(most, device=self.device)
+        drafts = tokens.gather(1, length[:, None] + steps)
+        sampled = (drafts + (self._integers(0, 6, slots, most) == 0))[steps < rows[:, None]]
+        sampled = torch.cat([sampled, sampled.new_zeros(1)])
+        ends = sampled.new_tensor([-1, 3, 7])
+
+        results = []
+        for kernels in (self.kernels, TWINS):
+            state = Sequences(tokens.clone(), length.clone(), length + 2, limit.clone())
+            results.append((kernels.accept(sampled, _starts(rows), ends, state, most), *state))
+        assert_close(*results)
+
+    def lookup(self, slots: int, width: int, count: int) -> None:
+        """Check on slots with 1 to `slots` different tokens, so matches have every length."""
+        variety = torch.arange(1, slots + 1, device=self.device)[:, None]
+        tokens = (self._integers(0, 2**20, slots, width) % variety).int()
+        length = self._integers(0, width + 1, slots).int()
+        length[-3:] = length.new_tensor([0, 1, width])
+        assert_close(*(k.lookup(tokens, length, count) for k in (self.kernels, TWINS)))
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)
+
+    def _integers(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self.generator).to(self.device)
+
+
+def _starts(counts: Tensor) -> Tensor:
+    return torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()

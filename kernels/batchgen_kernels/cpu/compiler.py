@@ -1,0 +1,60 @@
+"""Compile a C kernel for this processor, and call it with tensors."""
+
+import ctypes
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+
+@cache
+def compile_library(source: str, **constants: int) -> ctypes.CDLL | None:
+    """Build and load `source`, or warn and return None.
+
+    It takes under a second. Nothing is kept, since a cluster's nodes share files but not always
+    a processor.
+    """
+    command = [
+        *shlex.split(os.environ.get("CC", "cc")),
+        *("-O3", "-shared", "-fPIC", "-ffp-contract=fast"),
+        "-march=native" if platform.machine() == "x86_64" else "-mcpu=native",
+        # Apple's compiler has no OpenMP. Elsewhere the library joins torch's thread pool.
+        *([] if platform.system() == "Darwin" else ["-fopenmp"]),
+        *(f"-D{name}={int(value)}" for name, value in constants.items()),
+        str(Path(__file__).with_name(source)),
+    ]
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            library = f"{folder}/kernel.so"
+            subprocess.run([*command, "-o", library, "-lm"], check=True, capture_output=True)
+            return ctypes.CDLL(library)
+    except (OSError, subprocess.CalledProcessError) as error:
+        log.warning(
+            "Could not compile %s, so its slower torch twin runs instead. "
+            "Install gcc, or set CC. The cause: %s",
+            source,
+            getattr(error, "stderr", b"").decode(errors="replace").strip() or error,
+        )
+        return None
+
+
+def call(library: ctypes.CDLL, function: str, *arguments: Tensor | int | float) -> None:
+    """Pass tensors as pointers, ints as int64_t and floats as double."""
+    library[function](
+        *(
+            ctypes.c_void_p(argument.data_ptr())
+            if isinstance(argument, Tensor)
+            else ctypes.c_int64(argument)
+            if isinstance(argument, int)
+            else ctypes.c_double(argument)
+            for argument in arguments
+        )
+    )

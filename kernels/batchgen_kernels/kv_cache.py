@@ -1,0 +1,28 @@
+"""One layer's paged keys and values, and the twin of the KV write."""
+
+import torch
+from torch import Tensor
+
+PAGE_SIZE = 16
+
+
+def allocate_kv(
+    pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Return zeroed keys and values, each [pages, kv_heads, PAGE_SIZE, head_dim]."""
+    shape = (pages, kv_heads, PAGE_SIZE, head_dim)
+    keys = torch.zeros(shape, dtype=dtype, device=device)
+    return keys, torch.zeros_like(keys)
+
+
+def write_kv(
+    key: Tensor,  # [tokens, kv_heads, head_dim]
+    value: Tensor,  # [tokens, kv_heads, head_dim]
+    key_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]
+    value_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]
+    cells: Tensor,  # [tokens] int64: page * PAGE_SIZE + place in the page
+) -> None:
+    """Store each token's key and value in its cell."""
+    pages, places = cells // PAGE_SIZE, cells % PAGE_SIZE
+    key_cache[pages, :, places] = key
+    value_cache[pages, :, places] = value
