@@ -1,0 +1,1 @@
+"""Generate synthetic datasets from Parquet prompts."""

@@ -1,0 +1,12 @@
+"""The `batchgen` command. Heavy imports wait until a command runs, so help answers at once."""
+
+import click
+
+from batchgen.cli.run import run
+from batchgen.cli.status import status
+
+
+@click.group(commands=[run, status], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="batchgen")
+def main() -> None:
+    """Generate synthetic datasets: Parquet prompts in, Parquet completions out."""

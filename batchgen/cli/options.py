@@ -1,0 +1,146 @@
+"""The flags that describe a job."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from batchgen.config import Job, SpeedSettings, TextSettings
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+DEFAULTS = vars(TextSettings()) | vars(SpeedSettings())
+COUNT = click.IntRange(1, 2**31 - 1)
+SIZE_UNITS = {"": 1} | {
+    letter: base**power
+    for letters, base in (("kmgt", 1000), ("KMGT", 1024))
+    for power, letter in enumerate(letters, 1)
+}
+
+
+class FiniteRange(click.FloatRange):
+    name = "float"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+def size(text: str) -> int:
+    """As in vLLM, 4G is 4 * 2**30 and 4g is 4 * 10**9."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT]?)", str(text))
+    if match is None or (number := int(float(match[1]) * SIZE_UNITS[match[2]])) < 1:
+        raise ValueError(f"{text!r} is not a size such as 500000, 512M or 4G.")
+    return number
+
+
+def device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
+        raise ValueError(f"{text!r} is not auto, cpu, cuda or cuda:N. AMD GPUs are cuda too.")
+    return text
+
+
+def text(value: str) -> str:
+    if not value:
+        raise ValueError("it can't be empty.")
+    return value
+
+
+def choice(*names: str) -> click.Choice[str]:
+    return click.Choice(names)
+
+
+def flag(name: str, kind: Any, description: str, **more: Any) -> Callable[[Command], Command]:
+    default = DEFAULTS[name.removeprefix("--").replace("-", "_")]
+    style = {"is_flag": True} if kind is bool else {"type": kind, "show_default": True}
+    return click.option(name, default=default, help=description, **style, **more)
+
+
+FROM_MODEL = "Default: the model's generation_config.json, else"
+OPTIONS = [
+    click.option(
+        "--input",
+        "inputs",
+        type=text,
+        multiple=True,
+        required=True,
+        metavar="PATH",
+        help="A Parquet file, a folder or a glob. May be repeated.",
+    ),
+    click.option(
+        "--output",
+        type=click.Path(path_type=Path),
+        help="The folder to write. Default: <input's name>-completions.",
+    ),
+    flag("--model", text, "A Hugging Face model's name, or a folder."),
+    flag("--revision", text, "The model's branch, tag or commit."),
+    flag(
+        "--prompt-column",
+        text,
+        "Default: the first of messages, conversations, prompt, instruction, question and text.",
+    ),
+    flag("--no-chat-template", bool, "Feed text as it is, not as a user's turn."),
+    flag("--max-tokens", COUNT, "The longest completion.", metavar="N"),
+    flag("--temperature", FiniteRange(0), f"0 is greedy. {FROM_MODEL} 1."),
+    flag("--top-p", FiniteRange(0, 1, min_open=True), f"{FROM_MODEL} 1."),
+    flag("--top-k", click.IntRange(-1), f"0 or -1 is off. {FROM_MODEL} off.", metavar="N"),
+    flag("--min-p", FiniteRange(0, 1), f"{FROM_MODEL} 0."),
+    flag("--seed", click.IntRange(-(2**63), 2**63 - 1), "Changes every sample.", metavar="N"),
+    flag("--n", COUNT, "Samples for each row.", metavar="N"),
+    flag("--stop", text, "End a sample at this string. May be repeated.", multiple=True),
+    flag("--ignore-eos", bool, "Go on past the model's end tokens."),
+    flag("--max-examples", click.IntRange(1), "Use only the first N rows.", metavar="N"),
+    flag("--token-ids", bool, "Add the column completion_token_ids."),
+    flag("--max-model-len", size, "The longest prompt plus completion. Default: the model's."),
+    flag(
+        "--speculate",
+        choice("auto", "off", "ngram", "draft"),
+        "auto uses n-grams, and --draft-model too if one is given.",
+    ),
+    flag("--draft-model", text, "A small model with the same tokenizer."),
+    flag("--num-speculative-tokens", click.IntRange(0, 64), "The draft length.", metavar="N"),
+    flag("--dtype", choice("auto", "bfloat16", "float16", "float32"), "Of weights and KV cache."),
+    flag("--device", device, "auto, cpu, cuda or cuda:N. AMD GPUs are cuda too."),
+    flag("--kernels", choice("auto", "triton", "torch"), "auto is Triton on a GPU, C on a CPU."),
+    flag("--max-num-seqs", click.IntRange(1, 2**16), "The most requests at once.", metavar="N"),
+    flag("--max-num-batched-tokens", size, "The most tokens in a step."),
+    flag(
+        "--gpu-memory-utilization",
+        FiniteRange(0, 1, min_open=True),
+        "The share of the GPU's memory to use.",
+    ),
+    flag("--kv-cache-memory-bytes", size, "The KV cache's size, such as 4G."),
+    flag("--rows-per-part", COUNT, "Input rows in each output file.", metavar="N"),
+]
+
+
+def job_options(command: Command) -> Command:
+    for option in reversed(OPTIONS):
+        command = option(command)
+    return command
+
+
+def build_job(inputs: tuple[str, ...], output: Path | None, **flags: Any) -> Job:
+    if flags["speculate"] == "draft" and flags["draft_model"] is None:
+        raise click.UsageError("--speculate draft needs --draft-model.")
+    return Job(
+        inputs=inputs,
+        output=output or default_output(inputs[0]),
+        text=TextSettings(**{field.name: flags[field.name] for field in fields(TextSettings)}),
+        speed=SpeedSettings(**{field.name: flags[field.name] for field in fields(SpeedSettings)}),
+    )
+
+
+def default_output(first_input: str) -> Path:
+    """Named after the file or the folder. A glob takes the name of the folder that it is in."""
+    path = Path(os.path.abspath(first_input))  # noqa: PTH100 (`resolve` would follow links)
+    while not path.exists() and re.search(r"[*?[]", str(path)):
+        path = path.parent
+    return Path(f"{path.name if path.is_dir() else path.stem}-completions")

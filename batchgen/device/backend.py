@@ -1,0 +1,89 @@
+"""Chooses the device, the dtype and the kernels."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from batchgen.config import SpeedSettings
+from batchgen.errors import Failure, Refusal
+from batchgen_kernels import TWINS, Kernels, triton_kernels
+from batchgen_kernels.checks import Checks
+from batchgen_kernels.cpu import CPU_KERNELS
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: torch.device
+    dtype: torch.dtype
+    kernels: Kernels
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    def __str__(self) -> str:
+        name = "the CPU" if self.is_cpu else torch.cuda.get_device_name(self.device)
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{name} in {dtype}, with the {self.kernels.name} kernels"
+
+
+def choose_backend(speed: SpeedSettings) -> Backend:
+    device = _choose_device(speed.device)
+    interpreted = device.type == "cpu" and speed.kernels == "triton"
+    if speed.dtype != "auto":
+        dtype = getattr(torch, speed.dtype)
+    elif device.type == "cuda" or (torch.cpu._is_avx512_bf16_supported() and not interpreted):
+        dtype = torch.bfloat16
+    else:
+        dtype = torch.float32
+
+    if interpreted and os.environ.get("TRITON_INTERPRET") != "1":
+        raise Refusal("--kernels triton on a CPU needs TRITON_INTERPRET=1 in the environment.")
+    if interpreted and dtype == torch.bfloat16:
+        raise Refusal("Triton's interpreter computes bfloat16 wrongly. Use --dtype float32.")
+    backend = Backend(device, dtype, _choose_kernels(speed.kernels, device))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        _check_kernels(backend)
+    return backend
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    device = torch.device("cuda", int(name.partition(":")[2] or 0))
+    if device.index >= torch.cuda.device_count():
+        raise Refusal(
+            f"--device {name}: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. "
+            "Check that it is a ROCm or CUDA build, and that this task was given a GPU."
+        )
+    return device
+
+
+def _choose_kernels(name: str, device: torch.device) -> Kernels:
+    if name == "torch":
+        return TWINS
+    if name == "auto" and device.type == "cpu":
+        return CPU_KERNELS
+    try:
+        return triton_kernels()
+    except ImportError as error:
+        raise Refusal(
+            f"The Triton kernels can't be imported: {error}. A GPU build of torch brings Triton; "
+            "on a CPU, install batchgen's `triton` extra."
+        ) from error
+
+
+def _check_kernels(backend: Backend) -> None:
+    """Attention and the KV write are left to the model's load-time comparison."""
+    checks = Checks(backend.kernels, backend.device, backend.dtype)
+    try:
+        checks.sampling(rows=200, vocab=5000)
+        checks.acceptance(slots=64, most=5)
+        checks.lookup(slots=16, width=1500, count=4)
+    except AssertionError as error:
+        raise Failure(
+            f"A kernel gives wrong results on {backend}: {error}\n"
+            "Please report this. Meanwhile, --kernels torch is slow but needs no Triton."
+        ) from error

@@ -1,0 +1,1 @@
+"""Drafters, one a file. Each follows `batchgen.device.drafting.Drafter`."""

@@ -1,0 +1,1 @@
+"""Host logic without torch: requests, the scheduler, the page pool and stop rules."""

@@ -1,0 +1,78 @@
+"""The pool of KV pages, and sharing of full pages by content."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from batchgen.engine.plan import SPARE_PAGE
+from batchgen.engine.request import Tokens
+
+
+def page_hashes(tokens: Tokens, page_size: int) -> list[bytes]:
+    """For each full page, a hash of all the tokens up to its end."""
+    hasher = hashlib.blake2b(digest_size=16)
+    hashes = []
+    for page in tokens[: len(tokens) // page_size * page_size].reshape(-1, page_size):
+        hasher.update(page.tobytes())
+        hashes.append(hasher.digest())
+    return hashes
+
+
+class PagePool:
+    """Counts each page's users. A published page without users stays findable until it's needed."""
+
+    def __init__(self, pages: int) -> None:
+        self._users = [0] * pages
+        self._blank = list(range(pages - 1, SPARE_PAGE, -1))
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._page_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def find(self, hashes: Sequence[bytes]) -> list[int]:
+        """The published pages for the longest prefix of `hashes`."""
+        pages = []
+        for digest in hashes:
+            if digest not in self._page_of:
+                break
+            pages.append(self._page_of[digest])
+        return pages
+
+    def count_idle(self, pages: Sequence[int]) -> int:
+        """How many of these pages `free` includes."""
+        return sum(page in self._idle for page in pages)
+
+    def share(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            self._idle.pop(page, None)
+            self._users[page] += 1
+
+    def take(self) -> int:
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[self._hash_of.pop(page)]
+        self._users[page] = 1
+        return page
+
+    def publish(self, pages: Sequence[int], hashes: Sequence[bytes]) -> None:
+        """Offer pages that will not be written again."""
+        for page, digest in zip(pages, hashes, strict=True):
+            if digest not in self._page_of:
+                self._page_of[digest] = page
+                self._hash_of[page] = digest
+
+    def release(self, pages: Sequence[int]) -> None:
+        # A request's last pages are evicted first: they are useless without those before them.
+        for page in reversed(pages):
+            self._users[page] -= 1
+            if self._users[page]:
+                continue
+            if page in self._hash_of:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)

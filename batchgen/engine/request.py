@@ -1,0 +1,57 @@
+"""A request, and the sample that it fills in."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchgen.config import Sampling
+
+Tokens = NDArray[np.int32]
+
+
+@dataclass(slots=True)
+class Sample:
+    """One completion so far, with its statistics. It outlives preemption and restarts."""
+
+    tokens: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+    error: str | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    draft_tokens: int = 0
+    decode_steps: int = 0
+    first_token_seconds: float = 0.0
+    seconds: float = 0.0
+
+    @property
+    def accepted_tokens(self) -> int:
+        """A step gives one token of its own, so the rest were drafts."""
+        return max(len(self.tokens) - self.decode_steps, 0)
+
+    def fail(self, error: str) -> None:
+        self.finish_reason, self.error = "error", error
+        self.tokens = []
+        self.decode_steps = self.draft_tokens = 0
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    row_index: int
+    sample_index: int
+    prompt: Tokens
+    max_tokens: int
+    sampling: Sampling
+    key: int
+    sample: Sample = field(default_factory=Sample)
+
+    def known_tokens(self) -> Tokens:
+        return np.concatenate([self.prompt, np.array(self.sample.tokens, np.int32)])
+
+
+def noise_key(seed: int, row_index: int, sample_index: int, prompt: Tokens) -> int:
+    """The signed 64-bit key of a sample's noise. Stored jobs depend on it, so it never changes."""
+    place = np.array([seed, row_index, sample_index], "<i8")
+    digest = hashlib.blake2b(place.tobytes() + prompt.astype("<i4").tobytes(), digest_size=8)
+    return int.from_bytes(digest.digest(), "little", signed=True)

@@ -1,0 +1,1 @@
+"""Files: inputs, prompts, the manifest, journals, parts, and the worker loop."""

@@ -1,0 +1,131 @@
+"""A chunk's journal: an append-only file of checksummed JSON lines.
+
+The first line names its owner. Each save adds a line of changed samples, if there are any, and
+then a short mark with the chunk's totals, so that others can learn its state from the tail alone.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from batchgen.engine.request import Sample
+from batchgen.job.folder import OutputFolder, sync
+from batchgen.job.owner import Owner
+from batchgen.job.totals import Totals
+
+TAIL_BYTES = 1024
+STATISTICS = [field.name for field in fields(Sample) if field.name != "tokens"]
+
+
+class Journal:
+    """One attempt at a chunk. Samples are numbered within the chunk."""
+
+    def __init__(self, folder: OutputFolder, chunk: int, attempt: int) -> None:
+        self.chunk = chunk
+        self._folder = folder
+        self._path = folder.journal(chunk, attempt)
+        self._next_attempt = folder.journal(chunk, attempt + 1)
+        self._saved_tokens: dict[int, int] = {}
+
+    def begin(self, owner: Owner, inherited: dict[int, Sample], totals: Totals) -> bool:
+        """Create the file with a whole copy of what it inherits. False if another worker did."""
+        content = _line({"owner": asdict(owner)}) + self._record(inherited, totals, False)
+        return self._folder.publish(self.chunk, self._path, lambda file: file.write(content))
+
+    def append(self, changed: dict[int, Sample], totals: Totals, release: bool = False) -> bool:
+        """Save, unless the chunk has passed to another worker or been finished by one."""
+        if self._next_attempt.exists() or self._folder.part(self.chunk).exists():
+            return False
+        try:
+            # Not mode "a", which would bring a deleted journal back without its beginning.
+            with self._path.open("r+b") as file:
+                file.seek(0, os.SEEK_END)
+                file.write(self._record(changed, totals, release))
+                sync(file)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _record(self, changed: dict[int, Sample], totals: Totals, release: bool) -> bytes:
+        entries = []
+        for number, sample in changed.items():
+            kept = min(self._saved_tokens.get(number, 0), len(sample.tokens))
+            entry = {name: value for name in STATISTICS if (value := getattr(sample, name))}
+            entries.append({"number": number, "kept": kept, "tokens": sample.tokens[kept:]} | entry)
+            self._saved_tokens[number] = len(sample.tokens)
+        mark = _line({"totals": asdict(totals), "released": release})
+        return _line({"samples": entries}) + mark if entries else mark
+
+
+@dataclass(frozen=True)
+class Glance:
+    """What a journal's first and last lines say. A damaged line gives None."""
+
+    size: int
+    owner: Owner | None
+    totals: Totals | None
+    released: bool
+
+
+def glance(path: Path) -> Glance:
+    # Opening the file makes NFS fetch its size afresh, which a stat alone does not.
+    with path.open("rb") as file:
+        head = _parse(file.readline(TAIL_BYTES)) or {}
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - TAIL_BYTES, 0))
+        lines = file.read().splitlines(keepends=True)
+    mark = (_parse(lines[-1]) if lines else None) or {}
+    return Glance(
+        size=size,
+        owner=Owner(**head["owner"]) if "owner" in head else None,
+        totals=Totals(**mark["totals"]) if "totals" in mark else None,
+        released=mark.get("released", False),
+    )
+
+
+def replay(folder: OutputFolder, chunk: int, attempts: list[int]) -> dict[int, Sample]:
+    """The samples of the newest attempt that begins whole.
+
+    Attempts are never merged: two can diverge, and a splice would be text that no model wrote.
+    """
+    for attempt in attempts:
+        samples: dict[int, Sample] = {}
+        whole = False
+        for record in _records(folder.journal(chunk, attempt)):
+            whole |= "totals" in record
+            for entry in record.get("samples", ()):
+                number, kept = entry.pop("number"), entry.pop("kept")
+                tokens = samples[number].tokens if number in samples else []
+                tokens[kept:] = entry.pop("tokens")
+                samples[number] = Sample(tokens, **entry)
+        if whole:
+            return samples
+    return {}
+
+
+def _records(path: Path) -> Iterator[dict[str, Any]]:
+    """Every line before the first damaged one. Later lines build on what that one held."""
+    try:
+        with path.open("rb") as file:
+            for line in file:
+                if (record := _parse(line)) is None:
+                    return
+                yield record
+    except FileNotFoundError:
+        return
+
+
+def _line(record: dict[str, Any]) -> bytes:
+    payload = json.dumps(record, separators=(",", ":")).encode()
+    return b"%08x %s\n" % (zlib.crc32(payload), payload)
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    payload = line[9:-1]
+    if payload and line == b"%08x %s\n" % (zlib.crc32(payload), payload):
+        return json.loads(payload)
+    return None

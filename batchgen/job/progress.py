@@ -1,0 +1,81 @@
+"""A worker's progress: a bar on a terminal, a line now and then in a log, and its report file."""
+
+import logging
+import math
+import sys
+import time
+import uuid
+from collections.abc import Callable
+
+from tqdm import tqdm
+
+from batchgen.engine.loop import Engine
+from batchgen.job.folder import OutputFolder
+from batchgen.job.owner import Owner
+from batchgen.job.reports import WorkerReport
+
+log = logging.getLogger(__name__)
+
+BAR_SECONDS = 0.25
+REPORT_SECONDS = 3.0
+LOG_SECONDS = 30.0
+
+
+class Progress:
+    def __init__(self, folder: OutputFolder, samples: int, engine: Engine, owner: Owner) -> None:
+        self._samples = samples
+        self._engine = engine
+        self._owner = owner
+        self._path = folder.workers / f"{owner.host}-{owner.pid}-{uuid.uuid4().hex[:8]}"
+        self._bar = tqdm(
+            total=samples,
+            disable=not sys.stderr.isatty(),
+            leave=False,
+            dynamic_ncols=True,
+            bar_format="{percentage:3.0f}%|{bar}| {desc}",
+        )
+        self._started = self._logged = time.monotonic()
+        self._shown = self._reported = -math.inf
+        self._done_before = 0
+
+    def inherit(self, samples: int) -> None:
+        """These samples were finished earlier, so they say nothing about the speed."""
+        self._done_before += samples
+
+    def update(self, count_done: Callable[[], int]) -> None:
+        now = time.monotonic()
+        if now - self._reported >= REPORT_SECONDS:
+            self._reported = now
+            self._report(running=True)
+        if not self._bar.disable:
+            if now - self._shown >= BAR_SECONDS:
+                self._shown, self._bar.n = now, count_done()
+                self._bar.set_description_str(self._describe(self._bar.n, now))
+        elif now - self._logged >= LOG_SECONDS:
+            self._logged = now
+            log.info("%s", self._describe(count_done(), now))
+
+    def close(self) -> WorkerReport:
+        self._bar.close()
+        return self._report(running=False)
+
+    def _describe(self, done: int, now: float) -> str:
+        counts, seconds = self._engine.counts, max(now - self._started, 1e-9)
+        items = [f"{done:,}/{self._samples:,} samples", f"{counts.tokens / seconds:,.0f} tokens/s"]
+        if counts.drafts:
+            items.append(f"{counts.accepted / counts.drafts:.0%} of drafts accepted")
+        if (new := done - self._done_before) > 0:
+            items.append(f"{tqdm.format_interval((self._samples - done) * seconds / new)} left")
+        return ", ".join(items)
+
+    def _report(self, running: bool) -> WorkerReport:
+        report = WorkerReport(
+            owner=self._owner,
+            updated=time.time(),
+            running=running,
+            engine_seconds=time.monotonic() - self._started,
+            tokens=self._engine.counts.tokens,
+            preemptions=self._engine.preemptions,
+        )
+        report.write(self._path)
+        return report

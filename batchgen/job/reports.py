@@ -1,0 +1,45 @@
+"""Each worker's running totals, in a file of its own for `status` to read."""
+
+import json
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from batchgen.job.claims import STALL_SECONDS
+from batchgen.job.folder import OutputFolder
+from batchgen.job.owner import Owner
+
+
+@dataclass(frozen=True)
+class WorkerReport:
+    owner: Owner
+    updated: float  # Unix time
+    running: bool
+    engine_seconds: float
+    tokens: int
+    preemptions: int
+
+    @property
+    def live(self) -> bool:
+        recent = time.time() - self.updated < STALL_SECONDS
+        return self.running and recent and not self.owner.known_dead
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.engine_seconds if self.engine_seconds else 0.0
+
+    def write(self, path: Path) -> None:
+        temporary = path.with_name(f".{path.name}")
+        temporary.write_text(json.dumps(asdict(self)))
+        temporary.replace(path)
+
+
+def read_reports(folder: OutputFolder) -> list[WorkerReport]:
+    reports = []
+    for path in sorted(folder.workers.glob("[!.]*")):
+        try:
+            record = json.loads(path.read_bytes())
+        except (FileNotFoundError, ValueError):
+            continue  # Reports are not synced, so a node's crash can leave an empty one.
+        reports.append(WorkerReport(**record | {"owner": Owner(**record["owner"])}))
+    return reports

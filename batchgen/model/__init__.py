@@ -1,0 +1,1 @@
+"""Loading a transformers model and giving it paged attention."""

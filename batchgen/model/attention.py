@@ -1,0 +1,64 @@
+"""batchgen's attention function for transformers' model classes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+ATTENTION_NAME = "batchgen"
+
+
+class Batch(NamedTuple):
+    """One ragged batch, flattened to a single row of tokens."""
+
+    tokens: Tensor  # [tokens] int32
+    positions: Tensor  # [tokens] int64
+    cells: Tensor  # [tokens] int64: where each token's key and value go
+    page_table: Tensor  # [slots, pages a slot] int32
+    query_start: Tensor  # [slots + 1] int32
+    context: Tensor  # [slots] int32
+
+
+class AttentionCall(NamedTuple):
+    """What one layer asks for."""
+
+    layer: int
+    query: Tensor  # [tokens, heads, head_dim]
+    key: Tensor  # [tokens, kv_heads, head_dim]
+    value: Tensor  # [tokens, kv_heads, head_dim]
+    scale: float
+    window: int
+    softcap: float
+    has_sinks: bool
+
+
+def attention(
+    module: nn.Module,
+    query: Tensor,  # [1, heads, tokens, head_dim]
+    key: Tensor,  # [1, kv_heads, tokens, head_dim]
+    value: Tensor,  # [1, kv_heads, tokens, head_dim]
+    attention_mask: Tensor | None,
+    *,
+    attend: Callable[[AttentionCall], Tensor],
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:  # [1, tokens, heads, head_dim]
+    """Hand the layer's request to `attend`, which arrives with the model's keyword arguments."""
+    call = AttentionCall(
+        layer=getattr(module, "layer_idx", -1),
+        query=query[0].transpose(0, 1),
+        key=key[0].transpose(0, 1),
+        value=value[0].transpose(0, 1),
+        scale=float(query.shape[-1] ** -0.5 if scaling is None else scaling),
+        window=sliding_window or 0,
+        softcap=float(softcap or 0),
+        has_sinks=s_aux is not None,
+    )
+    return attend(call)[None], None
+
+
+AttentionInterface.register(ATTENTION_NAME, attention)

@@ -1,0 +1,92 @@
+"""Which models batchgen would get wrong, found from the config and from a trial pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+
+from batchgen.errors import Refusal
+from batchgen.model.attention import AttentionCall
+
+LAYER_TYPES = {"full_attention", "sliding_attention"}
+LENGTH_DEPENDENT_ROPE = {"dynamic", "longrope"}
+
+
+def unsupported(config: PreTrainedConfig, reason: str) -> Refusal:
+    name = (config.architectures or [config.model_type])[0]
+    return Refusal(
+        f"batchgen can't run {name} (model type {config.model_type}): {reason}. Choose another "
+        "model: Llama, Qwen2, Qwen3, Mistral, Gemma 2, Gemma 3 and GPT-2 are known to work."
+    )
+
+
+def check_config(config: PreTrainedConfig) -> None:
+    """Refuse what can be told without the weights."""
+    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise unsupported(config, "it is not a decoder-only language model")
+    if others := set(getattr(config.get_text_config(), "layer_types", None) or ()) - LAYER_TYPES:
+        raise unsupported(config, f"it has {' and '.join(sorted(others))} layers")
+    if getattr(config, "quantization_config", None):
+        raise unsupported(config, "its weights are quantised")
+    if not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].is_backend_compatible():
+        raise unsupported(config, "its attention can't be replaced")
+
+
+def context_limit(config: PreTrainedConfig) -> tuple[int, str]:
+    """The longest context that batchgen gets right, and the reason for that limit."""
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None)
+    if limit is None:
+        raise unsupported(config, "its config gives no max_position_embeddings")
+    rope: dict[str, Any] = getattr(text, "rope_parameters", None) or {}
+    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if (kind := parameters.get("rope_type")) in LENGTH_DEPENDENT_ROPE:
+            original = parameters.get("original_max_position_embeddings", limit)
+            reason = f"past it, {kind} rotary scaling lets a request change its neighbours' text"
+            return min(limit, original), reason
+    return limit, "that is its max_position_embeddings"
+
+
+def freeze_rotary(module: PreTrainedModel) -> None:
+    """Keep the rotary tables as loaded. Their update would read positions on the host."""
+
+    def frozen(kind: str) -> str:
+        return "default" if kind in LENGTH_DEPENDENT_ROPE else kind
+
+    for layer in module.modules():
+        kind = getattr(layer, "rope_type", None)
+        if isinstance(kind, str):
+            layer.rope_type = frozen(kind)
+        elif isinstance(kind, dict):
+            layer.rope_type = {name: frozen(value) for name, value in kind.items()}
+
+
+@torch.inference_mode()
+def survey_layers(module: PreTrainedModel) -> list[tuple[int, int]]:
+    """Run two tokens to learn each layer's (kv_heads, head_dim), and check what it asks for."""
+    calls: list[AttentionCall] = []
+
+    def attend(call: AttentionCall) -> Tensor:
+        calls.append(call)
+        return call.query.new_zeros((*call.query.shape[:2], call.value.shape[2]))
+
+    positions = torch.arange(2, device=module.device)[None]
+    config, text = module.config, module.config.get_text_config()
+    try:
+        module(input_ids=positions, position_ids=positions, use_cache=False, attend=attend)
+    except TypeError as error:
+        raise unsupported(config, f"its attention can't be replaced ({error})") from error
+
+    if [call.layer for call in calls] != list(range(text.num_hidden_layers)):
+        raise unsupported(config, "not every layer attends exactly once")
+    if any(call.has_sinks for call in calls):
+        raise unsupported(config, "it has attention sinks")
+    if any(call.key.shape != call.value.shape for call in calls):
+        raise unsupported(config, "its keys and values differ in size")
+    # A short comparison would not notice a window that the model applies only through a mask.
+    if types := getattr(text, "layer_types", None):
+        sliding = [kind == "sliding_attention" for kind in types]
+        if any(expected and not call.window for expected, call in zip(sliding, calls, strict=True)):
+            raise unsupported(config, "it does not pass its sliding window to attention")
+    return [(call.key.shape[1], call.key.shape[2]) for call in calls]

@@ -1,0 +1,40 @@
+"""Turns Ctrl-C, SIGTERM and SIGUSR1 into a request to save and stop."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from batchgen.errors import EXIT_STOPPED
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+class StopSignal:
+    """Until `defer` there is nothing to save, and a signal ends the process at once."""
+
+    def __init__(self) -> None:
+        self.received = False
+        self._deferred = False
+
+    def defer(self) -> None:
+        """From now on, only note a signal. Slurm sends SIGTERM twice, so a second does no more."""
+        self._deferred = True
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        earlier = {number: signal.signal(number, self._handle) for number in SIGNALS}
+        try:
+            yield
+        finally:
+            # After one signal the process is on its way out, and another must not change its code.
+            for number, handler in earlier.items():
+                signal.signal(number, signal.SIG_IGN if self.received else handler)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self.received = True
+        if not self._deferred:
+            # An exception raised here could be swallowed by the import or download under way.
+            os.write(2, b"Stopped before generating. Run the same command again.\n")
+            os._exit(EXIT_STOPPED)
