@@ -1,7 +1,6 @@
 """Wires a job's files, its model and an engine together, and runs it."""
 
 import logging
-from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -9,7 +8,6 @@ from batchgen.assembly import load_engine
 from batchgen.config import DEFAULT_MODEL, Job
 from batchgen.errors import Failure
 from batchgen.job import shards
-from batchgen.job.claims import Claims
 from batchgen.job.folder import OutputFolder
 from batchgen.job.manifest import (
     Manifest,
@@ -20,10 +18,7 @@ from batchgen.job.manifest import (
     join_job,
     read_manifest,
 )
-from batchgen.job.owner import Owner
-from batchgen.job.progress import Progress
 from batchgen.job.prompts import Prompter
-from batchgen.job.reader import RowReader
 from batchgen.job.status import Status, read_status
 from batchgen.job.worker import Worker
 from batchgen.model.checkpoint import Checkpoint
@@ -105,24 +100,5 @@ def _generate(
     # Only now, so that a model that is refused leaves no job behind.
     manifest = join_job(folder, manifest)
 
-    owner = Owner.this_process()
-    claims = Claims(folder, manifest.chunks, owner)
-    claims.refresh()
-    progress = Progress(folder, manifest.samples, engine, owner)
-    progress.inherit(recipe.n * sum(len(manifest.chunk_rows(c)) for c in claims.finished))
-    reader = RowReader(paths, manifest.shards, manifest.schema)
     prompter = Prompter(checkpoint.tokenizer, recipe, manifest.created, checkpoint.vocab)
-    try:
-        Worker(folder, manifest, claims, reader, prompter, engine, progress).run(
-            lambda: stop.received
-        )
-    finally:
-        with suppress(OSError):
-            report = progress.close()
-            log.info(
-                "This run: %s tokens in %.1f s, %s tokens/s, %d preemptions",
-                f"{report.tokens:,}",
-                report.engine_seconds,
-                f"{report.tokens_per_second:,.0f}",
-                report.preemptions,
-            )
+    Worker(folder, manifest, paths, prompter, engine).run(lambda: stop.received)

@@ -19,12 +19,14 @@ def run(**flags: Any) -> None:
     """Generate a completion for each prompt. The same command again resumes."""
     job, stop = build_job(**flags), StopSignal()
     reconcile_visible_devices(os.environ)
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with stop.installed(), reporting():
         # On a shared file system, importing torch can take minutes.
+        from transformers.utils.logging import disable_progress_bar
+
         from batchgen.run import run_job
 
+        if not sys.stderr.isatty():
+            disable_progress_bar()
         status = run_job(job, stop)
         click.echo(f"{status}\nOutput: {job.output}")
         if not status.complete:

@@ -66,6 +66,6 @@ class ModelDrafter:
         fed = spread(counts, bound, self._exact)
         rows = spread(wanted.int(), plan.sampling_slots, self._exact)
         logits = self._model.forward(pack(state, first, fed), last_tokens(fed, rows))
-        positions = (first + counts - state.prompt_length)[rows.slots]
+        positions = (first + counts - state.prompt_length)[rows.slots].long()
         drawn = self._model.kernels.sample(logits, rows.slots, positions, state.sampling)
         return drawn[rows.start[:-1].clamp(max=len(drawn) - 1)].clamp(min=0)

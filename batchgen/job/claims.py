@@ -40,7 +40,7 @@ class Claims:
         self._folder.clear_work(self.finished)
 
     def claim(self, held: Collection[int]) -> tuple[Journal, dict[int, Sample]] | None:
-        """Begin a journal for an abandoned chunk or else the next new one, with what it inherits."""
+        """Begin a journal for an abandoned chunk or the next new one, with what it inherits."""
         self.refresh()
         attempts = self._folder.attempts()
         others = sorted(attempts.keys() - self.finished - set(held))

@@ -9,7 +9,7 @@ BLOCKS = 64
 
 
 def fingerprint(path: Path, tail_bytes: int = BLOCK_BYTES) -> str:
-    """Hash the size, evenly spaced blocks, and the last `tail_bytes`. A small file is read whole."""
+    """Hash the size, evenly spaced blocks, and the last `tail_bytes`. Small files count whole."""
     size = path.stat().st_size
     hasher = hashlib.blake2b(str(size).encode(), digest_size=16)
     with path.open("rb") as file:

@@ -42,7 +42,7 @@ class OutputFolder:
 
     def parts(self) -> set[int]:
         """The chunks that have a part."""
-        matches = (re.fullmatch(r"part-(\d{6})\.parquet", n) for n in os.listdir(self.root))
+        matches = (re.fullmatch(r"part-(\d{6})\.parquet", p.name) for p in self.root.iterdir())
         return {int(match[1]) for match in matches if match}
 
     def attempts(self) -> dict[int, list[int]]:

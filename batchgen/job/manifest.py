@@ -72,7 +72,9 @@ class Manifest:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
-        recipe = {k: tuple(v) if isinstance(v, list) else v for k, v in record["recipe"].items()}
+        recipe: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in record["recipe"].items()
+        }
         return cls(
             created=datetime.fromisoformat(record["created"]),
             model=ModelIdentity(**record["model"]),

@@ -55,9 +55,16 @@ class Progress:
             self._logged = now
             log.info("%s", self._describe(count_done(), now))
 
-    def close(self) -> WorkerReport:
+    def close(self) -> None:
         self._bar.close()
-        return self._report(running=False)
+        report = self._report(running=False)
+        log.info(
+            "This run: %s tokens in %.1f s, %s tokens/s, %d preemptions",
+            f"{report.tokens:,}",
+            report.engine_seconds,
+            f"{report.tokens_per_second:,.0f}",
+            report.preemptions,
+        )
 
     def _describe(self, done: int, now: float) -> str:
         counts, seconds = self._engine.counts, max(now - self._started, 1e-9)

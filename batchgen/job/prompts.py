@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from typing import Any, Protocol
 
 import jinja2
@@ -14,6 +15,7 @@ from batchgen.errors import Refusal
 from batchgen.job.chats import BadPrompt, Chat, read_prompt
 
 PROMPT_COLUMNS = ("messages", "conversations", "prompt", "instruction", "question", "text")
+DATE_LETTERS = "aAbBcdDeFHIjmMpRSTuUwWxXyYzZ"
 TEXT_TYPES = {
     *(pa.string(), pa.large_string(), pa.string_view()),
     *(pa.binary(), pa.large_binary(), pa.binary_view()),
@@ -91,14 +93,28 @@ class Prompter:
             raise BadPrompt(f"the prompt has token {tokens.max()}, which the model lacks")
         return tokens
 
+    @cached_property
+    def _template(self) -> str | None:
+        """The chat template, with transformers' `strftime_now` shadowed by the job's date.
+
+        It takes a macro, since transformers turns a function passed to a template into text.
+        """
+        template = self.recipe.chat_template
+        if template is None or "strftime_now" not in template:
+            return template
+        codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in DATE_LETTERS]
+        filters = "".join(f"|replace({code!r}, {self.date.strftime(code)!r})" for code in codes)
+        return (
+            "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro +%}" + template
+        )
+
     def _render(self, chat: Chat) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 chat,
-                chat_template=self.recipe.chat_template,
+                chat_template=self._template,
                 add_generation_prompt=True,
                 tokenize=False,
-                strftime_now=self.date.strftime,
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise BadPrompt(f"the chat template rejects this chat: {error}") from error

@@ -34,13 +34,13 @@ def find_files(patterns: Sequence[str], output: Path) -> list[Path]:
         names = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
         if not names:
             raise Refusal(f"--input {pattern}: no such file or folder, and it matches nothing.")
-        found = []
+        found: list[Path] = []
         for path in (Path(os.path.abspath(name)) for name in names):  # noqa: PTH100
             if path.is_dir():
                 found += _files_under(path)
             elif names == [pattern] or not path.name.startswith(("_", ".")):
                 found.append(path)
-        found = [path for path in found if not path.parent.resolve() == output.resolve()]
+        found = [path for path in found if path.parent.resolve() != output.resolve()]
         if not found:
             raise Refusal(f"--input {pattern} holds no Parquet file outside the output folder.")
         files.update(found)

@@ -1,9 +1,10 @@
 """The worker's loop: claim chunks, feed the engine, journal, and write parts."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from batchgen.engine.loop import Engine
 from batchgen.engine.request import Request
@@ -11,6 +12,7 @@ from batchgen.job.chunk import Chunk
 from batchgen.job.claims import Claims
 from batchgen.job.folder import OutputFolder
 from batchgen.job.manifest import Manifest
+from batchgen.job.owner import Owner
 from batchgen.job.parts import build_part, write_part
 from batchgen.job.progress import Progress
 from batchgen.job.prompts import Prompter
@@ -26,26 +28,27 @@ class Worker:
         self,
         folder: OutputFolder,
         manifest: Manifest,
-        claims: Claims,
-        reader: RowReader,
+        paths: Sequence[Path],
         prompter: Prompter,
         engine: Engine,
-        progress: Progress,
     ) -> None:
+        owner = Owner.this_process()
         self._folder = folder
         self._manifest = manifest
-        self._claims = claims
-        self._reader = reader
         self._prompter = prompter
         self._engine = engine
-        self._progress = progress
+        self._reader = RowReader(paths, manifest.shards, manifest.schema)
+        self._claims = Claims(folder, manifest.chunks, owner)
+        self._progress = Progress(folder, manifest.samples, engine, owner)
         self._chunks: dict[int, Chunk] = {}
         self._feeding: Chunk | None = None
         self._next_save = time.monotonic() + SAVE_SECONDS
         self._next_poll, self._poll_wait = 0.0, POLL_SECONDS[0]
 
-    def run(self, should_stop: Callable[[], bool]) -> bool:
-        """Work until the output is complete, or until told to stop. True if it is complete."""
+    def run(self, should_stop: Callable[[], bool]) -> None:
+        """Work until the output is complete, or until told to stop."""
+        self._claims.refresh()
+        self._progress.inherit(self._samples_done())
         try:
             while not (self._claims.complete or should_stop()):
                 self._feed()
@@ -57,16 +60,21 @@ class Worker:
                 if self._engine.idle and self._feeding is None and not self._claims.complete:
                     time.sleep(POLL_SECONDS[0])
         except Exception:
-            # The first error is the one to report, and a full disk would fail this save too.
+            # The first error is the one to report, and a full disk would fail these writes too.
             with suppress(Exception):
-                self._save(release=True)
+                self._close()
             raise
-        self._save(release=True)
-        self._claims.refresh()
-        return self._claims.complete
+        self._close()
+
+    def _close(self) -> None:
+        try:
+            self._save(release=True)
+            self._claims.refresh()
+        finally:
+            self._progress.close()
 
     def _feed(self) -> None:
-        """Top up the engine's queue. A long run of failing rows must not hold up saves and steps."""
+        """Top up the engine's queue. A long run of failing rows must not hold up the loop."""
         deadline = time.monotonic() + FEED_SECONDS
         while self._engine.hungry and time.monotonic() < deadline:
             self._feeding = self._feeding or self._claim()

@@ -3,6 +3,7 @@
 A twin is its kernel's specification and test oracle. Importing this package needs no Triton.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -33,6 +34,8 @@ TWINS = Kernels()
 
 def triton_kernels() -> Kernels:
     """Import the Triton kernels. `TRITON_INTERPRET=1` counts only if it is set before this."""
+    # Fused multiply-adds, which Triton 3.10 turns off by default and 3.9 warns about.
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     from batchgen_kernels import (
         acceptance_triton,
         attention_triton,

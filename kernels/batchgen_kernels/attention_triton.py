@@ -90,7 +90,7 @@ def paged_attention_kernel(
         v = tl.load(value_cache + offsets, key_mask, other=0.0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        if SOFTCAP:
+        if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
         behind = positions[:, None] - keys[None, :]
         visible = (behind >= 0) & (behind < WINDOW) if WINDOW else behind >= 0
@@ -158,7 +158,7 @@ def paged_attention(
             BLOCK_M=rows,
             BLOCK_N=block_n,
             BLOCK_D=block_d,
-            num_warps=8 if long else 4,
+            num_warps=4,
             num_stages=2,
         )
     return output

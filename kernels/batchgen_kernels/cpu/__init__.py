@@ -41,6 +41,7 @@ def write_kv(
     if library is None:
         return TWINS.write_kv(key, value, key_cache, value_cache, cells)
     assert key.stride(2) == value.stride(2) == key_cache.stride(2) == 1
+    assert cells.dtype == torch.int64
     sizes = (tokens, kv_heads, *key.stride()[:2], *value.stride()[:2])
     call(library, "write_kv", key, value, key_cache, value_cache, cells, *sizes)
 
@@ -65,6 +66,7 @@ def paged_attention(
     if library is None:
         return TWINS.paged_attention(*tensors, scale, window, softcap)
     assert query.stride(2) == key_cache.stride(2) == 1
+    assert page_table.dtype == query_start.dtype == context.dtype == torch.int32
     output = query.new_zeros(query.shape)
     sizes = (len(context), kv_heads, *query.stride()[:2], page_table.stride(0))
     call(library, "paged_attention", output, *tensors, *sizes, float(scale), window, float(softcap))
@@ -82,7 +84,7 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTabl
     )
     if library is None:
         return TWINS.sample(logits, slots, positions, table)
-    assert logits.stride(1) == 1
+    assert logits.stride(1) == 1 and slots.dtype == positions.dtype == torch.int64
     output = logits.new_empty(len(logits), dtype=torch.int32)
     sizes = (*logits.shape, logits.stride(0))
     call(library, "sample", output, logits, slots, positions, *table, *sizes)

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+# The version that the tests run on. On a cluster, install on top of the site's torch instead.
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint gpu-check
+
+demo: $(VENV)/.installed
+	$(BIN)/batchgen run --input jobs/prompts.parquet --max-tokens 128
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# This installs nothing: it uses the GPU build of torch that $(PYTHON) already has.
+gpu-check:
+	HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 PYTHONPATH="$(CURDIR):$(CURDIR)/kernels:$$PYTHONPATH" \
+		$(PYTHON) benchmarks/gpu_check.py
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev,triton]'
+	touch $@

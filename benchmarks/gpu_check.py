@@ -1,0 +1,137 @@
+"""Check every Triton kernel against its twin, then a random-weight model end to end.
+
+It needs a GPU and no network. --rehearse runs the same steps at toy sizes in Triton's interpreter.
+"""
+
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from batchgen_kernels import triton_kernels
+from batchgen_kernels.checks import Checks
+from random_models import VOCAB, random_model, save_model
+
+Step = tuple[str, Callable[[], object]]
+
+# heads, KV heads, head size, window, soft cap
+ATTENTION = {
+    "Llama 3 8B": (32, 8, 128, 0, 0.0),
+    "Llama 3 70B": (64, 8, 128, 0, 0.0),
+    "Qwen2.5 7B": (28, 4, 128, 0, 0.0),
+    "Gemma 2 9B": (16, 8, 256, 4096, 50.0),
+    "GPT-2": (12, 12, 64, 0, 0.0),
+}
+# (fed, context): decoding, verification, idle slots, and prompt chunks
+REQUESTS = [(1, 1), (1, 1500), (5, 900), (0, 7), (9, 5000), (700, 700), (300, 4500)] * 2
+SMALL_REQUESTS = [(1, 1), (5, 40), (0, 7), (40, 40)]
+# Four layers of Llama 3 8B's width.
+WIDE = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.02,
+    "vocab_size": 32000,
+}
+
+
+def kernel_steps(checks: Checks, small: bool) -> Iterator[Step]:
+    requests = SMALL_REQUESTS if small else REQUESTS
+    for name, (heads, kv_heads, size, window, cap) in ATTENTION.items():
+        shape = (heads // kv_heads, 1, size) if small else (heads, kv_heads, size)
+        yield f"attention, {name}", partial(checks.attention, *shape, requests, window, cap)
+    if not small:
+        far = partial(checks.attention, 32, 8, 128, requests, skipped_pages=2**31 // (8 * 16 * 128))
+        yield "attention past 2**31 elements", far
+    yield "verification", partial(checks.sampling, *((8, 600) if small else (1024, 128256)))
+    yield "acceptance", partial(checks.acceptance, 8 if small else 1024, 5)
+    yield "lookup", partial(checks.lookup, *((8, 100) if small else (1024, 8192)), 4)
+
+
+def batchgen(*arguments: object) -> str:
+    command = [sys.executable, "-m", "batchgen", *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def generate(folder: Path, model: str, rows: int, tokens: int, *flags: str) -> list[list[int]]:
+    output = tempfile.mkdtemp(dir=folder)
+    batchgen(
+        *("run", "--input", folder / "prompts.parquet", "--output", output, "--model", model),
+        *("--max-examples", rows, "--max-tokens", tokens, "--ignore-eos", "--token-ids", *flags),
+    )
+    status = json.loads(batchgen("status", output, "--json"))
+    if status["errors"] or status["completion_tokens"] != rows * tokens:
+        raise AssertionError(f"the run is not whole: {status}")
+    click.echo(f"     {rows * tokens / status['engine_seconds']:,.0f} output tokens/s")
+    return pq.read_table(output)["completion_token_ids"].to_pylist()
+
+
+def same_text(folder: Path, small: bool) -> None:
+    """In float32, Triton with both drafters and a small cache must give the twins' tokens."""
+    model = save_model(folder / "tiny", random_model())
+    rows, tokens = (2, 3) if small else (64, 48)
+    run = partial(generate, folder, model, rows, tokens, "--dtype=float32", "--temperature=0.8")
+    expected = run("--kernels=torch", "--speculate=off")
+    fast = ("--kernels=triton", f"--draft-model={model}", "--kv-cache-memory-bytes=1M")
+    found = run(*fast, f"--max-num-seqs={rows}", "--num-speculative-tokens=2")
+    wrong = sum(ours != theirs for ours, theirs in zip(found, expected, strict=True))
+    if wrong > rows // 32:
+        raise AssertionError(f"{wrong} of {rows} samples differ")
+
+
+def full_batch(folder: Path, small: bool) -> None:
+    shape: dict[str, Any] = {} if small else WIDE
+    with torch.device("cpu" if small else "cuda"):
+        weights = random_model(**shape).bfloat16().cpu()
+    torch.cuda.empty_cache()
+    model = save_model(folder / "wide", weights, weights.config.vocab_size - VOCAB)
+    generate(folder, model, *((2, 3) if small else (2048, 256)), "--top-p=0.9")
+
+
+@click.command(help=__doc__)
+@click.option("--rehearse", is_flag=True)
+def main(rehearse: bool) -> None:
+    if not rehearse and not torch.cuda.is_available():
+        raise click.ClickException(f"torch {torch.__version__} sees no GPU.")
+    device = torch.device("cpu" if rehearse else "cuda")
+    checks = Checks(triton_kernels(), device, torch.float16 if rehearse else torch.bfloat16)
+    failed = 0
+    with tempfile.TemporaryDirectory() as name:
+        folder, letters = Path(name), random.Random(0)
+        prompts = ["".join(letters.choices("abc ", k=letters.randint(1, 150))) for _ in range(2048)]
+        pq.write_table(pa.table({"prompt": prompts}), folder / "prompts.parquet")
+        for title, step in [
+            *kernel_steps(checks, rehearse),
+            ("same text as the twins", partial(same_text, folder, rehearse)),
+            ("a full batch", partial(full_batch, folder, rehearse)),
+        ]:
+            started = time.monotonic()
+            try:
+                step()
+                click.echo(f"ok   {title} ({time.monotonic() - started:.0f} s)")
+            except Exception:
+                failed += 1
+                click.echo(f"FAIL {title}\n{traceback.format_exc()}")
+            torch.cuda.empty_cache()
+    click.echo(f"{failed} checks failed" if failed else "All checks passed")
+    sys.exit(1 if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Models with random weights and a tokenizer of single bytes, made without a network."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+
+START, END, TURN = 0, 1, 2
+VOCAB = 259
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content }}<turn>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    # Large enough that attention, and so the whole context, decides each token.
+    "initializer_range": 0.15,
+}
+
+
+def byte_tokenizer(extra_tokens: int = 0) -> PreTrainedTokenizerFast:
+    """Like Llama's, it adds a start token itself and also writes one in its chat template."""
+    names = ["<s>", "</s>", "<turn>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    names += [f"[{number}]" for number in range(extra_tokens)]
+    backend = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", START)]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="</s>",
+        extra_special_tokens=["<turn>"],
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def random_model(model_type: str = "llama", seed: int = 0, **settings: Any) -> PreTrainedModel:
+    tokens = {"vocab_size": VOCAB, "bos_token_id": START, "eos_token_id": END, "pad_token_id": None}
+    config = AutoConfig.for_model(model_type, **TINY | tokens | settings)
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def save_model(folder: Path, model: PreTrainedModel, extra_tokens: int = 0) -> str:
+    model.save_pretrained(folder)
+    byte_tokenizer(extra_tokens).save_pretrained(folder)
+    return str(folder)

@@ -1,0 +1,54 @@
+"""Runs the real command, in this process or in a new one."""
+
+import json
+import subprocess
+import sys
+
+import pyarrow.parquet as pq
+from click.testing import CliRunner
+
+from batchgen.cli import main
+
+PROMPTS = [
+    "Name three rivers.",
+    "la la la la la la la la la la la la la la la la",
+    "Why?",
+    "Rewrite this paragraph for a child: the tide rises twice a day.",
+    "Rewrite this paragraph for a child: owls hunt at night.",
+    "Grüße, 世界! {braces} $HOME {{ jinja }}",
+]
+DEFAULTS = ("--device", "cpu", "--dtype", "float32", "--max-tokens", 24, "--token-ids")
+
+
+def invoke(*arguments, code=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def run_arguments(model, source, output, *flags):
+    return ("run", "--model", model, "--input", source, "--output", output, *DEFAULTS, *flags)
+
+
+def run(model, source, output, *flags):
+    """The output's rows."""
+    invoke(*run_arguments(model, source, output, *flags))
+    return pq.read_table(output).to_pylist()
+
+
+def refused(model, source, output, *flags, code=2):
+    """The error message."""
+    stderr = invoke(*run_arguments(model, source, output, *flags), code=code).stderr
+    return stderr[stderr.index("Error: ") :]
+
+
+def status(output):
+    return json.loads(invoke("status", output, "--json").stdout)
+
+
+def spawn(*arguments, **options):
+    return subprocess.Popen([sys.executable, "-m", "batchgen", *map(str, arguments)], **options)
+
+
+def ids(rows):
+    return [row["completion_token_ids"] for row in rows]

@@ -1,0 +1,58 @@
+"""Real engines on models in memory, and transformers' `generate` as their oracle."""
+
+import copy
+
+import numpy as np
+import torch
+
+from batchgen.assembly import build_engine
+from batchgen.config import Sampling, SpeedSettings
+from batchgen.engine.request import Request
+from batchgen.engine.stops import StopRules
+from batchgen.model.loading import make_paged
+from batchgen_kernels.cpu import CPU_KERNELS
+from fake_runner import drain
+from random_models import END, VOCAB
+
+
+def random_prompts(*lengths):
+    """Prompts of few different tokens, so that lookup finds matches, with a shared beginning."""
+    rng = np.random.default_rng(0)
+    shared = rng.integers(3, 9, 20)
+    return [np.r_[shared, rng.integers(3, 9, n)][:n].astype(np.int32) for n in lengths]
+
+
+def real_engine(*modules, kernels=CPU_KERNELS, context=256, overlap=False, **speed):
+    models = [make_paged(copy.deepcopy(module), kernels, VOCAB) for module in modules]
+    settings = SpeedSettings(**{"max_num_seqs": 8} | speed)
+    return build_engine(models, settings, context, StopRules((END,), (), str), overlap)
+
+
+def complete(engine, prompts, max_tokens, **sampling):
+    requests = [
+        Request(row, 0, prompt, max_tokens, Sampling(**sampling), key=row)
+        for row, prompt in enumerate(prompts)
+    ]
+    drain(engine, requests)
+    return [request.sample for request in requests]
+
+
+def tokens_of(samples):
+    return [sample.tokens for sample in samples]
+
+
+def greedy(module, prompt, max_tokens):
+    inputs = torch.tensor(prompt)[None].long()
+    output = module.generate(
+        inputs, attention_mask=torch.ones_like(inputs), do_sample=False, max_new_tokens=max_tokens
+    )
+    return output[0, len(prompt) :].tolist()
+
+
+def slightly_different(module):
+    """A drafter that is often, but not always, right."""
+    other = copy.deepcopy(module)
+    generator = torch.Generator().manual_seed(1)
+    for weight in other.parameters():
+        weight.data += 0.008 * torch.randn(weight.shape, generator=generator)
+    return other

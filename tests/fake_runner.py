@@ -1,0 +1,139 @@
+"""A runner without a model, which checks every read and write of its pretend KV cache."""
+
+import random
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from batchgen.config import Capacity
+from batchgen.engine.loop import Engine
+from batchgen.engine.plan import SPARE_PAGE, StepResult
+from batchgen.engine.stops import StopRules
+
+END = 0
+
+
+def next_token(key, tokens):
+    """The pretend model: a token from 0 to 26 that depends on the key and the whole context."""
+    return hash((key, *tokens)) % 27
+
+
+def decode(tokens):
+    return "".join(chr(ord("a") + token - 1) for token in tokens)
+
+
+@dataclass
+class Slot:
+    tokens: list
+    computed: int
+    limit: int
+    key: int
+    drafts: list = field(default_factory=list)
+
+
+class FakeRunner:
+    def __init__(self, capacity, lead=0, seed=0, accuracy=0.7, model=next_token):
+        self.lead = lead
+        self.capacity = capacity
+        self.accuracy = accuracy
+        self.model = model
+        self.random = random.Random(seed)
+        self.slots, self.table, self.cells = {}, {}, {}
+        self.results = deque()
+        self.plans = []
+
+    def launch(self, plan):
+        assert len(self.results) <= self.lead
+        assert 0 < plan.tokens <= self.capacity.step_tokens
+        self.plans.append(plan)
+        self.apply(plan)
+        live = {
+            number: slot
+            for number, slot in self.slots.items()
+            if plan.feed[number] and len(slot.tokens) < slot.limit
+        }
+        budget, written = plan.drafts, set()
+        for number, slot in live.items():
+            slot.drafts = slot.drafts[:budget]
+            budget -= len(slot.drafts)
+            end = slot.computed + plan.feed[number]
+            assert end <= len(slot.tokens)
+            fed = slot.tokens[:end] + slot.drafts
+            for position in range(slot.computed, len(fed)):
+                cell = self.cell(number, position)
+                assert cell not in written
+                written.add(cell)
+                self.cells[cell] = hash(tuple(fed[: position + 1]))
+            slot.computed = end
+
+        table = np.zeros((self.capacity.slots, self.capacity.drafts + 4), np.int32)
+        for number, slot in live.items():
+            for position in range(slot.computed):
+                expected = hash(tuple(slot.tokens[: position + 1]))
+                assert self.cells[self.cell(number, position)] == expected
+            if slot.computed == len(slot.tokens):
+                verified, new = len(slot.drafts), self.accept(slot)
+                row = [len(new), verified, self.propose(number, slot), *new]
+                table[number, : len(row)] = row
+        assert np.count_nonzero(table[:, 0]) <= plan.sampling_slots
+        self.results.append(StepResult(table[:, 0], table[:, 3:], table[:, 1], table[:, 2]))
+
+    def collect(self):
+        return self.results.popleft()
+
+    def apply(self, plan):
+        if (new := plan.admissions) is not None:
+            for i, tokens in enumerate(np.split(new.tokens, new.length.cumsum()[:-1])):
+                self.slots[new.slots[i]] = Slot(
+                    tokens.tolist(), int(new.computed[i]), int(new.limit[i]), int(new.key[i])
+                )
+                self.table[new.slots[i]] = {}
+        for number, place, page in plan.new_pages.tolist():
+            assert page != SPARE_PAGE and place < self.capacity.slot_pages
+            self.table[number][place] = page
+        assert len({(slot, place) for slot, place, _ in plan.new_pages}) == len(plan.new_pages)
+
+    def cell(self, number, position):
+        place, offset = divmod(position, self.capacity.page_size)
+        return self.table[number][place], offset
+
+    def accept(self, slot):
+        before = len(slot.tokens)
+        for draft in [*slot.drafts, None]:
+            slot.tokens.append(self.model(slot.key, slot.tokens))
+            if slot.tokens[-1] <= END:
+                slot.limit = len(slot.tokens)
+            if slot.tokens[-1] != draft or len(slot.tokens) == slot.limit:
+                break
+        slot.computed = len(slot.tokens) - 1
+        return slot.tokens[before:]
+
+    def propose(self, number, slot):
+        slot.drafts = []
+        for _ in range(min(self.capacity.drafts, slot.limit - len(slot.tokens) - 1)):
+            # A draft model would write here, so the page must be reserved.
+            self.cell(number, len(slot.tokens) + len(slot.drafts) - 1)
+            right = self.random.random() < self.accuracy
+            slot.drafts.append(self.model(slot.key, slot.tokens + slot.drafts) if right else 99)
+        return len(slot.drafts)
+
+
+def fake_engine(slots=4, step_tokens=32, pages=200, drafts=0, strings=(), **options):
+    """An engine and its runner."""
+    capacity = Capacity(
+        slots=slots, step_tokens=step_tokens, pages=pages, page_size=4, context=256, drafts=drafts
+    )
+    runner = FakeRunner(capacity, **options)
+    return Engine(runner, capacity, StopRules((END,), strings, decode)), runner
+
+
+def drain(engine, requests):
+    for request in requests:
+        engine.add(request)
+    finished = []
+    for _ in range(100_000):
+        if engine.idle:
+            return finished
+        finished += engine.step()
+    raise AssertionError("the engine does not finish")

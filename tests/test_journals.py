@@ -1,0 +1,94 @@
+import os
+from dataclasses import replace
+
+import pytest
+
+from batchgen.engine.request import Sample
+from batchgen.job.claims import STALL_SECONDS, Claims
+from batchgen.job.journal import Journal, replay
+from batchgen.job.owner import Owner
+from batchgen.job.totals import Totals
+from fake_job import FakeJob
+
+HERE = Owner.this_process()
+ELSEWHERE = Owner("another node", "another boot", 1)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return FakeJob(tmp_path).folder
+
+
+def begin(folder, attempt, samples, owner=ELSEWHERE):
+    journal = Journal(folder, 0, attempt)
+    assert journal.begin(owner, samples, Totals())
+    return journal
+
+
+def test_a_journal_cut_or_damaged_anywhere_replays_to_an_earlier_save(folder):
+    saves = [
+        {0: Sample([1])},
+        {0: Sample([1, 2, 3], decode_steps=3), 1: Sample([7])},
+        {0: Sample([1, 2], "stop", seconds=0.5), 1: Sample([7, 8])},
+    ]
+    journal = begin(folder, 0, saves[0])
+    for save in saves[1:]:
+        assert journal.append(save, Totals())
+    path = folder.journal(0, 0)
+    content, seen = path.read_bytes(), []
+    for size in range(len(content) + 1):
+        path.write_bytes(content[:size])
+        cut = replay(folder, 0, [0])
+        seen += [cut] * (cut not in seen)
+        path.write_bytes(content[:size] + b"\0" + content[size + 1 :])
+        assert replay(folder, 0, [0]) == cut
+    assert seen == [{}, *saves]
+
+
+def test_only_the_newest_whole_attempt_is_replayed(folder):
+    begin(folder, 0, {0: Sample([1, 2, 3]), 1: Sample([4])})
+    begin(folder, 1, {0: Sample([1, 9])})
+    begin(folder, 2, {0: Sample([1, 9, 9])})
+    os.truncate(folder.journal(0, 2), 130)
+    assert replay(folder, 0, folder.attempts()[0]) == {0: Sample([1, 9])}
+
+
+def test_a_silent_journal_is_taken_over_and_its_owner_then_lets_go(folder):
+    stalled, now = begin(folder, 0, {0: Sample([1])}), [0.0]
+    claims = Claims(folder, 1, HERE, clock=lambda: now[0])
+    assert claims.claim(held=()) is None
+    now[0] += STALL_SECONDS
+    assert stalled.append({}, Totals())
+    assert claims.claim(held=()) is None
+    now[0] += STALL_SECONDS - 1
+    assert claims.claim(held=()) is None
+    now[0] += 1
+    assert claims.claim(held=())[1] == {0: Sample([1])}
+    assert not stalled.append({0: Sample([1, 2])}, Totals())
+
+
+def test_a_released_journal_is_taken_over_at_once(folder):
+    begin(folder, 0, {}).append({3: Sample([5])}, Totals(), release=True)
+    assert Claims(folder, 1, HERE).claim(held=())[1] == {3: Sample([5])}
+
+
+@pytest.mark.parametrize(("pid", "taken"), [(os.getppid(), False), (2**22 + 1, True)])
+def test_a_journal_from_this_machine_is_taken_only_if_its_process_is_dead(folder, pid, taken):
+    begin(folder, 0, {}, replace(HERE, pid=pid))
+    assert (Claims(folder, 1, HERE).claim(held=()) is not None) == taken
+
+
+def test_the_first_writer_of_a_file_wins(folder):
+    assert folder.publish(0, folder.part(0), lambda file: file.write(b"first"))
+    assert not folder.publish(0, folder.part(0), lambda file: file.write(b"second"))
+    assert folder.part(0).read_bytes() == b"first"
+    assert not list(folder.work.iterdir())
+
+
+def test_a_link_that_is_made_but_reported_as_failed_counts(folder, monkeypatch):
+    def misreport(source, target, link=os.link):
+        link(source, target)
+        raise FileExistsError
+
+    monkeypatch.setattr(os, "link", misreport)
+    assert folder.publish(0, folder.part(0), lambda file: file.write(b"ours"))

@@ -1,0 +1,121 @@
+import logging
+
+import numpy as np
+import pytest
+import torch
+
+from batchgen_kernels import TWINS, Kernels, triton_kernels
+from batchgen_kernels.acceptance import Sequences
+from batchgen_kernels.checks import Checks
+from batchgen_kernels.cpu import CPU_KERNELS
+from batchgen_kernels.cpu.compiler import compile_library
+
+CPU = torch.device("cpu")
+TRITON = triton_kernels()
+REQUESTS = [(1, 1), (0, 5), (1, 70), (5, 33), (16, 16), (50, 50), (0, 0), (70, 150)]
+
+
+@pytest.fixture(
+    params=[
+        (TRITON, torch.float32),
+        (TRITON, torch.float16),
+        (CPU_KERNELS, torch.float32),
+        (CPU_KERNELS, torch.bfloat16),
+    ],
+    ids=lambda param: f"{param[0].name}-{param[1]}",
+)
+def checks(request, caplog):
+    kernels, dtype = request.param
+    yield Checks(kernels, CPU, dtype)
+    assert not caplog.get_records("call"), "a C kernel fell back to its twin"
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window", "softcap"),
+    [(6, 2, 64, 0, 0.0), (2, 2, 24, 20, 5.0), (8, 1, 16, 1, 0.0), (7, 1, 128, 66, 0.0)],
+)
+def test_attention_matches_its_twin(checks, heads, kv_heads, head_dim, window, softcap):
+    checks.attention(heads, kv_heads, head_dim, REQUESTS, window, softcap)
+
+
+def test_sampling_matches_its_twin(checks):
+    checks.sampling(rows=48, vocab=4500)
+
+
+@pytest.mark.parametrize("most", [1, 4, 5])
+def test_acceptance_matches_its_twin(most):
+    Checks(TRITON, CPU, torch.float32).acceptance(slots=60, most=most)
+
+
+def test_lookup_matches_its_twin():
+    Checks(TRITON, CPU, torch.float32).lookup(slots=24, width=1500, count=5)
+
+
+def untouched_kv(pages, kv_heads, head_dim, dtype, device):
+    shape = (2, pages, kv_heads, 16, head_dim)
+    return tuple(torch.from_numpy(np.zeros(shape, np.float16)))
+
+
+@pytest.mark.parametrize(
+    ("kernels", "dtype"),
+    [
+        (Kernels(**vars(TRITON) | {"allocate_kv": untouched_kv}), torch.float16),
+        (CPU_KERNELS, torch.bfloat16),
+    ],
+    ids=["triton", "C"],
+)
+def test_pages_past_two_billion_elements_read_right(kernels, dtype):
+    skipped = 2**31 // (2 * 16 * 64)
+    Checks(kernels, CPU, dtype).attention(4, 2, 64, [(3, 20), (40, 40)], skipped_pages=skipped)
+
+
+def test_the_checks_notice_a_wrong_kernel():
+    def ignores_window(*arguments):
+        return TWINS.paged_attention(*arguments[:7])
+
+    def ignores_top_p(logits, slots, positions, table):
+        return TWINS.sample(logits, slots, positions, table._replace(top_p=table.top_p * 0 + 1))
+
+    def ignores_ends(sampled, row_start, end_tokens, *rest):
+        return TWINS.accept(sampled, row_start, end_tokens[:1], *rest)
+
+    wrong = Kernels(paged_attention=ignores_window, sample=ignores_top_p, accept=ignores_ends)
+    checks = Checks(wrong, CPU, torch.bfloat16)
+    with pytest.raises(AssertionError):
+        checks.attention(4, 2, 16, REQUESTS, window=40)
+    with pytest.raises(AssertionError):
+        checks.sampling(200, 5000)
+    with pytest.raises(AssertionError):
+        checks.acceptance(64, 5)
+
+
+def test_without_a_compiler_the_twins_run_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr("batchgen_kernels.cpu.compile_library", compile_library.__wrapped__)
+    with caplog.at_level(logging.WARNING):
+        Checks(CPU_KERNELS, CPU, torch.float32).attention(4, 2, 16, REQUESTS)
+    assert "Could not compile attention.c" in caplog.text
+
+
+@pytest.mark.parametrize("kernels", [TWINS, TRITON], ids=lambda kernels: kernels.name)
+def test_acceptance_cuts_at_a_mismatch_an_end_token_or_the_limit(kernels):
+    def ints(values):
+        return torch.tensor(values, dtype=torch.int32)
+
+    # Each slot knows one token and has the drafts 5, 6 and 7. Token 9 ends a sample.
+    tokens = ints([[1, 5, 6, 7, 0]] * 3 + [[1, 5, 9, 7, 0]] * 2 + [[1, 0, 0, 0, 0]])
+    sampled = ints([5, 6, 7, 8, 5, 4, 7, 8, 5, 6, 7, 8, 5, 9, 7, 8, 5, 9, 7, 8])
+    state = Sequences(tokens, ints([1] * 6), ints([1] * 6), ints([9, 9, 3, 4, 2, 9]))
+    result = kernels.accept(sampled, ints([0, 4, 8, 12, 16, 20, 20]), ints([9]), state, 4)
+    runs = [row[1 : 1 + row[0]] for row in result.tolist()]
+    assert runs == [[5, 6, 7, 8], [5, 4], [5, 6], [5, 9], [5], []]
+    assert state.computed.tolist() == [4, 2, 2, 2, 1, 1]
+    assert (state.length == state.limit).tolist() == [False, False, True, True, True, False]
+
+
+def test_lookup_prefers_the_longest_then_the_latest_match_and_continues_loops():
+    rows = [[1, 2, 3, 4, 9, 2, 8, 1, 2], [2, 5, 6, 7, 2, 8, 9, 4, 2], [9] * 4 + [1, 2, 1, 2, 1]]
+    tokens = torch.tensor([*rows, list(range(9))], dtype=torch.int32)
+    drafts, match = TWINS.lookup(tokens, torch.full((4,), 9), 3)
+    assert drafts.tolist() == [[3, 4, 9], [8, 9, 4], [2, 1, 2], [0, 0, 0]]
+    assert match.tolist() == [2, 1, 3, 0]

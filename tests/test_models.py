@@ -1,0 +1,108 @@
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from batchgen.errors import Refusal
+from batchgen.model import comparison
+from batchgen.model.loading import make_paged
+from batchgen.model.support import check_config, context_limit
+from batchgen_kernels import TWINS, Kernels, triton_kernels
+from batchgen_kernels.cpu import CPU_KERNELS
+from engines import complete, greedy, random_prompts, real_engine, tokens_of
+from random_models import TINY, VOCAB, random_model
+
+MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = MIXED | {"query_pre_attn_scalar": 24, "tie_word_embeddings": False}
+ARCHITECTURES = {
+    "llama": {},
+    "qwen2": MIXED | {"use_sliding_window": True},
+    "qwen3": {"head_dim": 32},
+    "mistral": {"sliding_window": 8},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": GEMMA,
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+}
+
+
+@pytest.mark.parametrize("kernels", [TWINS, CPU_KERNELS, triton_kernels()], ids=lambda k: k.name)
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_logits_match_the_stock_forward_pass(name, kernels):
+    module = random_model(name, **ARCHITECTURES[name])
+    tokens = torch.randint(VOCAB, (2, comparison.LENGTH))
+    with torch.no_grad():
+        expected = module(tokens).logits
+    paged = comparison.paged_logits(make_paged(module, kernels, VOCAB), tokens)
+    torch.testing.assert_close(paged, expected, rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_greedy_tokens_match_generate(name):
+    module = random_model(name, **ARCHITECTURES[name])
+    prompts = random_prompts(1, 16, 45, 70)
+    engine = real_engine(module, speculate="ngram", max_num_batched_tokens=24)
+    expected = [greedy(module, prompt, 20) for prompt in prompts]
+    assert tokens_of(complete(engine, prompts, 20, temperature=0)) == expected
+
+
+def test_gemma_3_with_a_vision_tower_generates_text():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = AutoConfig.for_model(
+        "gemma3",
+        text_config=TINY | GEMMA | {"vocab_size": VOCAB},
+        vision_config=vision | {"num_attention_heads": 2, "image_size": 16, "patch_size": 4},
+        mm_tokens_per_image=4,
+        initializer_range=0.15,
+        tie_word_embeddings=False,
+    )
+    torch.manual_seed(0)
+    module = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    prompts = random_prompts(5, 40)
+    expected = [greedy(module, prompt, 12) for prompt in prompts]
+    assert tokens_of(complete(real_engine(module), prompts, 12, temperature=0)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "reason"),
+    [
+        ("lfm2", {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, "conv"),
+        ("qwen3_5_text", {}, "linear_attention"),
+        ("llama4_text", {}, "chunked_attention"),
+        ("bloom", {}, "attention can't be replaced"),
+        ("t5", {}, "not a decoder-only"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantised"),
+    ],
+)
+def test_an_architecture_that_would_be_wrong_is_refused_by_name(name, settings, reason):
+    with pytest.raises(Refusal, match=f"{name}.*{reason}"):
+        check_config(AutoConfig.for_model(name, **settings))
+
+
+def test_attention_sinks_are_refused():
+    module = random_model("gpt_oss", num_local_experts=2, num_experts_per_tok=1)
+    with pytest.raises(Refusal, match=r"gpt_oss.*attention sinks"):
+        make_paged(module, TWINS, VOCAB)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_comparison_refuses_a_model_that_mixes_tokens_outside_attention(dtype):
+    module = random_model().to(dtype)
+    module.model.layers[0].mlp.register_forward_hook(lambda _, inputs, out: out + out.roll(1, 1))
+    with pytest.raises(Refusal, match="differ from its stock forward pass"):
+        make_paged(module, TWINS, VOCAB)
+
+
+def test_the_comparison_refuses_a_kernel_that_ignores_the_window():
+    kernels = Kernels(paged_attention=lambda *arguments: TWINS.paged_attention(*arguments[:7]))
+    with pytest.raises(Refusal, match="differ from its stock forward pass"):
+        make_paged(random_model("mistral", sliding_window=8), kernels, VOCAB)
+
+
+def test_longrope_is_limited_to_its_original_context_and_right_within_it():
+    rope = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+    rope |= {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+    module = random_model(rope_parameters=rope)
+    assert context_limit(module.config)[0] == 64
+    prompts = random_prompts(9, 50)
+    expected = [greedy(module, prompt, 14) for prompt in prompts]
+    engine = real_engine(module, context=64)
+    assert tokens_of(complete(engine, prompts, 14, temperature=0)) == expected

@@ -1,0 +1,117 @@
+import gc
+import tracemalloc
+
+import pyarrow.parquet as pq
+import pytest
+
+from batchgen.config import Recipe
+from batchgen.errors import Failure
+from batchgen.job.folder import OutputFolder
+from batchgen.job.manifest import choose_rows_per_part
+from batchgen.job.status import read_status
+from fake_job import FakeJob, after
+
+
+@pytest.fixture
+def job(tmp_path):
+    return FakeJob(tmp_path / "job", n=2)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    job = FakeJob(tmp_path_factory.mktemp("undisturbed"), n=2)
+    job.work()
+    return job.samples()
+
+
+@pytest.mark.parametrize("steps", [3, 20, 75])
+def test_stopping_and_resuming_repeats_no_token_and_skips_no_row(job, undisturbed, steps):
+    generated, done = 0, []
+    while not read_status(job.folder).complete:
+        generated += job.work(after(steps), drafts=len(done) % 3).counts.tokens
+        done.append(read_status(job.folder).totals.samples_done)
+    assert job.samples() == undisturbed
+    assert generated == sum(len(sample["completion_token_ids"]) for sample in undisturbed)
+    assert len(done) > 2 and done == sorted(done)
+    assert not list(job.folder.work.iterdir())
+
+
+def test_a_slow_early_row_is_finished_after_later_parts(tmp_path):
+    def model(key, tokens):
+        return 1 if bytes(tokens[:9]) in (b"prompt 3", b"prompt 3\1") else 0
+
+    job = FakeJob(tmp_path, max_tokens=200)
+    job.work(after(50), model=model)
+    assert job.folder.parts() == {1, 2, 3}
+    assert read_status(job.folder).totals.samples_done == 39
+    job.work(model=model)
+    assert [len(s["completion_token_ids"]) for s in job.samples()] == [1] * 3 + [200] + [1] * 36
+
+
+def test_dying_between_a_part_and_its_record_makes_no_duplicate(job, undisturbed, monkeypatch):
+    class Killed(BaseException):
+        pass
+
+    def die_after_a_part(self, chunk, target, write, publish=OutputFolder.publish):
+        won = publish(self, chunk, target, write)
+        if target.suffix == ".parquet":
+            raise Killed
+        return won
+
+    monkeypatch.setattr(OutputFolder, "publish", die_after_a_part)
+    for parts in range(1, 5):
+        with pytest.raises(Killed):
+            job.work()
+        assert len(job.folder.parts()) == parts
+        assert job.folder.parts() & job.folder.attempts().keys()
+    assert job.samples() == undisturbed
+    assert read_status(job.folder).totals.samples_done == 80
+
+
+def test_resuming_reads_no_finished_row(tmp_path, monkeypatch):
+    job = FakeJob(tmp_path, rows=1000, max_tokens=1)
+    job.work()
+    job.folder.part(98).unlink()
+    groups = []
+
+    def spy(self, size, row_groups, read=pq.ParquetFile.iter_batches, **options):
+        groups.extend(row_groups)
+        return read(self, size, row_groups, **options)
+
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", spy)
+    assert job.work().counts.tokens == 10
+    assert groups == [98]
+
+
+def test_memory_stays_flat_over_a_long_job(tmp_path):
+    job, sizes = FakeJob(tmp_path, rows=6000, rows_per_part=100, max_tokens=2), {}
+
+    def measure(runner):
+        runner.plans.clear()
+        if (parts := len(job.folder.parts())) in (10, 55) and parts not in sizes:
+            gc.collect()
+            sizes[parts] = tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        job.work(measure, slots=32, step_tokens=256)
+    finally:
+        tracemalloc.stop()
+    # Keeping as little as each row's prompt tokens would add over 100 bytes a row.
+    assert sizes[55] - sizes[10] < 30 * 4500
+
+
+def test_status_names_a_damaged_part(job):
+    job.work()
+    job.folder.part(2).write_bytes(b"PAR1")
+    with pytest.raises(Failure, match=r"part-000002\.parquet is damaged"):
+        read_status(job.folder)
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "max_tokens", "expected"),
+    [(100, 1, 1024, 256), (10**6, 1, 1024, 1000), (10**6, 4, 1024, 500), (10**6, 1, 32768, 128)],
+)
+def test_a_part_holds_about_the_square_root_of_the_samples(rows, n, max_tokens, expected):
+    recipe = Recipe(prompt_column="prompt", max_tokens=max_tokens, max_model_len=10**5, n=n)
+    assert choose_rows_per_part(rows, recipe, None) == expected
