@@ -10,16 +10,17 @@ from batchgen.device.backend import choose_backend
 from batchgen.device.drafting import Drafter
 from batchgen.device.memory import plan_capacity
 from batchgen.device.runner import DeviceRunner
+from batchgen.device.self_check import check_kernels
 from batchgen.drafters.draft_model import ModelDrafter
 from batchgen.drafters.ngram import NgramDrafter
 from batchgen.engine.loop import Engine
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
-from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.loading import load_weights, make_paged
 from batchgen.model.paged import PagedModel
 from batchgen.model.support import context_limit
+from batchgen_kernels import TWINS
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +30,11 @@ SHORTEST_MATCH = 2
 SHORTEST_MATCH_UNASKED = 8
 
 
-def load_engine(target: Checkpoint, speed: SpeedSettings, context: int, stops: StopRules) -> Engine:
-    backend = choose_backend(speed)
-    checkpoints = [target]
-    if speed.draft_model is not None and speed.speculate in ("auto", "draft"):
-        checkpoints.append(_open_draft_model(speed.draft_model, target))
-    elif speed.draft_model is not None:
-        log.info("--draft-model is not used with --speculate %s", speed.speculate)
+def load_engine(
+    checkpoints: Sequence[Checkpoint], speed: SpeedSettings, context: int, stops: StopRules
+) -> Engine:
+    """`checkpoints` is the target, then any draft model."""
+    backend, target = choose_backend(speed), checkpoints[0]
     log.info("Loading %s on %s", " and ".join(c.name for c in checkpoints), backend)
     modules = [load_weights(c.folder, backend.dtype, backend.device) for c in checkpoints]
     models = [make_paged(module, backend.kernels, target.vocab) for module in modules]
@@ -61,6 +60,9 @@ def build_engine(
         f"{capacity.pool_tokens:,}",
         capacity.pages * sum(model.page_bytes for model in models) / 2**30,
     )
+    for model in models:
+        if model.device.type == "cuda" and model.kernels is not TWINS:
+            check_kernels(model, capacity)
     runner = build_runner(models, speed, capacity, stops.end_tokens, overlap)
     _warm_up(Engine(runner, capacity, stops), capacity)
     return Engine(runner, capacity, stops)
@@ -86,19 +88,6 @@ def build_runner(
             context, _ = context_limit(model.module.config)
             drafters.append(ModelDrafter(model, capacity, context, exact=not overlap))
     return DeviceRunner(target, drafters, capacity, end_tokens, overlap)
-
-
-def _open_draft_model(name: str, target: Checkpoint) -> Checkpoint:
-    draft = Checkpoint(name, flag="--draft-model")
-    ours, theirs = target.tokenizer.get_vocab(), draft.tokenizer.get_vocab()
-    # Models of one family often differ in their added tokens, which only costs a few drafts.
-    added = target.tokenizer.get_added_vocab().keys() | draft.tokenizer.get_added_vocab().keys()
-    if differing := {token for token, _ in ours.items() ^ theirs.items()} - added:
-        raise Refusal(
-            f"--draft-model {name} has another tokenizer than {target.name}: {len(differing):,} "
-            "tokens differ. Choose a smaller model of the same family, or --speculate ngram."
-        )
-    return draft
 
 
 def _warm_up(engine: Engine, capacity: Capacity) -> None:

@@ -56,11 +56,21 @@ class SpeedSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Safeguards:
+    """When to give up. Like the speed settings, these may change between runs."""
+
+    max_error_share: float = 0.5
+    max_truncated_share: float = 1.0
+    step_timeout: float = 300.0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     inputs: tuple[str, ...]
     output: Path
     text: TextSettings = TextSettings()
     speed: SpeedSettings = SpeedSettings()
+    safeguards: Safeguards = Safeguards()
 
 
 @dataclass(frozen=True, kw_only=True)

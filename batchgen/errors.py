@@ -1,5 +1,8 @@
 """Errors whose message is meant for the user, each with its exit code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 EXIT_STOPPED = 75
 
 
@@ -13,3 +16,14 @@ class Refusal(Failure):
     """The flags, the input or the model can't be used as given."""
 
     exit_code = 2
+
+
+@contextmanager
+def file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Failure(
+            f"Stopped on a file error: {error}. Any progress is kept; "
+            "fix the cause and run the same command again."
+        ) from error

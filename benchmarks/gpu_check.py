@@ -1,4 +1,4 @@
-"""Check every Triton kernel against its twin, then a random-weight model end to end.
+"""Check every Triton kernel against its twin, and random-weight models end to end.
 
 It needs a GPU and no network. --rehearse runs the same steps at toy sizes in Triton's interpreter.
 """
@@ -16,10 +16,16 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
+from batchgen.assembly import build_engine
+from batchgen.config import Sampling, SpeedSettings
+from batchgen.engine.request import Request
+from batchgen.engine.stops import StopRules
+from batchgen.model.loading import make_paged
 from batchgen_kernels import triton_kernels
 from batchgen_kernels.checks import Checks
 from random_models import VOCAB, random_model, save_model
@@ -60,7 +66,11 @@ def kernel_steps(checks: Checks, small: bool) -> Iterator[Step]:
         far = partial(checks.attention, 32, 8, 128, requests, skipped_pages=2**31 // (8 * 16 * 128))
         yield "attention past 2**31 elements", far
     yield "verification", partial(checks.sampling, *((8, 600) if small else (1024, 128256)))
-    yield "acceptance", partial(checks.acceptance, 8 if small else 1024, 5)
+    for most in (1, 5):
+        yield (
+            f"acceptance of {most - 1} drafts",
+            partial(checks.acceptance, 8 if small else 1024, most),
+        )
     yield "lookup", partial(checks.lookup, *((8, 100) if small else (1024, 8192)), 4)
 
 
@@ -69,7 +79,10 @@ def batchgen(*arguments: object) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def generate(folder: Path, model: str, rows: int, tokens: int, *flags: str) -> list[list[int]]:
+def generate(
+    folder: Path, model: str, rows: int, tokens: int, *flags: str
+) -> tuple[list[list[int]], dict[str, Any]]:
+    """Each sample's tokens, and the job's status."""
     output = tempfile.mkdtemp(dir=folder)
     batchgen(
         *("run", "--input", folder / "prompts.parquet", "--output", output, "--model", model),
@@ -79,7 +92,7 @@ def generate(folder: Path, model: str, rows: int, tokens: int, *flags: str) -> l
     if status["errors"] or status["completion_tokens"] != rows * tokens:
         raise AssertionError(f"the run is not whole: {status}")
     click.echo(f"     {rows * tokens / status['engine_seconds']:,.0f} output tokens/s")
-    return pq.read_table(output)["completion_token_ids"].to_pylist()
+    return pq.read_table(output)["completion_token_ids"].to_pylist(), status
 
 
 def same_text(folder: Path, small: bool) -> None:
@@ -87,12 +100,32 @@ def same_text(folder: Path, small: bool) -> None:
     model = save_model(folder / "tiny", random_model())
     rows, tokens = (2, 3) if small else (64, 48)
     run = partial(generate, folder, model, rows, tokens, "--dtype=float32", "--temperature=0.8")
-    expected = run("--kernels=torch", "--speculate=off")
+    expected, _ = run("--kernels=torch", "--speculate=off")
     fast = ("--kernels=triton", f"--draft-model={model}", "--kv-cache-memory-bytes=1M")
-    found = run(*fast, f"--max-num-seqs={rows}", "--num-speculative-tokens=2")
+    found, status = run(*fast, f"--max-num-seqs={rows}", "--num-speculative-tokens=2")
     wrong = sum(ours != theirs for ours, theirs in zip(found, expected, strict=True))
     if wrong > rows // 32:
         raise AssertionError(f"{wrong} of {rows} samples differ")
+    # The drafter is the target itself, so only near-ties can fail a draft.
+    if not status["accepted_tokens"] > 0.9 * status["draft_tokens"] > 0:
+        raise AssertionError(f"too few drafts were accepted: {status}")
+    if not (small or status["preemptions"]):
+        raise AssertionError("the small cache preempted nothing")
+
+
+def no_waiting() -> None:
+    """torch raises if a step makes the host wait. Waiting on `collect`'s event is not counted."""
+    models = [make_paged(random_model().cuda(), triton_kernels(), VOCAB) for _ in range(2)]
+    speed = SpeedSettings(kv_cache_memory_bytes=2**24)
+    engine = build_engine(models, speed, 256, StopRules((), (), str), overlap=True)
+    for row in range(32):
+        engine.add(Request(row, 0, np.full(row + 1, 7, np.int32), 40, Sampling(top_p=0.9), row))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        while not engine.idle:
+            engine.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def full_batch(folder: Path, small: bool) -> None:
@@ -116,19 +149,22 @@ def main(rehearse: bool) -> None:
         folder, letters = Path(name), random.Random(0)
         prompts = ["".join(letters.choices("abc ", k=letters.randint(1, 150))) for _ in range(2048)]
         pq.write_table(pa.table({"prompt": prompts}), folder / "prompts.parquet")
-        for title, step in [
-            *kernel_steps(checks, rehearse),
+        steps: list[Step] = [
+            # These run in processes of their own, which a fault in a later check can't spoil.
             ("same text as the twins", partial(same_text, folder, rehearse)),
             ("a full batch", partial(full_batch, folder, rehearse)),
-        ]:
+            *kernel_steps(checks, rehearse),
+            *([] if rehearse else [("no wait on the host", no_waiting)]),
+        ]
+        for title, step in steps:
             started = time.monotonic()
             try:
+                torch.cuda.empty_cache()
                 step()
                 click.echo(f"ok   {title} ({time.monotonic() - started:.0f} s)")
             except Exception:
                 failed += 1
                 click.echo(f"FAIL {title}\n{traceback.format_exc()}")
-            torch.cuda.empty_cache()
     click.echo(f"{failed} checks failed" if failed else "All checks passed")
     sys.exit(1 if failed else 0)
 

@@ -1,13 +1,17 @@
 """Runs the real command, in this process or in a new one."""
 
 import json
+import pkgutil
 import subprocess
 import sys
+import time
+from unittest import mock
 
 import pyarrow.parquet as pq
 from click.testing import CliRunner
 
 from batchgen.cli import main
+from batchgen.process.child import Link
 
 PROMPTS = [
     "Name three rivers.",
@@ -20,8 +24,20 @@ PROMPTS = [
 DEFAULTS = ("--device", "cpu", "--dtype", "float32", "--max-tokens", 24, "--token-ids")
 
 
+class InlineSupervisor:
+    """Runs the engine in this process, which spares each test an import of torch."""
+
+    def __init__(self, assignment, stop):
+        self.assignment, self.link = assignment, Link(stop, send=lambda message: None)
+
+    def run(self):
+        pkgutil.resolve_name(self.assignment.entry)(self.assignment, self.link)
+        return []
+
+
 def invoke(*arguments, code=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    with mock.patch.object(sys.modules["batchgen.cli.run"], "Supervisor", InlineSupervisor):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result
 
@@ -52,3 +68,13 @@ def spawn(*arguments, **options):
 
 def ids(rows):
     return [row["completion_token_ids"] for row in rows]
+
+
+def wait_for(condition, process=None, seconds=180):
+    """The condition's first true value. The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert process is None or process.poll() is None, "the process ended too soon"
+        assert time.monotonic() < deadline, "the wait is not ending"
+        time.sleep(0.05)
+    return value

@@ -7,6 +7,7 @@ fails if a step reads a tensor on the host or has a shape that depends on data.
 import json
 import re
 import sys
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -59,23 +60,26 @@ class AbsentDriver:
         return 0
 
 
-def meta_model(name, settings):
+def meta_model(name, settings, dtype):
     with torch.device("meta"):
-        module = random_model(name, max_position_embeddings=8192, **settings).bfloat16()
+        module = random_model(name, max_position_embeddings=8192, **settings).to(dtype)
     module.set_attn_implementation(ATTENTION_NAME)
     return PagedModel(module, triton_kernels(), settings["vocab_size"])
 
 
-def launch_steps(setup):
+def launch_steps(setup, dtype, drafts):
     """A step of prompts, then one that decodes and verifies."""
-    models = [meta_model(*model) for model in setup]
-    runner = build_runner(models, SpeedSettings(), CAPACITY, [1, 2], overlap=True)
-    scheduler = Scheduler(CAPACITY, Completions(1024, 4, StopRules((), (), str)))
+    models = [meta_model(*model, dtype) for model in setup]
+    capacity = replace(CAPACITY, drafts=drafts)
+    runner = build_runner(models, SpeedSettings(), capacity, [1, 2], overlap=True)
+    scheduler = Scheduler(capacity, Completions(1024, drafts, StopRules((), (), str)))
     for row in range(3):
         scheduler.add(Request(row, 0, np.full(501, row, np.int32), 99, Sampling(), row))
     runner.launch(scheduler.plan())
     ones = np.ones(1024, np.int32)
-    scheduler.update(StepResult(ones, np.ones((1024, 5), np.int32), 0 * ones, 4 * ones))
+    scheduler.update(
+        StepResult(ones, np.ones((1024, drafts + 1), np.int32), 0 * ones, drafts * ones)
+    )
     runner.launch(scheduler.plan())
 
 
@@ -100,7 +104,8 @@ def main(target):
 
     JITFunction.run = compile_only
     for setup in SETUPS:
-        launch_steps(setup)
+        launch_steps(setup, torch.bfloat16, drafts=4)
+    launch_steps(SETUPS[0][:1], torch.float32, drafts=0)
     print(json.dumps([describe(kernel) for kernel in compiled.values()]))
 
 

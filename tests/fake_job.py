@@ -5,10 +5,11 @@ from datetime import datetime
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchgen.config import Recipe
+from batchgen.config import Recipe, Safeguards
 from batchgen.job.folder import OutputFolder
 from batchgen.job.manifest import Manifest, ModelIdentity, join_job
 from batchgen.job.prompts import Prompter
+from batchgen.job.seat import Seat
 from batchgen.job.shards import scan
 from batchgen.job.worker import Worker
 from fake_runner import END, fake_engine
@@ -18,13 +19,23 @@ class ByteTokenizer:
     def encode(self, text, **options):
         return list(text.encode())
 
+    def apply_chat_template(self, chat, **options):
+        return chat[-1]["content"]
+
+
+def work(folder, manifest, paths, engine, seat, safeguards):
+    prompter = Prompter(ByteTokenizer(), manifest.recipe, manifest.created, 256)
+    Worker(folder, manifest, paths, prompter, engine, safeguards, seat).run()
+
 
 class FakeJob:
-    def __init__(self, root, rows=40, rows_per_part=10, n=1, max_tokens=30):
+    def __init__(
+        self, root, rows=40, rows_per_part=10, n=1, max_tokens=30, prompts=None, begin=True
+    ):
         root.mkdir(exist_ok=True)
         self.paths = [root / "in.parquet"]
-        prompts = pa.table({"prompt": [f"prompt {row}" for row in range(rows)]})
-        pq.write_table(prompts, self.paths[0], row_group_size=rows_per_part)
+        prompts = prompts or [f"prompt {row}" for row in range(rows)]
+        pq.write_table(pa.table({"prompt": prompts}), self.paths[0], row_group_size=rows_per_part)
         self.folder = OutputFolder(root / "out")
         recipe = Recipe(
             prompt_column="prompt",
@@ -35,15 +46,22 @@ class FakeJob:
             token_ids=True,
         )
         model = ModelIdentity("fake", None, "", "")
-        wanted = Manifest(datetime.now(), model, recipe, *scan(self.paths), rows_per_part)
-        self.manifest = join_job(self.folder, wanted)
+        self.manifest = Manifest(datetime.now(), model, recipe, *scan(self.paths), rows_per_part)
+        if begin:
+            join_job(self.folder, self.manifest)
 
-    def work(self, should_stop=lambda runner: False, **options):
-        """Run one worker, and return its engine."""
+    def work(self, should_stop=lambda runner: False, rank=0, workers=1, **options):
+        """Run one worker in this process, and return its engine."""
         engine, runner = fake_engine(**options)
-        prompter = Prompter(ByteTokenizer(), self.manifest.recipe, self.manifest.created, 256)
-        worker = Worker(self.folder, self.manifest, self.paths, prompter, engine)
-        worker.run(lambda: should_stop(runner))
+        seat = Seat(rank, workers, should_stop=lambda: should_stop(runner))
+        work(
+            self.folder,
+            join_job(self.folder, self.manifest),
+            self.paths,
+            engine,
+            seat,
+            Safeguards(),
+        )
         return engine
 
     def samples(self):

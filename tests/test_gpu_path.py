@@ -8,7 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from batchgen.device.visibility import reconcile_visible_devices
+from batchgen.config import Capacity
+from batchgen.device.self_check import check_kernels
+from batchgen.errors import Failure
+from batchgen.model.loading import make_paged
+from batchgen_kernels import TWINS, Kernels
+from batchgen_kernels.cpu import CPU_KERNELS
+from random_models import VOCAB, random_model
 
 ROOT = Path(__file__).parents[1]
 SHARED_MEMORY = {"gfx90a": 65536, "gfx942": 65536, "gfx950": 163840, "sm_90": 232448}
@@ -42,11 +48,13 @@ def test_the_gpu_check_passes_its_rehearsal():
     assert "All checks passed" in python(ROOT / "benchmarks/gpu_check.py", "--rehearse")
 
 
-@pytest.mark.parametrize(
-    ("rocr", "cuda", "expected"),
-    [("3", "3", "0"), ("2,3", "2,3", "0,1"), ("2,3", "1", "1"), ("", "3", "3")],
-)
-def test_a_task_finds_its_gpu_when_slurm_sets_both_variables(rocr, cuda, expected):
-    environment = {"ROCR_VISIBLE_DEVICES": rocr, "CUDA_VISIBLE_DEVICES": cuda}
-    reconcile_visible_devices(environment)
-    assert environment == {"ROCR_VISIBLE_DEVICES": rocr, "CUDA_VISIBLE_DEVICES": expected}
+def test_the_start_up_check_passes_right_kernels_and_stops_on_a_wrong_one():
+    def reads_one_block(query, keys, values, table, starts, context, scale, window, softcap):
+        return TWINS.paged_attention(query, keys, values, table, starts, context, scale, 64)
+
+    capacity = Capacity(slots=8, step_tokens=64, pages=9, page_size=16, context=64, drafts=2)
+    check_kernels(make_paged(random_model(), CPU_KERNELS, VOCAB), capacity)
+    # The load-time comparison is too short to notice this.
+    wrong = make_paged(random_model(), Kernels(paged_attention=reads_one_block), VOCAB)
+    with pytest.raises(Failure, match="differs from its twin"):
+        check_kernels(wrong, capacity)

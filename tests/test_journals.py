@@ -6,6 +6,7 @@ import pytest
 from batchgen.engine.request import Sample
 from batchgen.job.claims import STALL_SECONDS, Claims
 from batchgen.job.journal import Journal, replay
+from batchgen.job.manifest import read_manifest
 from batchgen.job.owner import Owner
 from batchgen.job.totals import Totals
 from fake_job import FakeJob
@@ -16,7 +17,7 @@ ELSEWHERE = Owner("another node", "another boot", 1)
 
 @pytest.fixture
 def folder(tmp_path):
-    return FakeJob(tmp_path).folder
+    return FakeJob(tmp_path, rows=10).folder
 
 
 def begin(folder, attempt, samples, owner=ELSEWHERE):
@@ -55,7 +56,7 @@ def test_only_the_newest_whole_attempt_is_replayed(folder):
 
 def test_a_silent_journal_is_taken_over_and_its_owner_then_lets_go(folder):
     stalled, now = begin(folder, 0, {0: Sample([1])}), [0.0]
-    claims = Claims(folder, 1, HERE, clock=lambda: now[0])
+    claims = Claims(folder, read_manifest(folder), HERE, clock=lambda: now[0])
     assert claims.claim(held=()) is None
     now[0] += STALL_SECONDS
     assert stalled.append({}, Totals())
@@ -69,13 +70,13 @@ def test_a_silent_journal_is_taken_over_and_its_owner_then_lets_go(folder):
 
 def test_a_released_journal_is_taken_over_at_once(folder):
     begin(folder, 0, {}).append({3: Sample([5])}, Totals(), release=True)
-    assert Claims(folder, 1, HERE).claim(held=())[1] == {3: Sample([5])}
+    assert Claims(folder, read_manifest(folder), HERE).claim(held=())[1] == {3: Sample([5])}
 
 
 @pytest.mark.parametrize(("pid", "taken"), [(os.getppid(), False), (2**22 + 1, True)])
 def test_a_journal_from_this_machine_is_taken_only_if_its_process_is_dead(folder, pid, taken):
     begin(folder, 0, {}, replace(HERE, pid=pid))
-    assert (Claims(folder, 1, HERE).claim(held=()) is not None) == taken
+    assert (Claims(folder, read_manifest(folder), HERE).claim(held=()) is not None) == taken
 
 
 def test_the_first_writer_of_a_file_wins(folder):

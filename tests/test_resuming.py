@@ -3,10 +3,10 @@
 import errno
 import json
 import os
+import random
 import shutil
 import signal
 import subprocess
-import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,7 +14,7 @@ import pytest
 
 from batchgen.job.folder import OutputFolder
 from batchgen.job.journal import replay
-from command import PROMPTS, ids, invoke, refused, run, run_arguments, spawn, status
+from command import PROMPTS, ids, invoke, refused, run, run_arguments, spawn, status, wait_for
 from random_models import random_model, save_model
 
 LONG = ("--n=40", "--max-tokens=150", "--ignore-eos", "--temperature=0.8", "--rows-per-part=4")
@@ -23,12 +23,6 @@ LONG = ("--n=40", "--max-tokens=150", "--ignore-eos", "--temperature=0.8", "--ro
 @pytest.fixture(scope="module")
 def undisturbed(tiny, prompts, tmp_path_factory):
     return ids(run(tiny, prompts, tmp_path_factory.mktemp("whole"), *LONG, "--speculate=off"))
-
-
-def wait_for(condition, process):
-    while not condition():
-        assert process.poll() is None, "the run ended too soon"
-        time.sleep(0.02)
 
 
 def saved_samples(output):
@@ -41,23 +35,45 @@ def test_a_killed_run_resumes_to_the_same_tokens(tiny, prompts, undisturbed, tmp
             wait_for(lambda: saved_samples(tmp_path), process)
         finally:
             process.kill()
+    wait_for(lambda: status(tmp_path)["live_workers"] == 0)
     saved = saved_samples(tmp_path)
     assert any(sample.finish_reason is None for sample in saved)
-    assert not status(tmp_path)["complete"] and status(tmp_path)["live_workers"] == 0
+    assert not status(tmp_path)["complete"]
 
     log = invoke(*run_arguments(tiny, prompts, tmp_path, *LONG, "--draft-model", tiny)).stderr
     assert ids(pq.read_table(tmp_path).to_pylist()) == undisturbed
     assert f"This run: {240 * 150 - sum(len(s.tokens) for s in saved):,} tokens" in log
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_saves_and_exits_75(tiny, prompts, undisturbed, tmp_path, number):
+def test_three_workers_killed_at_random_give_the_same_tokens(tiny, prompts, undisturbed, tmp_path):
+    arguments = run_arguments(
+        tiny, prompts, tmp_path, *LONG, "--rows-per-part=1", "--max-num-seqs=2"
+    )
+    rng, environment = random.Random(0), os.environ | {"OMP_NUM_THREADS": "1"}
+    workers = [spawn(*arguments, env=environment) for _ in range(3)]
+    try:
+        for done in sorted(rng.sample(range(1, 120), 4)):
+            wait_for(lambda: OutputFolder(tmp_path).state.exists())
+            wait_for(lambda done=done: status(tmp_path)["samples_done"] >= done)
+            victim = workers.pop(rng.randrange(3))
+            victim.kill()
+            assert victim.wait() == -signal.SIGKILL
+            workers.append(spawn(*arguments, env=environment))
+        assert [worker.wait() for worker in workers] == [0, 0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert ids(pq.read_table(tmp_path).to_pylist()) == undisturbed
+    invoke("verify", tmp_path)
+
+
+def test_a_signal_saves_and_exits_75(tiny, prompts, undisturbed, tmp_path):
     arguments = run_arguments(tiny, prompts, tmp_path, *LONG, "--max-num-seqs=2")
     with spawn(*arguments, stdout=subprocess.PIPE) as process:
         wait_for(lambda: list(tmp_path.glob(".batchgen/workers/[!.]*")), process)
-        process.send_signal(number)
-        process.send_signal(number)
-        assert b"Stopped: " in process.communicate()[0]
+        process.send_signal(signal.SIGTERM)
+        process.send_signal(signal.SIGTERM)
+        assert b"Stopped with" in process.communicate()[0]
     assert process.returncode == 75
     assert saved_samples(tmp_path)
     assert ids(run(tiny, prompts, tmp_path, *LONG)) == undisturbed

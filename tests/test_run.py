@@ -141,7 +141,7 @@ def test_the_template_sees_the_date_on_which_the_job_began(tiny, prompts, tmp_pa
     model = edited(tiny, tmp_path / "model", "chat_template.jinja", template)
     with monkeypatch.context() as patch:
         may = type("May", (), {"now": lambda: datetime(2020, 5, 1)})
-        patch.setattr("batchgen.run.datetime", may)
+        patch.setattr("batchgen.prepare.datetime", may)
         first = run(model, prompts, tmp_path / "out", "--rows-per-part=3")
     (tmp_path / "out/part-000001.parquet").unlink()
     assert first[2]["prompt_tokens"] == len("MayWhy?")

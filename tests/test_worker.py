@@ -101,6 +101,11 @@ def test_memory_stays_flat_over_a_long_job(tmp_path):
     assert sizes[55] - sizes[10] < 30 * 4500
 
 
+def test_workers_that_start_together_begin_far_apart(job):
+    job.work(after(1), rank=2, workers=4)
+    assert list(job.folder.attempts()) == [2]
+
+
 def test_status_names_a_damaged_part(job):
     job.work()
     job.folder.part(2).write_bytes(b"PAR1")
@@ -109,9 +114,17 @@ def test_status_names_a_damaged_part(job):
 
 
 @pytest.mark.parametrize(
-    ("rows", "n", "max_tokens", "expected"),
-    [(100, 1, 1024, 256), (10**6, 1, 1024, 1000), (10**6, 4, 1024, 500), (10**6, 1, 32768, 128)],
+    ("rows", "n", "max_tokens", "workers", "expected"),
+    [
+        (100, 1, 1024, 1, 256),
+        (10**6, 1, 1024, 1, 1000),
+        (10**6, 4, 1024, 1, 500),
+        (10**6, 1, 32768, 1, 128),
+        (10**7, 1, 1024, 64, 3162),
+        (10**5, 1, 1024, 64, 97),
+        (100, 1, 1024, 64, 1),
+    ],
 )
-def test_a_part_holds_about_the_square_root_of_the_samples(rows, n, max_tokens, expected):
+def test_a_part_holds_about_the_square_root_of_the_samples(rows, n, max_tokens, workers, expected):
     recipe = Recipe(prompt_column="prompt", max_tokens=max_tokens, max_model_len=10**5, n=n)
-    assert choose_rows_per_part(rows, recipe, None) == expected
+    assert choose_rows_per_part(rows, recipe, None, workers) == expected

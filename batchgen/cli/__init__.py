@@ -2,11 +2,17 @@
 
 import click
 
+from batchgen.cli.cancel import cancel
 from batchgen.cli.run import run
-from batchgen.cli.status import status
+from batchgen.cli.status import progress, status
+from batchgen.cli.submit import submit
+from batchgen.cli.verify import verify
 
 
-@click.group(commands=[run, status], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[run, status, verify, submit, cancel, progress],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="batchgen")
 def main() -> None:
     """Generate synthetic datasets: Parquet prompts in, Parquet completions out."""

@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 
 import click
 
-from batchgen.config import Job, SpeedSettings, TextSettings
+from batchgen.cli.job_file import load_job_file
+from batchgen.config import Job, Safeguards, SpeedSettings, TextSettings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+Settings = TypeVar("Settings", TextSettings, SpeedSettings, Safeguards)
 
-DEFAULTS = vars(TextSettings()) | vars(SpeedSettings())
+DEFAULTS = vars(TextSettings()) | vars(SpeedSettings()) | vars(Safeguards())
 COUNT = click.IntRange(1, 2**31 - 1)
 SIZE_UNITS = {"": 1} | {
     letter: base**power
@@ -65,6 +67,14 @@ def flag(name: str, kind: Any, description: str, **more: Any) -> Callable[[Comma
 
 FROM_MODEL = "Default: the model's generation_config.json, else"
 OPTIONS = [
+    click.option(
+        "--job",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        is_eager=True,
+        expose_value=False,
+        callback=load_job_file,
+        help="A YAML file with flags as its keys. The command line wins.",
+    ),
     click.option(
         "--input",
         "inputs",
@@ -118,7 +128,22 @@ OPTIONS = [
     ),
     flag("--kv-cache-memory-bytes", size, "The KV cache's size, such as 4G."),
     flag("--rows-per-part", COUNT, "Input rows in each output file.", metavar="N"),
+    flag(
+        "--max-error-share",
+        FiniteRange(0, 1),
+        "Stop if more of the first 1,000 samples are errors. 1 never stops.",
+    ),
+    flag("--max-truncated-share", FiniteRange(0, 1), "The same for samples cut at the limit."),
+    flag(
+        "--step-timeout",
+        FiniteRange(0, min_open=True),
+        "Restart an engine whose step takes more seconds than this.",
+    ),
 ]
+
+output_argument = click.argument(
+    "output", metavar="OUT", type=click.Path(file_okay=False, path_type=Path)
+)
 
 
 def job_options(command: Command) -> Command:
@@ -130,11 +155,16 @@ def job_options(command: Command) -> Command:
 def build_job(inputs: tuple[str, ...], output: Path | None, **flags: Any) -> Job:
     if flags["speculate"] == "draft" and flags["draft_model"] is None:
         raise click.UsageError("--speculate draft needs --draft-model.")
+
+    def gather(settings: type[Settings]) -> Settings:
+        return settings(**{field.name: flags[field.name] for field in fields(settings)})
+
     return Job(
         inputs=inputs,
         output=output or default_output(inputs[0]),
-        text=TextSettings(**{field.name: flags[field.name] for field in fields(TextSettings)}),
-        speed=SpeedSettings(**{field.name: flags[field.name] for field in fields(SpeedSettings)}),
+        text=gather(TextSettings),
+        speed=gather(SpeedSettings),
+        safeguards=gather(Safeguards),
     )
 
 

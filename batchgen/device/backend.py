@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from batchgen.config import SpeedSettings
-from batchgen.errors import Failure, Refusal
+from batchgen.errors import Refusal
 from batchgen_kernels import TWINS, Kernels, triton_kernels
-from batchgen_kernels.checks import Checks
 from batchgen_kernels.cpu import CPU_KERNELS
 
 
@@ -45,12 +44,11 @@ def choose_backend(speed: SpeedSettings) -> Backend:
     backend = Backend(device, dtype, _choose_kernels(speed.kernels, device))
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        _check_kernels(backend)
     return backend
 
 
 def _choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
         return torch.device("cpu")
     device = torch.device("cuda", int(name.partition(":")[2] or 0))
     if device.index >= torch.cuda.device_count():
@@ -72,18 +70,4 @@ def _choose_kernels(name: str, device: torch.device) -> Kernels:
         raise Refusal(
             f"The Triton kernels can't be imported: {error}. A GPU build of torch brings Triton; "
             "on a CPU, install batchgen's `triton` extra."
-        ) from error
-
-
-def _check_kernels(backend: Backend) -> None:
-    """Attention and the KV write are left to the model's load-time comparison."""
-    checks = Checks(backend.kernels, backend.device, backend.dtype)
-    try:
-        checks.sampling(rows=200, vocab=5000)
-        checks.acceptance(slots=64, most=5)
-        checks.lookup(slots=16, width=1500, count=4)
-    except AssertionError as error:
-        raise Failure(
-            f"A kernel gives wrong results on {backend}: {error}\n"
-            "Please report this. Meanwhile, --kernels torch is slow but needs no Triton."
         ) from error

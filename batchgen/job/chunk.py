@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from batchgen.engine.request import Request, Sample, Tokens, noise_key
+from batchgen.engine.request import Request, Sample, Tokens
 from batchgen.job.chats import BadPrompt
+from batchgen.job.crashes import Suspicion
 from batchgen.job.journal import Journal
 from batchgen.job.prompts import Prompter
 from batchgen.job.totals import Totals
@@ -19,15 +20,18 @@ class Chunk:
         prompter: Prompter,
         journal: Journal,
         inherited: dict[int, Sample],
+        suspects: dict[int, Suspicion],
     ) -> None:
         self.rows = rows
         self.inputs = inputs
+        self.suspects = suspects
         self._prompter = prompter
         self._recipe = prompter.recipe
         self._journal = journal
         self.samples = [inherited.get(i) or Sample() for i in range(len(rows) * self._recipe.n)]
         self.requests = self._requests()
-        self._totals = Totals.of([sample for sample in self.samples if sample.finish_reason])
+        self._first = rows.start * self._recipe.n
+        self._totals = Totals.of(inherited, self._first)
         self._unsaved: dict[int, Sample] = {}  # finished since the last save
         self._in_engine: set[int] = set()
 
@@ -41,7 +45,7 @@ class Chunk:
 
     @property
     def totals(self) -> Totals:
-        return self._totals + Totals.of(list(self._unsaved.values()))
+        return self._totals + Totals.of(self._unsaved, self._first)
 
     def finish(self, request: Request) -> None:
         number = (request.row_index - self.rows.start) * self._recipe.n + request.sample_index
@@ -57,34 +61,30 @@ class Chunk:
 
     def _requests(self) -> Iterator[Request | None]:
         """A request for each unfinished sample, tokenized on demand. A failed row gives None."""
-        recipe, sampling = self._recipe, self._recipe.sampling
+        recipe = self._recipe
         for offset, cell in enumerate(self.inputs[recipe.prompt_column]):
             numbers = range(offset * recipe.n, (offset + 1) * recipe.n)
             unfinished = {i: self.samples[i] for i in numbers if not self.samples[i].finish_reason}
             if not unfinished:
                 continue
+            row = self.rows[offset]
             try:
-                prompt = self._prompt(cell, list(unfinished.values()))
+                prompt = self._prompt(row, cell, list(unfinished.values()))
             except BadPrompt as error:
                 for sample in unfinished.values():
                     sample.fail(str(error))
                 self._unsaved |= unfinished
                 yield None
                 continue
-            row = self.rows[offset]
-            max_tokens = min(recipe.max_tokens, recipe.max_model_len - len(prompt))
             for number, sample in unfinished.items():
                 self._in_engine.add(number)
-                key = noise_key(recipe.seed, row, number % recipe.n, prompt)
-                yield Request(row, number % recipe.n, prompt, max_tokens, sampling, key, sample)
+                yield self._prompter.request(row, number % recipe.n, prompt, sample)
 
-    def _prompt(self, cell: pa.Scalar, samples: list[Sample]) -> Tokens:
+    def _prompt(self, row: int, cell: pa.Scalar, samples: list[Sample]) -> Tokens:
         prompt = self._prompter.encode(cell)
         for sample in samples:
             sample.prompt_tokens = len(prompt)
-        if len(prompt) >= self._recipe.max_model_len:
-            raise BadPrompt(
-                f"the prompt has {len(prompt)} tokens, which leaves no room in a context of "
-                f"{self._recipe.max_model_len} (--max-model-len)"
-            )
+        self._prompter.check_length(prompt)
+        if row in self.suspects and (verdict := self.suspects[row].verdict):
+            raise BadPrompt(verdict)
         return prompt

@@ -7,6 +7,7 @@ from itertools import chain
 from batchgen.engine.request import Sample
 from batchgen.job.folder import OutputFolder
 from batchgen.job.journal import Journal, glance, replay
+from batchgen.job.manifest import Manifest
 from batchgen.job.owner import Owner
 from batchgen.job.totals import Totals
 
@@ -17,14 +18,15 @@ class Claims:
     def __init__(
         self,
         folder: OutputFolder,
-        chunks: int,
+        manifest: Manifest,
         owner: Owner,
         first_chunk: int = 0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.finished: set[int] = set()
         self._folder = folder
-        self._chunks = chunks
+        self._manifest = manifest
+        self._chunks = manifest.chunks
         self._owner = owner
         self._next = first_chunk
         self._clock = clock
@@ -72,7 +74,7 @@ class Claims:
 
     def _begin(self, chunk: int, attempts: list[int]) -> tuple[Journal, dict[int, Sample]] | None:
         samples = replay(self._folder, chunk, attempts)
-        totals = Totals.of([sample for sample in samples.values() if sample.finish_reason])
+        totals = Totals.of(samples, self._manifest.first_sample(chunk))
         journal = Journal(self._folder, chunk, attempts[0] + 1 if attempts else 0)
         part = self._folder.part(chunk)
         try:

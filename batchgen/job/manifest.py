@@ -21,6 +21,8 @@ FORMAT = 1
 FEWEST_CHUNK_SAMPLES = 256
 # At `--max-tokens`, a chunk should take one GPU well under an hour.
 MOST_CHUNK_TOKENS = 2**22
+# With fewer, the last chunks would leave the other workers idle for long.
+CHUNKS_A_WORKER = 16
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,12 @@ class Manifest:
     def chunk_rows(self, chunk: int) -> range:
         return range(chunk * self.rows_per_part, min((chunk + 1) * self.rows_per_part, self.rows))
 
+    def first_sample(self, chunk: int) -> int:
+        return chunk * self.rows_per_part * self.recipe.n
+
+    def is_complete(self, folder: OutputFolder) -> bool:
+        return folder.parts().issuperset(range(self.chunks))
+
     def to_json(self) -> bytes:
         record = {
             "format": FORMAT,
@@ -90,7 +98,7 @@ def count_rows(shards: list[Shard], recipe: Recipe) -> int:
     return min(rows, recipe.max_examples or rows)
 
 
-def choose_rows_per_part(rows: int, recipe: Recipe, wanted: int | None) -> int:
+def choose_rows_per_part(rows: int, recipe: Recipe, wanted: int | None, workers: int) -> int:
     """About the square root of the samples, which keeps both the parts and their number small."""
     fewest = -(-rows // MOST_CHUNKS)
     if wanted is not None:
@@ -99,7 +107,10 @@ def choose_rows_per_part(rows: int, recipe: Recipe, wanted: int | None) -> int:
         return wanted
     samples = max(math.isqrt(rows * recipe.n), FEWEST_CHUNK_SAMPLES)
     samples = min(samples, MOST_CHUNK_TOKENS // min(recipe.max_tokens, recipe.max_model_len))
-    return max(-(-samples // recipe.n), fewest)
+    chunk_rows = -(-samples // recipe.n)
+    if workers > 1:
+        chunk_rows = min(chunk_rows, rows // (CHUNKS_A_WORKER * workers))
+    return max(chunk_rows, fewest)
 
 
 def read_manifest(folder: OutputFolder) -> Manifest | None:
@@ -115,6 +126,13 @@ def read_manifest(folder: OutputFolder) -> Manifest | None:
         raise Refusal(
             f"Can't read {folder.manifest}: {error!r}. Restore it, or choose a new --output."
         ) from error
+
+
+def require_manifest(folder: OutputFolder) -> Manifest:
+    manifest = read_manifest(folder)
+    if manifest is None:
+        raise Refusal(f"No job has begun in {folder.root}. Name the --output folder of a run.")
+    return manifest
 
 
 def check_new_output(folder: OutputFolder) -> None:

@@ -49,12 +49,17 @@ def build_part(
         "completion_tokens": [len(sample.tokens) for sample in samples],
         "completion_token_ids": [sample.tokens for sample in samples],
     }
-    table = _repeat_rows(inputs, recipe.n).rename_columns(_kept_names(inputs.column_names))
-    for name, kind in SAMPLE_COLUMNS.items():
-        if name != "completion_token_ids" or recipe.token_ids:
-            values = computed[name] if name in computed else [getattr(s, name) for s in samples]
-            table = table.append_column(name, pa.array(values, kind))
-    return table
+    names = part_columns(inputs.schema, recipe)
+    columns = _repeat_rows(inputs, recipe.n).columns
+    for name in names[len(columns) :]:
+        values = computed[name] if name in computed else [getattr(s, name) for s in samples]
+        columns.append(pa.array(values, SAMPLE_COLUMNS[name]))
+    return pa.Table.from_arrays(columns, names)
+
+
+def part_columns(input_schema: pa.Schema, recipe: Recipe) -> list[str]:
+    ours = [name for name in SAMPLE_COLUMNS if name != "completion_token_ids" or recipe.token_ids]
+    return _kept_names(input_schema.names) + ours
 
 
 def _repeat_rows(table: pa.Table, times: int) -> pa.Table:
@@ -89,7 +94,7 @@ def write_part(file: BinaryIO, table: pa.Table, totals: Totals) -> None:
 def read_totals(path: Path) -> Totals:
     try:
         return Totals(**json.loads(pq.read_metadata(path).metadata[FOOTER_KEY])["totals"])
-    except (OSError, pa.ArrowException, KeyError, TypeError) as error:
+    except (OSError, pa.ArrowException, ValueError, KeyError, TypeError) as error:
         raise Failure(
             f"{path} is damaged, or batchgen did not write it ({error}). "
             "Delete it and run the job again to regenerate it."

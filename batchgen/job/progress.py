@@ -12,24 +12,31 @@ from tqdm import tqdm
 from batchgen.engine.loop import Engine
 from batchgen.job.folder import OutputFolder
 from batchgen.job.owner import Owner
-from batchgen.job.reports import WorkerReport
+from batchgen.job.reports import WorkerReport, read_reports
+from batchgen.job.seat import Seat
 
 log = logging.getLogger(__name__)
 
-BAR_SECONDS = 0.25
+BAR_SECONDS = 0.5
 REPORT_SECONDS = 3.0
 LOG_SECONDS = 30.0
 
 
 class Progress:
-    def __init__(self, folder: OutputFolder, samples: int, engine: Engine, owner: Owner) -> None:
+    """Only the worker of rank 0 shows progress, and it shows the whole job's."""
+
+    def __init__(
+        self, folder: OutputFolder, samples: int, engine: Engine, owner: Owner, seat: Seat
+    ) -> None:
+        self._folder = folder
         self._samples = samples
         self._engine = engine
         self._owner = owner
+        self._seat = seat
         self._path = folder.workers / f"{owner.host}-{owner.pid}-{uuid.uuid4().hex[:8]}"
         self._bar = tqdm(
             total=samples,
-            disable=not sys.stderr.isatty(),
+            disable=seat.rank > 0 or not sys.stderr.isatty(),
             leave=False,
             dynamic_ncols=True,
             bar_format="{percentage:3.0f}%|{bar}| {desc}",
@@ -47,6 +54,8 @@ class Progress:
         if now - self._reported >= REPORT_SECONDS:
             self._reported = now
             self._report(running=True)
+        if self._seat.rank > 0:
+            return
         if not self._bar.disable:
             if now - self._shown >= BAR_SECONDS:
                 self._shown, self._bar.n = now, count_done()
@@ -68,7 +77,9 @@ class Progress:
 
     def _describe(self, done: int, now: float) -> str:
         counts, seconds = self._engine.counts, max(now - self._started, 1e-9)
-        items = [f"{done:,}/{self._samples:,} samples", f"{counts.tokens / seconds:,.0f} tokens/s"]
+        others = [r for r in read_reports(self._folder) if r.owner != self._owner and r.live]
+        speed = counts.tokens / seconds + sum(report.tokens_per_second for report in others)
+        items = [f"{done:,}/{self._samples:,} samples", f"{speed:,.0f} tokens/s"]
         if counts.drafts:
             items.append(f"{counts.accepted / counts.drafts:.0%} of drafts accepted")
         if (new := done - self._done_before) > 0:
@@ -78,6 +89,7 @@ class Progress:
     def _report(self, running: bool) -> WorkerReport:
         report = WorkerReport(
             owner=self._owner,
+            device=self._seat.device,
             updated=time.time(),
             running=running,
             engine_seconds=time.monotonic() - self._started,

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchgen.config import Recipe
-from batchgen.engine.request import Tokens
+from batchgen.engine.request import Request, Sample, Tokens, noise_key
 from batchgen.errors import Refusal
 from batchgen.job.chats import BadPrompt, Chat, read_prompt
 
@@ -92,6 +92,19 @@ class Prompter:
         if tokens.max() >= self.vocab:
             raise BadPrompt(f"the prompt has token {tokens.max()}, which the model lacks")
         return tokens
+
+    def check_length(self, prompt: Tokens) -> None:
+        if len(prompt) >= self.recipe.max_model_len:
+            raise BadPrompt(
+                f"the prompt has {len(prompt)} tokens, which leaves no room in a context of "
+                f"{self.recipe.max_model_len} (--max-model-len)"
+            )
+
+    def request(self, row: int, sample_index: int, prompt: Tokens, sample: Sample) -> Request:
+        recipe = self.recipe
+        max_tokens = min(recipe.max_tokens, recipe.max_model_len - len(prompt))
+        key = noise_key(recipe.seed, row, sample_index, prompt)
+        return Request(row, sample_index, prompt, max_tokens, recipe.sampling, key, sample)
 
     @cached_property
     def _template(self) -> str | None:

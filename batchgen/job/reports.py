@@ -13,6 +13,7 @@ from batchgen.job.owner import Owner
 @dataclass(frozen=True)
 class WorkerReport:
     owner: Owner
+    device: str
     updated: float  # Unix time
     running: bool
     engine_seconds: float

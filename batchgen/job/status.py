@@ -1,17 +1,14 @@
 """A job's state, from its files alone."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from tqdm import tqdm
 
-from batchgen.errors import Refusal
 from batchgen.job.folder import OutputFolder
-from batchgen.job.journal import glance, replay
-from batchgen.job.manifest import read_manifest
-from batchgen.job.parts import read_totals
+from batchgen.job.manifest import require_manifest
 from batchgen.job.reports import WorkerReport, read_reports
+from batchgen.job.tally import sum_chunks
 from batchgen.job.totals import Totals
 
 
@@ -58,14 +55,26 @@ class Status:
             "parts_done": self.parts_done,
             "engine_seconds": self.engine_seconds,
             "preemptions": sum(report.preemptions for report in self.reports),
+            "error_share": self.totals.errors / (self.totals.samples_done or 1),
+            "truncated_share": self.totals.truncated / (self.totals.samples_done or 1),
             "live_workers": len(self.live),
+            "workers": [
+                {
+                    "host": report.owner.host,
+                    "pid": report.owner.pid,
+                    "device": report.device,
+                    "tokens": report.tokens,
+                    "tokens_per_second": report.tokens_per_second,
+                }
+                for report in self.live
+            ],
             "tokens_per_second": self.tokens_per_second,
             "seconds_left": self.seconds_left,
         }
 
     def __str__(self) -> str:
         totals = self.totals
-        state = "Complete" if self.complete else "Running" if self.live else "Stopped"
+        state = "Complete" if self.complete else "Running" if self.live else "Not running"
         lines = [
             f"{state}: {totals.samples_done:,} of {self.samples_total:,} samples, "
             f"{self.parts_done:,} of {self.parts_total:,} parts",
@@ -85,31 +94,18 @@ class Status:
                 f"Live workers: {len(self.live)}, at {self.tokens_per_second:,.0f} tokens/s"
                 + ("" if left is None else f", with {tqdm.format_interval(left)} left")
             )
+            lines += [
+                f"  {r.owner.host}, process {r.owner.pid}, {r.device}: "
+                f"{r.tokens_per_second:,.0f} tokens/s for {tqdm.format_interval(r.engine_seconds)}"
+                for r in self.live
+            ]
         return "\n".join(lines)
 
 
 def read_status(folder: OutputFolder) -> Status:
-    manifest = read_manifest(folder)
-    if manifest is None:
-        raise Refusal(f"No job has begun in {folder.root}. Name the --output folder of a run.")
-    # Journals go first: one that is deleted meanwhile then has its part in the listing.
-    unfinished = {c: _journal_totals(folder, c, a) for c, a in folder.attempts().items()}
-    parts = {chunk for chunk in folder.parts() if chunk < manifest.chunks}
-    # On a cluster's file system the time goes to waiting for each footer.
-    with ThreadPoolExecutor(16) as pool:
-        totals = sum(pool.map(read_totals, map(folder.part, sorted(parts))), Totals())
-    totals = sum((t for chunk, t in unfinished.items() if chunk not in parts), totals)
-    return Status(manifest.samples, manifest.chunks, len(parts), totals, read_reports(folder))
-
-
-def _journal_totals(folder: OutputFolder, chunk: int, attempts: list[int]) -> Totals:
-    try:
-        marked = glance(folder.journal(chunk, attempts[0])).totals
-    except FileNotFoundError:
-        return Totals()
-    if marked is not None:
-        return marked
-    return Totals.of([s for s in replay(folder, chunk, attempts).values() if s.finish_reason])
+    manifest = require_manifest(folder)
+    totals, parts = sum_chunks(folder, manifest, range(manifest.chunks))
+    return Status(manifest.samples, manifest.chunks, parts, totals, read_reports(folder))
 
 
 def _share(count: int, whole: int) -> str:

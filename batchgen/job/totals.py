@@ -1,9 +1,13 @@
 """Sums over finished samples, as journals, parts and `status` keep them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
 from batchgen.engine.request import Sample
+
+# The job's first samples, in input order, decide whether it is worth going on.
+EARLY_SAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -16,9 +20,14 @@ class Totals:
     completion_tokens: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    early_errors: int = 0
+    early_truncated: int = 0
 
     @classmethod
-    def of(cls, samples: list[Sample]) -> Self:
+    def of(cls, numbered: Mapping[int, Sample], first: int) -> Self:
+        """Sum a chunk's finished samples. `first` is the place of its sample 0 in the job."""
+        samples = [sample for sample in numbered.values() if sample.finish_reason]
+        early = [s.finish_reason for i, s in numbered.items() if first + i < EARLY_SAMPLES]
         return cls(
             samples_done=len(samples),
             errors=sum(s.finish_reason == "error" for s in samples),
@@ -28,6 +37,8 @@ class Totals:
             completion_tokens=sum(len(s.tokens) for s in samples),
             draft_tokens=sum(s.draft_tokens for s in samples),
             accepted_tokens=sum(s.accepted_tokens for s in samples),
+            early_errors=early.count("error"),
+            early_truncated=early.count("length"),
         )
 
     def __add__(self, other: "Totals") -> "Totals":

@@ -1,15 +1,20 @@
 """The worker's loop: claim chunks, feed the engine, journal, and write parts."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from batchgen.config import Safeguards
 from batchgen.engine.loop import Engine
 from batchgen.engine.request import Request
+from batchgen.errors import Failure
 from batchgen.job.chunk import Chunk
 from batchgen.job.claims import Claims
+from batchgen.job.crashes import read_suspects
+from batchgen.job.early import check_early_samples, early_chunks
+from batchgen.job.flight import Flight
 from batchgen.job.folder import OutputFolder
 from batchgen.job.manifest import Manifest
 from batchgen.job.owner import Owner
@@ -17,6 +22,8 @@ from batchgen.job.parts import build_part, write_part
 from batchgen.job.progress import Progress
 from batchgen.job.prompts import Prompter
 from batchgen.job.reader import RowReader
+from batchgen.job.seat import Seat
+from batchgen.job.witness import find_witness
 
 SAVE_SECONDS = 3.0
 POLL_SECONDS = (0.1, 5.0)  # the first and the longest wait between looks for work
@@ -31,62 +38,83 @@ class Worker:
         paths: Sequence[Path],
         prompter: Prompter,
         engine: Engine,
+        safeguards: Safeguards,
+        seat: Seat,
     ) -> None:
         owner = Owner.this_process()
         self._folder = folder
         self._manifest = manifest
         self._prompter = prompter
         self._engine = engine
+        self._safeguards = safeguards
+        self._seat = seat
         self._reader = RowReader(paths, manifest.shards, manifest.schema)
-        self._claims = Claims(folder, manifest.chunks, owner)
-        self._progress = Progress(folder, manifest.samples, engine, owner)
+        self._claims = Claims(folder, manifest, owner, seat.rank * manifest.chunks // seat.workers)
+        self._progress = Progress(folder, manifest.samples, engine, owner, seat)
+        self._flight = Flight()
         self._chunks: dict[int, Chunk] = {}
         self._feeding: Chunk | None = None
+        self._next_request: Request | None = None  # of `_feeding`, waiting for room
+        self._early_passed = False
         self._next_save = time.monotonic() + SAVE_SECONDS
         self._next_poll, self._poll_wait = 0.0, POLL_SECONDS[0]
 
-    def run(self, should_stop: Callable[[], bool]) -> None:
+    def run(self) -> None:
         """Work until the output is complete, or until told to stop."""
         self._claims.refresh()
         self._progress.inherit(self._samples_done())
         try:
-            while not (self._claims.complete or should_stop()):
+            if self._seat.crashed_rows is not None:
+                self._run_witness(self._seat.crashed_rows)
+            while not (self._claims.complete or self._seat.should_stop()):
                 self._feed()
-                self._record(self._engine.step())
+                self._record(self._step())
                 self._write_parts()
                 if time.monotonic() >= self._next_save:
                     self._save()
+                    self._check_early_samples()
                 self._progress.update(self._samples_done)
                 if self._engine.idle and self._feeding is None and not self._claims.complete:
                     time.sleep(POLL_SECONDS[0])
-        except Exception:
+        except (Failure, OSError):
+            # Any other error may have left the engine's state half changed, so it is not saved.
             # The first error is the one to report, and a full disk would fail these writes too.
-            with suppress(Exception):
+            with suppress(OSError):
                 self._close()
             raise
         self._close()
 
-    def _close(self) -> None:
-        try:
-            self._save(release=True)
-            self._claims.refresh()
-        finally:
-            self._progress.close()
+    def _step(self) -> list[Request]:
+        self._seat.announce(self._flight.step)
+        finished = self._engine.step()
+        self._seat.announce(None)
+        return finished
+
+    def _run_witness(self, avoid: frozenset[int]) -> None:
+        if request := find_witness(self._reader, self._prompter, self._manifest.rows, avoid):
+            self._flight.board(request.row_index, None)
+            self._engine.add(request)
+            while not self._engine.idle:
+                self._step()
+            self._flight.land(request.row_index)
 
     def _feed(self) -> None:
         """Top up the engine's queue. A long run of failing rows must not hold up the loop."""
         deadline = time.monotonic() + FEED_SECONDS
         while self._engine.hungry and time.monotonic() < deadline:
-            self._feeding = self._feeding or self._claim()
-            if self._feeding is None:
+            chunk = self._feeding = self._feeding or self._claim()
+            if chunk is None:
                 return
             try:
-                request = next(self._feeding.requests)
+                request = self._next_request = self._next_request or next(chunk.requests)
             except StopIteration:
                 self._feeding = None
                 self._write_parts()
                 continue
             if request is not None:
+                if not self._flight.board(request.row_index, chunk.suspects.get(request.row_index)):
+                    return
+                self._next_request = None
                 self._engine.add(request)
 
     def _claim(self) -> Chunk | None:
@@ -100,13 +128,15 @@ class Worker:
         self._poll_wait = POLL_SECONDS[0]
         journal, inherited = claimed
         rows = self._manifest.chunk_rows(journal.chunk)
-        chunk = Chunk(rows, self._reader.read(rows), self._prompter, journal, inherited)
+        suspects = read_suspects(self._folder, journal.chunk)
+        chunk = Chunk(rows, self._reader.read(rows), self._prompter, journal, inherited, suspects)
         self._chunks[journal.chunk] = chunk
         self._progress.inherit(chunk.done)
         return chunk
 
     def _record(self, finished: list[Request]) -> None:
         for request in finished:
+            self._flight.land(request.row_index)
             self._chunks[request.row_index // self._manifest.rows_per_part].finish(request)
 
     def _write_parts(self) -> None:
@@ -117,18 +147,32 @@ class Worker:
             self._folder.publish(number, self._folder.part(number), write)
             self._claims.finished.add(number)
             self._forget(number)
+            if number == early_chunks(self._manifest)[-1]:
+                self._check_early_samples()
 
     def _save(self, release: bool = False) -> None:
         self._record(self._engine.sync())
         for number, chunk in list(self._chunks.items()):
             if not chunk.save(release):
                 self._engine.drop(chunk.rows)
+                self._flight.drop(chunk.rows)
                 self._forget(number)
         self._next_save = time.monotonic() + SAVE_SECONDS
 
+    def _close(self) -> None:
+        try:
+            self._save(release=True)
+            self._claims.refresh()
+        finally:
+            self._progress.close()
+
+    def _check_early_samples(self) -> None:
+        if not self._early_passed:
+            self._early_passed = check_early_samples(self._folder, self._manifest, self._safeguards)
+
     def _forget(self, number: int) -> None:
         if self._chunks.pop(number) is self._feeding:
-            self._feeding = None
+            self._feeding = self._next_request = None
 
     def _samples_done(self) -> int:
         manifest, finished = self._manifest, self._claims.finished

@@ -91,3 +91,16 @@ class Checkpoint:
     @property
     def tokenizer_files(self) -> list[Path]:
         return [self.folder / name for name in TOKENIZER_FILES if (self.folder / name).exists()]
+
+
+def open_draft_model(name: str, target: Checkpoint) -> Checkpoint:
+    draft = Checkpoint(name, flag="--draft-model")
+    ours, theirs = target.tokenizer.get_vocab(), draft.tokenizer.get_vocab()
+    # Models of one family often differ in their added tokens, which only costs a few drafts.
+    added = target.tokenizer.get_added_vocab().keys() | draft.tokenizer.get_added_vocab().keys()
+    if differing := {token for token, _ in ours.items() ^ theirs.items()} - added:
+        raise Refusal(
+            f"--draft-model {name} has another tokenizer than {target.name}: {len(differing):,} "
+            "tokens differ. Choose a smaller model of the same family, or --speculate ngram."
+        )
+    return draft

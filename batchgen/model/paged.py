@@ -20,18 +20,18 @@ class PagedModel:
         self.dtype: torch.dtype = module.dtype
         self._last_token: int = module.get_input_embeddings().num_embeddings - 1
         self.vocab = min(vocab, self._last_token + 1)
-        self._layers = survey_layers(module)
+        self.layers = survey_layers(module)
         self._caches: list[tuple[Tensor, Tensor]] = []
 
     @property
     def page_bytes(self) -> int:
-        items = sum(kv_heads * head_dim for kv_heads, head_dim in self._layers)
+        items = sum(layer.kv_heads * layer.head_dim for layer in self.layers)
         return 2 * PAGE_SIZE * items * self.dtype.itemsize
 
     def allocate(self, pages: int) -> None:
         """Replace the cache with an empty one of this many pages."""
         self._caches.clear()
-        for kv_heads, head_dim in self._layers:
+        for _, kv_heads, head_dim, _, _ in self.layers:
             cache = self.kernels.allocate_kv(pages, kv_heads, head_dim, self.dtype, self.device)
             self._caches.append(cache)
 

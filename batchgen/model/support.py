@@ -1,6 +1,6 @@
 """Which models batchgen would get wrong, found from the config and from a trial pass."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,14 @@ from batchgen.model.attention import AttentionCall
 
 LAYER_TYPES = {"full_attention", "sliding_attention"}
 LENGTH_DEPENDENT_ROPE = {"dynamic", "longrope"}
+
+
+class LayerShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int
+    softcap: float
 
 
 def unsupported(config: PreTrainedConfig, reason: str) -> Refusal:
@@ -63,8 +71,8 @@ def freeze_rotary(module: PreTrainedModel) -> None:
 
 
 @torch.inference_mode()
-def survey_layers(module: PreTrainedModel) -> list[tuple[int, int]]:
-    """Run two tokens to learn each layer's (kv_heads, head_dim), and check what it asks for."""
+def survey_layers(module: PreTrainedModel) -> list[LayerShape]:
+    """Run two tokens to learn what each layer asks of attention, and check that we can give it."""
     calls: list[AttentionCall] = []
 
     def attend(call: AttentionCall) -> Tensor:
@@ -89,4 +97,7 @@ def survey_layers(module: PreTrainedModel) -> list[tuple[int, int]]:
         sliding = [kind == "sliding_attention" for kind in types]
         if any(expected and not call.window for expected, call in zip(sliding, calls, strict=True)):
             raise unsupported(config, "it does not pass its sliding window to attention")
-    return [(call.key.shape[1], call.key.shape[2]) for call in calls]
+    return [
+        LayerShape(c.query.shape[1], c.key.shape[1], c.key.shape[2], c.window, c.softcap)
+        for c in calls
+    ]

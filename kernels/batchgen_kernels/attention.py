@@ -7,6 +7,8 @@ from torch import Tensor
 
 from batchgen_kernels.kv_cache import PAGE_SIZE
 
+QUERY_BLOCK = 128  # Bounds the memory of the scores.
+
 
 def paged_attention(
     query: Tensor,  # [tokens, heads, head_dim]
@@ -33,12 +35,15 @@ def paged_attention(
         positions = torch.arange(length, device=query.device)
         pages, places = page_table[slot, positions // PAGE_SIZE].long(), positions % PAGE_SIZE
         keys, values = key_cache[pages, :, places].float(), value_cache[pages, :, places].float()
-        grouped = query[start:stop].float().unflatten(1, (kv_heads, -1))
-        scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
-        if softcap:
-            scores = softcap * torch.tanh(scores / softcap)
-        behind = positions[length - (stop - start) :, None] - positions
-        hidden = (behind < 0) | (behind >= (window or length))
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-        output[start:stop] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)
+        for first in range(start, stop, QUERY_BLOCK):
+            tokens = torch.arange(first, min(first + QUERY_BLOCK, stop), device=query.device)
+            grouped = query[tokens].float().unflatten(1, (kv_heads, -1))
+            scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
+            if softcap:
+                scores = softcap * torch.tanh(scores / softcap)
+            behind = (tokens - stop + length)[:, None] - positions
+            hidden = (behind < 0) | (behind >= (window or length))
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            mixed = torch.einsum("hgqk,khd->qhgd", weights, values)
+            output[tokens] = mixed.flatten(1, 2).to(output.dtype)
     return output

@@ -36,10 +36,12 @@ class Checks:
 
         The pages in use lie after `skipped_pages` others. Cells that no request owns hold NaN.
         """
-        width = -(-max(length for _, length in requests) // PAGE_SIZE)
-        pages = len(requests) * width
-        table = torch.randperm(pages, generator=self.generator).view(-1, width).to(self.device)
         fed, context = torch.tensor(requests, dtype=torch.int32, device=self.device).T.contiguous()
+        width = -(-int(context.max()) // PAGE_SIZE)
+        owned = torch.arange(width, device=self.device) * PAGE_SIZE < context[:, None]
+        pages = 1 + int(owned.sum())
+        table = torch.zeros_like(owned, dtype=torch.int64)
+        table[owned] = 1 + torch.randperm(pages - 1, generator=self.generator).to(self.device)
         places = torch.arange(width * PAGE_SIZE, device=self.device)
         cells = table[:, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
         cells = cells[places < context[:, None]]
@@ -63,7 +65,7 @@ class Checks:
 
     def sampling(self, rows: int, vocab: int) -> None:
         """Check greedy rows and every mix of cuts. One row in 200 may flip on rounding."""
-        logits = 3 * self._normal(rows, vocab + 16)[:, :vocab]
+        logits = (3 * self._normal(rows, vocab + 16))[:, :vocab]
         logits[0, vocab // 2] = torch.nan
         logits[1::5, 3:] = -torch.inf
         slots = torch.arange(rows, device=self.device).flip(0)

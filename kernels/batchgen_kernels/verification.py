@@ -9,6 +9,7 @@ from batchgen_kernels.noise import BLOCK_LEVEL, TOKEN_LEVEL, gumbel
 
 VOCAB_BLOCK = 256
 NO_TOKEN = -1
+ROW_BLOCK = 64  # Bounds the memory of the sort.
 
 
 class SamplingTable(NamedTuple):
@@ -32,13 +33,13 @@ def sample(
     Greedy rows take the first of their highest logits. A row with a NaN, or whose highest logit
     is not finite, gives NO_TOKEN.
     """
-    logits = logits.float()
     peak, tokens = logits.max(1)
-    drawn = (table.temperature[slots] > 0) & peak.isfinite()
-    if drawn.any():
-        settings = SamplingTable(*(column[slots[drawn], None] for column in table))
-        weights = _weights(logits[drawn], settings)
-        tokens[drawn] = _draw(weights, settings.key, positions[drawn, None])
+    (drawn,) = ((table.temperature[slots] > 0) & peak.isfinite()).nonzero(as_tuple=True)
+    for start in range(0, len(drawn), ROW_BLOCK):
+        rows = drawn[start : start + ROW_BLOCK]
+        settings = SamplingTable(*(column[slots[rows], None] for column in table))
+        weights = _weights(logits[rows].float(), settings)
+        tokens[rows] = _draw(weights, settings.key, positions[rows, None])
     return tokens.where(peak.isfinite(), NO_TOKEN).int()
 
 

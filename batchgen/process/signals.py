@@ -25,6 +25,7 @@ class StopSignal:
     @contextmanager
     def installed(self) -> Iterator[None]:
         earlier = {number: signal.signal(number, self._handle) for number in SIGNALS}
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         try:
             yield
         finally:
@@ -36,5 +37,14 @@ class StopSignal:
         self.received = True
         if not self._deferred:
             # An exception raised here could be swallowed by the import or download under way.
-            os.write(2, b"Stopped before generating. Run the same command again.\n")
             os._exit(EXIT_STOPPED)
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """A process started in here gets no signal before it has installed its handlers."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)

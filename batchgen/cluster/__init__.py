@@ -1,0 +1,1 @@
+"""Slurm: where a task runs, site profiles, the batch script and submission."""

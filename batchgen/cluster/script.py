@@ -1,0 +1,148 @@
+"""Writes the batch script of a chain of Slurm jobs."""
+
+import hashlib
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from batchgen.cluster.sites import SLURM_FILES, Site
+from batchgen.config import Job
+
+# Slurm may send the signal a minute early, which would leave a short job no time at all.
+SHORTEST_SIGNALLED_MINUTES = 10
+CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allocation:
+    site: Site
+    nodes: int
+    gpus_per_node: int
+    minutes: int
+    account: str | None = None
+    partition: str | None = None
+    container: str | None = None
+    binds: tuple[str, ...] = ()
+    setup: Path | None = None
+
+    @property
+    def tasks(self) -> int:
+        return self.nodes * self.gpus_per_node
+
+
+def chain_folder(output: Path) -> Path:
+    """Apart from .batchgen/, which a script run by hand may come before."""
+    return output.resolve() / ".batchgen-slurm"
+
+
+def job_name(output: Path) -> str:
+    """The same for every job of an output's chain, so that they can be cancelled together."""
+    path = output.resolve()
+    digest = hashlib.blake2b(os.fsencode(path), digest_size=3).hexdigest()
+    return f"batchgen-{re.sub(r'[^A-Za-z0-9_.-]', '_', path.name)[:32]}-{digest}"
+
+
+def enclosing_container() -> str | None:
+    return os.environ.get("APPTAINER_CONTAINER") or os.environ.get("SINGULARITY_CONTAINER")
+
+
+def render_script(job: Job, allocation: Allocation, fetched: bool) -> str:
+    """`fetched` says that the models are in the cache, so that the nodes needn't ask the Hub."""
+    site = allocation.site
+    environment = {name: os.environ[name] for name in CACHE_VARIABLES if name in os.environ}
+    if fetched or site.offline:
+        environment["HF_HUB_OFFLINE"] = "1"
+    jinja = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(SLURM_FILES),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    jinja.filters["quote"] = lambda value: shlex.quote(str(value))
+    return jinja.get_template("chain.sh.jinja").render(
+        header=list(_header(job, allocation)),
+        folder=Path.cwd(),
+        output=job.output.resolve(),
+        cancel_file=chain_folder(job.output) / "cancelled",
+        environment=environment,
+        site=site,
+        setup=allocation.setup and allocation.setup.resolve(),
+        command=shlex.join(_command(job, allocation)),
+        srun=shlex.join(_fill(option, allocation) for option in site.srun),
+        flags=list(_run_flags(job)),
+        safeguards=job.safeguards,
+    )
+
+
+def _header(job: Job, allocation: Allocation) -> Iterator[str]:
+    site, (hours, minutes) = allocation.site, divmod(allocation.minutes, 60)
+    yield f"--job-name={job_name(job.output)}"
+    yield f"--nodes={allocation.nodes}"
+    yield f"--time={hours}:{minutes:02d}:00"
+    if allocation.account:
+        project = allocation.account.removesuffix(site.account_suffix)
+        yield f"--account={project}{site.account_suffix}"
+    if partition := allocation.partition or site.partition:
+        yield f"--partition={partition}"
+    yield from (_fill(option, allocation) for option in site.sbatch)
+    yield from ("--requeue", "--output=batchgen-%j.log", "--open-mode=append")
+    if allocation.minutes >= SHORTEST_SIGNALLED_MINUTES:
+        yield "--signal=USR1@30"
+
+
+def _fill(option: str, allocation: Allocation) -> str:
+    numbers = {
+        "nodes": allocation.nodes,
+        "gpus": allocation.gpus_per_node,
+        "tasks": allocation.tasks,
+    }
+    return re.sub(r"\{(nodes|gpus|tasks)\}", lambda match: str(numbers[match[1]]), option)
+
+
+def _command(job: Job, allocation: Allocation) -> list[str]:
+    """How a node starts batchgen. -P keeps the working folder off Python's path."""
+    this_python = [sys.executable, "-P", "-m", "batchgen"]
+    if allocation.container is None:
+        return this_python
+    binds = [
+        word for path in (*allocation.binds, *_needed_folders(job)) for word in ("--bind", path)
+    ]
+    runtime = [*shlex.split(allocation.site.container_command), *binds, allocation.container]
+    return runtime + (this_python if enclosing_container() else ["batchgen"])
+
+
+def _needed_folders(job: Job) -> list[str]:
+    """The outermost folders that hold the job's files. A bind can't name a comma or a colon."""
+    caches = [os.environ.get(name) for name in CACHE_VARIABLES]
+    models = [m for m in (job.text.model, job.speed.draft_model) if m and Path(m).is_dir()]
+    folders = set()
+    for name in (".", str(job.output), *job.inputs, *models, *filter(None, caches)):
+        path = Path(name).absolute()
+        while not path.is_dir() or re.search("[,:]", str(path)):
+            path = path.parent
+        folders.add(path.resolve())
+    folders.discard(Path("/"))
+    return sorted(str(path) for path in folders if folders.isdisjoint(path.parents))
+
+
+def _run_flags(job: Job) -> Iterator[str]:
+    """The flags that give this job again, whatever mix of flags and a job file described it."""
+    yield from (f"--input={pattern}" for pattern in job.inputs)
+    yield f"--model={job.text.model}"
+    for settings in (job.text, job.speed, job.safeguards):
+        defaults = vars(type(settings)())
+        for name, value in vars(settings).items():
+            flag = "--" + name.replace("_", "-")
+            if name == "model" or value == defaults[name]:
+                continue
+            if value is True:
+                yield flag
+            else:
+                yield from (f"{flag}={v}" for v in (value if isinstance(value, tuple) else [value]))

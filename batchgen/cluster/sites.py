@@ -1,0 +1,61 @@
+"""Site profiles: what a cluster wants in a batch script."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from batchgen.errors import Refusal
+from batchgen.yaml_file import read_mapping
+
+# A wheel carries the checkout's slurm/ folder inside this package.
+_PACKAGED = Path(__file__).with_name("slurm")
+SLURM_FILES = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "slurm"
+
+
+@dataclass(frozen=True)
+class Site:
+    """In `sbatch` and `srun`, {nodes}, {gpus} and {tasks} stand for the job's numbers."""
+
+    gpus_per_node: int | None = None
+    partition: str | None = None
+    needs_account: bool = False
+    account_suffix: str = ""
+    offline: bool = False
+    sbatch: tuple[str, ...] = ()
+    srun: tuple[str, ...] = ()
+    setup: str = ""
+    task_setup: str = ""
+    container_command: str = "singularity exec"
+
+
+def load_site(name: str) -> Site:
+    """A profile that ships with batchgen, or a user's own by its path."""
+    shipped = {path.stem: path for path in sorted(SLURM_FILES.glob("*.yaml"))}
+    path = shipped.get(name, Path(name))
+    if not path.is_file():
+        raise Refusal(f"--site {name} is neither a file nor one of {', '.join(shipped)}.")
+    settings: dict[str, Any] = {}
+    for key, value in read_mapping(path, [f.name.replace("_", "-") for f in fields(Site)]).items():
+        try:
+            settings[key.replace("-", "_")] = _convert(key, value)
+        except ValueError as error:
+            raise Refusal(f"{path}: `{key}` {error}.") from error
+    return Site(**settings)
+
+
+def _convert(key: str, value: str | list[str]) -> Any:
+    if key in ("sbatch", "srun"):
+        if isinstance(value, str) or any("\n" in option for option in value):
+            raise ValueError("takes a list of options, one a line")
+        return tuple(value)
+    if isinstance(value, list):
+        raise ValueError("takes one value, not a list")
+    if key == "gpus-per-node":
+        if not value.isdecimal() or not int(value):
+            raise ValueError("takes a number from 1 up")
+        return int(value)
+    if key in ("needs-account", "offline"):
+        if value.lower() not in ("true", "false"):
+            raise ValueError("takes true or false")
+        return value.lower() == "true"
+    return value

@@ -1,0 +1,88 @@
+"""An engine's own process: what it is asked, what it tells its parent, and its entry point."""
+
+import ctypes
+import os
+import pkgutil
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from batchgen.cluster.placement import Task
+from batchgen.config import Job
+from batchgen.errors import EXIT_STOPPED, Failure, file_errors
+from batchgen.job.seat import Seat, Step
+from batchgen.logs import logging_to_stderr
+from batchgen.process.signals import StopSignal
+
+PR_SET_PDEATHSIG = 1
+
+
+class Devices(NamedTuple):
+    """How many engines this `run` should have. Only a process with torch can count the GPUs."""
+
+    engines: int
+
+
+class Crash(NamedTuple):
+    cause: str
+
+
+# A Step begins and None ends one.
+Message = Devices | Step | None | Failure | Crash
+
+
+@dataclass(frozen=True)
+class Assignment:
+    entry: str  # "module:function", called with this assignment and a Link
+    job: Job
+    task: Task
+    index: int = 0  # among this `run`'s engines
+    crashed_rows: frozenset[int] | None = None
+
+
+@dataclass(frozen=True)
+class Link:
+    stop: StopSignal
+    send: Callable[[Message], None]
+
+    def take_seat(self, assignment: Assignment, gpus: int) -> Seat:
+        task = assignment.task
+        devices = task.devices(assignment.job.speed.device, gpus)
+        self.send(Devices(len(devices)))
+        return Seat(
+            rank=task.rank + assignment.index,
+            workers=task.tasks * len(devices),
+            device=devices[assignment.index],
+            should_stop=lambda: self.stop.received,
+            announce=self.send,
+            crashed_rows=assignment.crashed_rows,
+        )
+
+
+def main(descriptor: int, parent: int) -> None:
+    # An orphan would keep its GPU and its chunks. Without this call it ends at its next message.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        return
+    connection, stop = Connection(descriptor), StopSignal()
+    with stop.installed(), logging_to_stderr():
+        try:
+            assignment = connection.recv()
+            with file_errors():
+                pkgutil.resolve_name(assignment.entry)(assignment, Link(stop, connection.send))
+            code = EXIT_STOPPED if stop.received else 0
+        except Failure as failure:
+            connection.send(failure)
+            code = failure.exit_code
+        except Exception as error:
+            traceback.print_exc()
+            connection.send(Crash(f"{type(error).__name__}: {error}".splitlines()[0]))
+            code = 1
+        # All is saved, and tearing down a broken GPU context can hang.
+        sys.stderr.flush()
+        os._exit(code)

@@ -1,0 +1,12 @@
+# Any Slurm cluster that hands out GPUs as a generic resource. Copy this file to describe your own.
+sbatch:
+  - --gres=gpu:{gpus}
+  - --ntasks-per-node={gpus}
+  - --cpus-per-task=4
+  - --mem=0
+srun:
+  - --ntasks={tasks}
+  - --cpus-per-task=4
+  - --gpus-per-task=1
+  # `closest` would show a task every GPU that is as near as its own.
+  - --gpu-bind=single:1

@@ -1,0 +1,20 @@
+# LUMI-G. Untried there.
+# From lumi-userguide and LUMI-AI-Guide in github.com/Lumi-supercomputer.
+gpus-per-node: 8
+partition: standard-g
+needs-account: true
+sbatch:
+  - --gpus-per-node={gpus}
+  - --ntasks-per-node={gpus}
+  - --cpus-per-task=7
+  - --mem-per-gpu=60G
+  - --exclusive
+srun:
+  # The seven cores nearest to each die, in the order of the dies. It needs whole nodes.
+  - --cpu-bind=mask_cpu:0xfe000000000000,0xfe00000000000000,0xfe0000,0xfe000000,0xfe,0xfe00,0xfe00000000,0xfe0000000000
+setup: |
+  module use /appl/local/laifs/modules
+  module load lumi-aif-singularity-bindings
+task-setup: |
+  export ROCR_VISIBLE_DEVICES=$SLURM_LOCALID
+  unset HIP_VISIBLE_DEVICES CUDA_VISIBLE_DEVICES
