@@ -37,6 +37,7 @@ def checksum(key, tokens):
 def doomed_worker(job, salt, seed, log):
     rng, events = random.Random(seed), count()
     doom, stall = rng.randrange(rng.choice([25, 100, 300])), rng.randrange(400)
+    claims.SURVEY_SECONDS = 0.1
     claims.STALL_SECONDS, worker.SAVE_SECONDS, worker.POLL_SECONDS = 0.2, 0, (0.02, 0.05)
 
     def trip(event, arguments):

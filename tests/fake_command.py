@@ -18,6 +18,8 @@ def model(key, tokens):
         os.kill(os.getpid(), signal.SIGBUS)
     if tokens[:5] == list(b"raise") and len(tokens) > 7:
         raise RuntimeError("HIP error: an illegal memory access was encountered")
+    if os.environ.get("FAKE_BROKEN") == "when long" and len(tokens) > 30:
+        os.kill(os.getpid(), signal.SIGBUS)
     if tokens[:4] == list(b"hang"):
         time.sleep(1000)
     if not Path(os.environ.get("FAKE_GATE", "/nonexistent")).exists():
@@ -33,6 +35,8 @@ def run_job(assignment, link):
     job, seat = assignment.job, link.take_seat(assignment, int(os.environ.get("FAKE_GPUS", 0)))
     if os.environ.get("FAKE_BROKEN") == "loading":
         raise MemoryError("no room for the weights")
+    if os.environ.get("FAKE_BROKEN") == "stuck":
+        time.sleep(1000)
     folder, (engine, _) = (
         OutputFolder(job.output),
         fake_engine(slots=8, step_tokens=128, model=model),
@@ -46,5 +50,6 @@ if __name__ == "__main__":
     from batchgen.process import supervisor
 
     supervisor.GRACE_SECONDS = 0.2
+    supervisor.FIRST_LOOK_SECONDS, supervisor.LOOK_SECONDS = 0, 1
     sys.modules["batchgen.cli.run"].ENTRY = "fake_command:run_job"
     main()

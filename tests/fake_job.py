@@ -17,6 +17,8 @@ from fake_runner import END, fake_engine
 
 class ByteTokenizer:
     def encode(self, text, **options):
+        if text == "untokenizable":
+            raise MemoryError("in the tokenizer")
         return list(text.encode())
 
     def apply_chat_template(self, chat, **options):

@@ -50,7 +50,12 @@ def live_workers(job, count=1):
 
 @pytest.mark.parametrize(
     ("prompt", "row", "cause"),
-    [("fault", 0, "Bus error"), ("raise", 11, "illegal memory access"), ("hang", 19, "over 1 s")],
+    [
+        ("fault", 0, "Bus error"),
+        ("raise", 11, "illegal memory access"),
+        ("hang", 19, "over 1 s"),
+        ("untokenizable", 2, "in the tokenizer"),
+    ],
 )
 def test_a_row_that_brings_down_every_engine_becomes_an_error(start, tmp_path, prompt, row, cause):
     prompts = [prompt if number == row else f"row {number}" for number in range(20)]
@@ -84,6 +89,20 @@ def test_an_engine_that_completes_nothing_gives_up_and_blames_no_row(start, tmp_
     assert not list(job.folder.work.glob("*.crash"))
     finish(start(job))
     assert errors(job) == {}
+
+
+def test_an_engine_that_fails_on_every_long_sample_fails_no_row(start, tmp_path):
+    job = FakeJob(tmp_path, max_tokens=40)
+    assert "5 times in a row" in finish(start(job, FAKE_BROKEN="when long"), code=1)
+    finish(start(job))
+    assert errors(job) == {}
+
+
+def test_an_engine_stuck_in_loading_does_not_outlive_the_job(start, tmp_path):
+    job = FakeJob(tmp_path)
+    stuck = start(job, FAKE_BROKEN="stuck")
+    finish(start(job, FAKE_DELAY="0.002"))
+    assert "Complete" in finish(stuck)
 
 
 def test_a_crash_while_loading_is_not_retried(start, tmp_path):

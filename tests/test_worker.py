@@ -1,5 +1,8 @@
+import errno
 import gc
 import tracemalloc
+from itertools import count
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -9,6 +12,7 @@ from batchgen.errors import Failure
 from batchgen.job.folder import OutputFolder
 from batchgen.job.manifest import choose_rows_per_part
 from batchgen.job.status import read_status
+from command import invoke
 from fake_job import FakeJob, after
 
 
@@ -106,6 +110,46 @@ def test_workers_that_start_together_begin_far_apart(job):
     assert list(job.folder.attempts()) == [2]
 
 
+def test_the_early_chunks_do_not_wait_for_a_worker_that_never_starts(tmp_path):
+    job = FakeJob(tmp_path, rows=4000, rows_per_part=500, max_tokens=1)
+    job.work(lambda runner: len(job.folder.parts()) == 4, rank=1, workers=2, slots=64)
+    assert job.folder.parts() == {4, 0, 1, 5}
+
+
+def test_only_saved_work_counts_as_a_chain_s_progress(tmp_path):
+    job = FakeJob(tmp_path, max_tokens=100)
+
+    def progress():
+        shares = ("--max-error-share=1", "--max-truncated-share=1")
+        return invoke("progress", job.folder.root, *shares).stdout
+
+    def crash(runner):
+        assert len(runner.plans) < 5
+
+    start = progress()
+    with pytest.raises(AssertionError):
+        job.work(crash, model=lambda key, tokens: 1)
+    assert progress() == start
+    job.work(after(5), model=lambda key, tokens: 1)
+    assert progress() != start and read_status(job.folder).totals.samples_done == 0
+
+
+def test_a_file_that_goes_stale_on_nfs_counts_as_gone(job, undisturbed, monkeypatch):
+    job.work(after(5))
+    opens = count()
+
+    def sometimes_stale(path, mode="r", *arguments, real=Path.open, **options):
+        ours = path.parent in (job.folder.work, job.folder.workers)
+        if ours and mode in ("rb", "r+b") and next(opens) in range(0, 100, 7):
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return real(path, mode, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", sometimes_stale)
+    monkeypatch.setattr("batchgen.job.worker.SAVE_SECONDS", 0)
+    job.work(lambda runner: read_status(job.folder).complete)
+    assert job.samples() == undisturbed
+
+
 def test_status_names_a_damaged_part(job):
     job.work()
     job.folder.part(2).write_bytes(b"PAR1")
@@ -119,7 +163,7 @@ def test_status_names_a_damaged_part(job):
         (100, 1, 1024, 1, 256),
         (10**6, 1, 1024, 1, 1000),
         (10**6, 4, 1024, 1, 500),
-        (10**6, 1, 32768, 1, 128),
+        (10**6, 1, 32768, 1, 512),
         (10**7, 1, 1024, 64, 3162),
         (10**5, 1, 1024, 64, 97),
         (100, 1, 1024, 64, 1),

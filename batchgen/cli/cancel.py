@@ -28,6 +28,8 @@ def cancel(output: Path) -> None:
         # The chain watches this file, which reaches it from a container or under another name.
         chain_folder(output).mkdir(exist_ok=True)
         (chain_folder(output) / "cancelled").write_text(f"{int(time.time())}\n")
+        # The mark applies to all that was submitted up to and in this second.
+        time.sleep(1)
     click.echo(
         "The chain is marked as cancelled: a running job stops within seconds, and a waiting "
         "one as soon as it starts. Submit again to resume."

@@ -32,7 +32,7 @@ def progress(output: Path, **shares: float) -> None:
     from batchgen.job.early import MostlyFailing, check_early_samples
     from batchgen.job.folder import OutputFolder
     from batchgen.job.manifest import read_manifest
-    from batchgen.job.status import read_status
+    from batchgen.job.tally import saved_work
 
     folder = OutputFolder(output)
     with reporting():
@@ -45,6 +45,4 @@ def progress(output: Path, **shares: float) -> None:
             click.echo(failure, err=True)
             click.echo("failing")
             return
-        state = read_status(folder)
-    tokens = sum(report.tokens for report in state.reports)
-    click.echo("complete" if state.complete else f"{state.totals.samples_done}-{tokens}")
+        click.echo("complete" if manifest.is_complete(folder) else saved_work(folder, manifest))

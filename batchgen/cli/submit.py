@@ -61,7 +61,13 @@ def name(text: str) -> str:
 def submit(context: click.Context, /, dry_run: bool, **flags: Any) -> None:
     """Queue a chain of Slurm jobs that ends when the output is complete."""
     from batchgen.cluster import commands
-    from batchgen.cluster.script import Allocation, chain_folder, enclosing_container, render_script
+    from batchgen.cluster.script import (
+        Allocation,
+        chain_folder,
+        enclosing_container,
+        job_name,
+        render_script,
+    )
     from batchgen.cluster.sites import load_site
 
     if context.get_parameter_source("model") == ParameterSource.DEFAULT:
@@ -97,8 +103,11 @@ def submit(context: click.Context, /, dry_run: bool, **flags: Any) -> None:
         script = chain_folder(job.output) / "chain.sh"
         script.parent.mkdir(exist_ok=True)
         script.write_text(render_script(job, allocation, fetched=True))
-        script.with_name("cancelled").unlink(missing_ok=True)
         if commands.has_slurm():
+            if others := commands.queued_jobs(job_name(job.output)):
+                log.warning(
+                    "Jobs %s also write this output, and will share the work", ", ".join(others)
+                )
             click.echo(f"Submitted batch job {commands.sbatch(script)}")
             log.info("Watch it with: batchgen status %s", shlex.quote(str(job.output)))
         else:

@@ -19,14 +19,21 @@ def sbatch(script: Path) -> str:
     return _call("sbatch", "--parsable", str(script)).strip().partition(";")[0]
 
 
+def queued_jobs(name: str) -> list[str]:
+    """The ids of this user's jobs of that name."""
+    return _call("squeue", "--noheader", "--format=%i", *_selection(name)).split()
+
+
 def cancel_jobs(name: str) -> list[str]:
-    """Cancel this user's jobs of that name, and return their ids."""
-    selection = (f"--name={name}", f"--user={getpass.getuser()}")
-    ids = _call("squeue", "--noheader", "--format=%i", *selection).split()
+    ids = queued_jobs(name)
     # Those that wait go first, or the end of a running job would start them.
-    _call("scancel", "--state=PENDING", *selection)
-    _call("scancel", *selection)
+    _call("scancel", "--state=PENDING", *_selection(name))
+    _call("scancel", *_selection(name))
     return ids
+
+
+def _selection(name: str) -> tuple[str, str]:
+    return f"--name={name}", f"--user={getpass.getuser()}"
 
 
 def gpus_per_node(partition: str | None) -> int:

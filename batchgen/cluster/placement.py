@@ -13,6 +13,7 @@ class Task:
     rank: int = 0
     tasks: int = 1
     local_rank: int = 0
+    nodes: int = 1
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Self:
@@ -21,15 +22,17 @@ class Task:
             return cls()
         rank = int(environment.get("SLURM_PROCID", 0))
         tasks = int(environment.get("SLURM_STEP_NUM_TASKS") or environment.get("SLURM_NTASKS", "1"))
-        return cls(rank, max(tasks, rank + 1), int(environment.get("SLURM_LOCALID", 0)))
+        local_rank = int(environment.get("SLURM_LOCALID", 0))
+        nodes = int(environment.get("SLURM_STEP_NUM_NODES", 1))
+        return cls(rank, max(tasks, rank + 1), local_rank, nodes)
 
     def devices(self, wanted: str, gpus: int) -> list[str]:
-        """A lone task takes every GPU that it sees. One of several takes one, bound or not."""
+        """A node's only task takes every GPU that it sees. One of several takes one."""
         if wanted not in ("auto", "cuda"):
             return [wanted]
         if not gpus:
             return ["cpu" if wanted == "auto" else wanted]
-        numbers = range(gpus) if self.tasks == 1 else [self.local_rank % gpus]
+        numbers = range(gpus) if self.tasks == self.nodes else [self.local_rank % gpus]
         return [f"cuda:{number}" for number in numbers]
 
 

@@ -127,7 +127,7 @@ def _needed_folders(job: Job) -> list[str]:
         path = Path(name).absolute()
         while not path.is_dir() or re.search("[,:]", str(path)):
             path = path.parent
-        folders.add(path.resolve())
+        folders |= {Path(os.path.normpath(path)), path.resolve()}
     folders.discard(Path("/"))
     return sorted(str(path) for path in folders if folders.isdisjoint(path.parents))
 

@@ -1,6 +1,7 @@
 """A chunk in a worker's hands: its rows, its samples so far, and its journal."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 import pyarrow as pa
 
@@ -21,6 +22,7 @@ class Chunk:
         journal: Journal,
         inherited: dict[int, Sample],
         suspects: dict[int, Suspicion],
+        working_on: Callable[[int], AbstractContextManager[None]],
     ) -> None:
         self.rows = rows
         self.inputs = inputs
@@ -29,7 +31,7 @@ class Chunk:
         self._recipe = prompter.recipe
         self._journal = journal
         self.samples = [inherited.get(i) or Sample() for i in range(len(rows) * self._recipe.n)]
-        self.requests = self._requests()
+        self.requests = self._requests(working_on)
         self._first = rows.start * self._recipe.n
         self._totals = Totals.of(inherited, self._first)
         self._unsaved: dict[int, Sample] = {}  # finished since the last save
@@ -59,7 +61,9 @@ class Chunk:
         self._totals, self._unsaved = self.totals, {}
         return self._journal.append(changed, self._totals, release)
 
-    def _requests(self) -> Iterator[Request | None]:
+    def _requests(
+        self, working_on: Callable[[int], AbstractContextManager[None]]
+    ) -> Iterator[Request | None]:
         """A request for each unfinished sample, tokenized on demand. A failed row gives None."""
         recipe = self._recipe
         for offset, cell in enumerate(self.inputs[recipe.prompt_column]):
@@ -68,11 +72,9 @@ class Chunk:
             if not unfinished:
                 continue
             row = self.rows[offset]
-            try:
+            with working_on(row):
                 prompt = self._prompt(row, cell, list(unfinished.values()))
-            except BadPrompt as error:
-                for sample in unfinished.values():
-                    sample.fail(str(error))
+            if prompt is None:
                 self._unsaved |= unfinished
                 yield None
                 continue
@@ -80,11 +82,17 @@ class Chunk:
                 self._in_engine.add(number)
                 yield self._prompter.request(row, number % recipe.n, prompt, sample)
 
-    def _prompt(self, row: int, cell: pa.Scalar, samples: list[Sample]) -> Tokens:
-        prompt = self._prompter.encode(cell)
-        for sample in samples:
-            sample.prompt_tokens = len(prompt)
-        self._prompter.check_length(prompt)
-        if row in self.suspects and (verdict := self.suspects[row].verdict):
-            raise BadPrompt(verdict)
+    def _prompt(self, row: int, cell: pa.Scalar, samples: list[Sample]) -> Tokens | None:
+        """None if the row can't be generated, and its samples have then failed."""
+        try:
+            if row in self.suspects and (verdict := self.suspects[row].verdict):
+                raise BadPrompt(verdict)
+            prompt = self._prompter.encode(cell)
+            for sample in samples:
+                sample.prompt_tokens = len(prompt)
+            self._prompter.check_length(prompt)
+        except BadPrompt as error:
+            for sample in samples:
+                sample.fail(str(error))
+            return None
         return prompt

@@ -12,6 +12,8 @@ from batchgen.job.owner import Owner
 from batchgen.job.totals import Totals
 
 STALL_SECONDS = 120.0
+# While new chunks are left, others' journals are opened only this often.
+SURVEY_SECONDS = 30.0
 
 
 class Claims:
@@ -30,6 +32,10 @@ class Claims:
         self._owner = owner
         self._next = first_chunk
         self._clock = clock
+        self._early = manifest.early_chunks
+        self._has_begun = False
+        self._next_survey = clock()
+        self._free: dict[int, int] = {}  # each chunk's attempt that the last survey found abandoned
         # For each chunk of another worker: its attempt and size, and when they were first seen.
         self._watched: dict[int, tuple[tuple[int, int], float]] = {}
 
@@ -45,22 +51,29 @@ class Claims:
         """Begin a journal for an abandoned chunk or the next new one, with what it inherits."""
         self.refresh()
         attempts = self._folder.attempts()
-        others = sorted(attempts.keys() - self.finished - set(held))
-        self._watched = {c: seen for c, seen in self._watched.items() if c in attempts}
-        abandoned = [chunk for chunk in others if self._abandoned(chunk, attempts[chunk][0])]
-        ahead = chain(range(self._next, self._chunks), range(self._next))
-        new = (c for c in ahead if c not in self.finished and c not in attempts and c not in held)
-        for chunk in chain(abandoned, new):
+        ahead = [*range(self._next, self._chunks), *range(self._next)]
+        ahead = [chunk for chunk in ahead if chunk not in self.finished and chunk not in held]
+        new = [chunk for chunk in ahead if chunk not in attempts]
+        if not new or self._clock() >= self._next_survey:
+            others = {chunk: attempts[chunk][0] for chunk in ahead if chunk in attempts}
+            self._watched = {c: seen for c, seen in self._watched.items() if c in others}
+            self._free = {
+                c: attempt for c, attempt in others.items() if self._abandoned(c, attempt)
+            }
+            self._next_survey = self._clock() + SURVEY_SECONDS
+        abandoned = [c for c in ahead if c in attempts and self._free.get(c) == attempts[c][0]]
+        # The early chunks decide whether the job goes on, and their own worker may never start.
+        early = [chunk for chunk in new if chunk in self._early] if self._has_begun else []
+        for chunk in chain(abandoned, early, new):
             if claimed := self._begin(chunk, attempts.get(chunk, [])):
-                if chunk not in attempts:
+                if chunk not in attempts and chunk not in early:
                     self._next = chunk + 1
+                self._has_begun = True
                 return claimed
         return None
 
     def _abandoned(self, chunk: int, attempt: int) -> bool:
-        try:
-            seen = glance(self._folder.journal(chunk, attempt))
-        except FileNotFoundError:
+        if (seen := glance(self._folder.journal(chunk, attempt))) is None:
             return False
         # A journal in our own name that we don't hold is from an earlier process with our id.
         if seen.released or seen.owner in (None, self._owner) or seen.owner.known_dead:
@@ -73,15 +86,14 @@ class Claims:
         return self._clock() - since >= STALL_SECONDS
 
     def _begin(self, chunk: int, attempts: list[int]) -> tuple[Journal, dict[int, Sample]] | None:
-        samples = replay(self._folder, chunk, attempts)
-        totals = Totals.of(samples, self._manifest.first_sample(chunk))
-        journal = Journal(self._folder, chunk, attempts[0] + 1 if attempts else 0)
-        part = self._folder.part(chunk)
-        try:
-            won = journal.begin(self._owner, samples, totals)
-        except FileNotFoundError:
-            # Whoever wrote the part has cleared our temporary file away.
-            if not part.exists():
-                raise
+        attempt = attempts[0] + 1 if attempts else 0
+        # Losing the race only at the end would cost a replay and a copy of the whole journal.
+        if self._folder.journal(chunk, attempt).exists():
             return None
-        return (journal, samples) if won and not part.exists() else None
+        samples, journal = (
+            replay(self._folder, chunk, attempts),
+            Journal(self._folder, chunk, attempt),
+        )
+        totals = Totals.of(samples, self._manifest.first_sample(chunk))
+        won = journal.begin(self._owner, samples, totals)
+        return (journal, samples) if won and not self._folder.part(chunk).exists() else None

@@ -4,9 +4,10 @@ import json
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-from batchgen.job.folder import OutputFolder
+from batchgen.job.folder import OutputFolder, unless_gone
 
 LONE_CRASHES_TO_FAIL = 2
 
@@ -38,12 +39,11 @@ def read_suspects(folder: OutputFolder, chunk: int) -> dict[int, Suspicion]:
     """Each crash halves the company that its rows may keep, until the guilty one runs alone."""
     crashes = defaultdict(list)
     for path in folder.work.glob(f"{chunk:06d}.*.crash"):
-        try:
+        # Losing a record only costs one more crash.
+        with unless_gone(), suppress(ValueError):
             record = json.loads(path.read_bytes())
-        except (FileNotFoundError, ValueError):
-            continue  # Losing a record only costs one more crash.
-        for row in record["rows"]:
-            crashes[row].append((record["in_flight"], record["cause"]))
+            for row in record["rows"]:
+                crashes[row].append((record["in_flight"], record["cause"]))
     suspects = {}
     for row, seen in crashes.items():
         fewest, cause = min(seen)

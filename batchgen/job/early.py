@@ -17,16 +17,12 @@ class MostlyFailing(Failure):
     """Running again with the same flags would stop in the same way."""
 
 
-def early_chunks(manifest: Manifest) -> range:
-    return range(min(-(-EARLY_SAMPLES // manifest.first_sample(1)), manifest.chunks))
-
-
 def check_early_samples(folder: OutputFolder, manifest: Manifest, safeguards: Safeguards) -> bool:
     """Raise if too many have failed. True once they are all written, so the answer is final.
 
     It reads only the files, so every worker reaches the same verdict without being told.
     """
-    chunks = early_chunks(manifest)
+    chunks = manifest.early_chunks
     totals, parts = sum_chunks(folder, manifest, chunks)
     among = f"of the first {min(EARLY_SAMPLES, manifest.samples):,} samples"
     if totals.early_errors > safeguards.max_error_share * EARLY_SAMPLES:

@@ -9,14 +9,17 @@ from batchgen.job.seat import Step
 
 class Flight:
     def __init__(self) -> None:
+        # A few tokens are proof enough to halve a batch, but not to fail a row.
+        self.has_generated = False
         self._samples: Counter[int] = Counter()
         self._company: dict[int, int] = {}
         self._completed: set[int] = set()
 
-    @property
-    def step(self) -> Step:
-        proven = any(row not in self._samples for row in self._completed)
-        return Step(list(self._samples), proven)
+    def step(self, alone: int | None = None) -> Step:
+        """All the rows in flight, or one row that is being worked on outside the engine."""
+        rows = list(self._samples) if alone is None else [alone]
+        proven = any(row not in rows for row in self._completed)
+        return Step(rows, proven or (self.has_generated and len(rows) > 1))
 
     def board(self, row: int, suspicion: Suspicion | None) -> bool:
         """Count one more sample of this row in, unless it has to wait for others to finish."""

@@ -1,10 +1,12 @@
 """The names in an output folder, and how a file appears there whole or not at all."""
 
+import errno
 import os
 import re
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -48,7 +50,7 @@ class OutputFolder:
     def attempts(self) -> dict[int, list[int]]:
         """For each chunk with a journal, its attempts, newest first."""
         attempts = defaultdict(list)
-        for path in self.work.iterdir():
+        for path in self.work.glob("*"):
             if match := re.fullmatch(r"(\d{6})\.(\d+)", path.name):
                 attempts[int(match[1])].append(int(match[2]))
         return {chunk: sorted(numbers, reverse=True) for chunk, numbers in attempts.items()}
@@ -56,32 +58,48 @@ class OutputFolder:
     def publish(self, chunk: int, target: Path, write: Callable[[BinaryIO], object]) -> bool:
         """Create `target` whole, unless another writer does so first. True if it is ours."""
         temporary = self.work / f"{chunk:06d}.{uuid.uuid4().hex}.tmp"
+        written = None
         try:
             with temporary.open("xb") as file:
+                written = os.fstat(file.fileno())
                 write(file)
                 sync(file)
-                written = os.fstat(file.fileno())
-            try:
-                os.link(temporary, target)
-            except OSError:
-                # NFS can report a failure for a link that it made.
-                if not target.exists():
-                    raise
-                return os.path.samestat(written, target.stat())
+            os.link(temporary, target)
             return True
+        except OSError:
+            # NFS can report a failure for a link that it made.
+            with unless_gone():
+                found = target.stat()
+                return written is not None and os.path.samestat(written, found)
+            # Whoever wrote the part may have cleared our temporary file away.
+            if self.part(chunk).exists():
+                return False
+            raise
         finally:
-            temporary.unlink(missing_ok=True)
+            with unless_gone():
+                temporary.unlink()
 
     def clear_work(self, finished: set[int]) -> None:
         """Delete the journals and temporary files of chunks that have a part."""
         stale = [
-            p for p in self.work.iterdir() if p.name[:6].isdigit() and int(p.name[:6]) in finished
+            p for p in self.work.glob("*") if p.name[:6].isdigit() and int(p.name[:6]) in finished
         ]
         if stale:
             # The parts' names must outlast a power cut before their journals go.
             sync_folder(self.root)
         for path in stale:
-            path.unlink(missing_ok=True)
+            with unless_gone():
+                path.unlink()
+
+
+@contextmanager
+def unless_gone() -> Iterator[None]:
+    """Pass over a file that another worker has deleted. NFS calls one that is open "stale"."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):
+            raise
 
 
 def sync(file: BinaryIO) -> None:

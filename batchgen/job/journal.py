@@ -10,10 +10,10 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from batchgen.engine.request import Sample
-from batchgen.job.folder import OutputFolder, sync
+from batchgen.job.folder import OutputFolder, sync, unless_gone
 from batchgen.job.owner import Owner
 from batchgen.job.totals import Totals
 
@@ -40,15 +40,13 @@ class Journal:
         """Save, unless the chunk has passed to another worker or been finished by one."""
         if self._next_attempt.exists() or self._folder.part(self.chunk).exists():
             return False
-        try:
-            # Not mode "a", which would bring a deleted journal back without its beginning.
-            with self._path.open("r+b") as file:
-                file.seek(0, os.SEEK_END)
-                file.write(self._record(changed, totals, release))
-                sync(file)
-        except FileNotFoundError:
-            return False
-        return True
+        # Not mode "a", which would bring a deleted journal back without its beginning.
+        with unless_gone(), self._path.open("r+b") as file:
+            file.seek(0, os.SEEK_END)
+            file.write(self._record(changed, totals, release))
+            sync(file)
+            return True
+        return False
 
     def _record(self, changed: dict[int, Sample], totals: Totals, release: bool) -> bytes:
         entries = []
@@ -57,7 +55,8 @@ class Journal:
             entry = {name: value for name in STATISTICS if (value := getattr(sample, name))}
             entries.append({"number": number, "kept": kept, "tokens": sample.tokens[kept:]} | entry)
             self._saved_tokens[number] = len(sample.tokens)
-        mark = _line({"totals": asdict(totals), "released": release})
+        tokens = sum(self._saved_tokens.values())
+        mark = _line({"totals": asdict(totals), "tokens": tokens, "released": release})
         return _line({"samples": entries}) + mark if entries else mark
 
 
@@ -68,21 +67,29 @@ class Glance:
     size: int
     owner: Owner | None
     totals: Totals | None
+    tokens: int  # of all its samples, finished or not
     released: bool
 
 
-def glance(path: Path) -> Glance:
+def glance(path: Path) -> Glance | None:
+    """None if the journal is gone."""
     # Opening the file makes NFS fetch its size afresh, which a stat alone does not.
-    with path.open("rb") as file:
-        head = _parse(file.readline(TAIL_BYTES)) or {}
-        size = file.seek(0, os.SEEK_END)
-        file.seek(max(size - TAIL_BYTES, 0))
-        lines = file.read().splitlines(keepends=True)
+    with unless_gone(), path.open("rb") as file:
+        return _glance(file)
+    return None
+
+
+def _glance(file: BinaryIO) -> Glance:
+    head = _parse(file.readline(TAIL_BYTES)) or {}
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - TAIL_BYTES, 0))
+    lines = file.read().splitlines(keepends=True)
     mark = (_parse(lines[-1]) if lines else None) or {}
     return Glance(
         size=size,
         owner=Owner(**head["owner"]) if "owner" in head else None,
         totals=Totals(**mark["totals"]) if "totals" in mark else None,
+        tokens=mark.get("tokens", 0),
         released=mark.get("released", False),
     )
 
@@ -109,14 +116,11 @@ def replay(folder: OutputFolder, chunk: int, attempts: list[int]) -> dict[int, S
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
     """Every line before the first damaged one. Later lines build on what that one held."""
-    try:
-        with path.open("rb") as file:
-            for line in file:
-                if (record := _parse(line)) is None:
-                    return
-                yield record
-    except FileNotFoundError:
-        return
+    with unless_gone(), path.open("rb") as file:
+        for line in file:
+            if (record := _parse(line)) is None:
+                return
+            yield record
 
 
 def _line(record: dict[str, Any]) -> bytes:

@@ -16,11 +16,12 @@ from batchgen.config import Recipe
 from batchgen.errors import Refusal
 from batchgen.job.folder import MOST_CHUNKS, STATE, OutputFolder, sync, sync_folder
 from batchgen.job.shards import Shard, changed_input
+from batchgen.job.totals import EARLY_SAMPLES
 
 FORMAT = 1
 FEWEST_CHUNK_SAMPLES = 256
-# At `--max-tokens`, a chunk should take one GPU well under an hour.
-MOST_CHUNK_TOKENS = 2**22
+# At `--max-tokens`, a chunk should take one GPU no more than an hour or two.
+MOST_CHUNK_TOKENS = 2**24
 # With fewer, the last chunks would leave the other workers idle for long.
 CHUNKS_A_WORKER = 16
 
@@ -56,6 +57,10 @@ class Manifest:
     @property
     def chunks(self) -> int:
         return -(-self.rows // self.rows_per_part)
+
+    @property
+    def early_chunks(self) -> range:
+        return range(min(-(-EARLY_SAMPLES // self.first_sample(1)), self.chunks))
 
     def chunk_rows(self, chunk: int) -> range:
         return range(chunk * self.rows_per_part, min((chunk + 1) * self.rows_per_part, self.rows))
@@ -122,7 +127,7 @@ def read_manifest(folder: OutputFolder) -> Manifest | None:
         if record["format"] > FORMAT or record["recipe"].keys() - {f.name for f in fields(Recipe)}:
             raise Refusal(f"{folder.root} was written by a later batchgen. Upgrade to open it.")
         return Manifest.from_record(record)
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
         raise Refusal(
             f"Can't read {folder.manifest}: {error!r}. Restore it, or choose a new --output."
         ) from error

@@ -44,6 +44,7 @@ class Progress:
         self._started = self._logged = time.monotonic()
         self._shown = self._reported = -math.inf
         self._done_before = 0
+        self._skipped_reports = {self._path.name}
 
     def inherit(self, samples: int) -> None:
         """These samples were finished earlier, so they say nothing about the speed."""
@@ -77,8 +78,11 @@ class Progress:
 
     def _describe(self, done: int, now: float) -> str:
         counts, seconds = self._engine.counts, max(now - self._started, 1e-9)
-        others = [r for r in read_reports(self._folder) if r.owner != self._owner and r.live]
-        speed = counts.tokens / seconds + sum(report.tokens_per_second for report in others)
+        others = read_reports(self._folder, skip=self._skipped_reports)
+        self._skipped_reports.update(name for name, report in others.items() if not report.running)
+        speed = counts.tokens / seconds + sum(
+            r.tokens_per_second for r in others.values() if r.live
+        )
         items = [f"{done:,}/{self._samples:,} samples", f"{speed:,.0f} tokens/s"]
         if counts.drafts:
             items.append(f"{counts.accepted / counts.drafts:.0%} of drafts accepted")

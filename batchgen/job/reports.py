@@ -2,11 +2,13 @@
 
 import json
 import time
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from batchgen.job.claims import STALL_SECONDS
-from batchgen.job.folder import OutputFolder
+from batchgen.job.folder import OutputFolder, unless_gone
 from batchgen.job.owner import Owner
 
 
@@ -35,12 +37,13 @@ class WorkerReport:
         temporary.replace(path)
 
 
-def read_reports(folder: OutputFolder) -> list[WorkerReport]:
-    reports = []
+def read_reports(folder: OutputFolder, skip: Collection[str] = ()) -> dict[str, WorkerReport]:
+    """By file name."""
+    reports = {}
     for path in sorted(folder.workers.glob("[!.]*")):
-        try:
-            record = json.loads(path.read_bytes())
-        except (FileNotFoundError, ValueError):
-            continue  # Reports are not synced, so a node's crash can leave an empty one.
-        reports.append(WorkerReport(**record | {"owner": Owner(**record["owner"])}))
+        if path.name not in skip:
+            # Reports are not synced, so a node's crash can leave an empty one.
+            with unless_gone(), suppress(ValueError):
+                record = json.loads(path.read_bytes())
+                reports[path.name] = WorkerReport(**record | {"owner": Owner(**record["owner"])})
     return reports

@@ -19,7 +19,7 @@ class Seat:
     workers: int = 1
     device: str = "cpu"
     should_stop: Callable[[], bool] = lambda: False
-    # Told before each engine step, and given None after it.
+    # Told before each engine step and each row's tokenizing, and given None after.
     announce: Callable[[Step | None], None] = lambda step: None
     # Set after a crash: the rows that have crashed alone in this seat.
     crashed_rows: frozenset[int] | None = None

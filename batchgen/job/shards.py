@@ -1,5 +1,6 @@
 """Finds the input's Parquet files, and recognises them again."""
 
+import errno
 import glob
 import os
 from collections.abc import Iterator, Sequence
@@ -63,6 +64,9 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException) as error:
+        # A file system's passing fault says nothing about the input.
+        if getattr(error, "errno", None) not in (None, errno.ENOENT, errno.EACCES):
+            raise
         raise Refusal(f"Can't read {path} as Parquet: {error}") from error
 
 

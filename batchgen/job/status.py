@@ -105,7 +105,8 @@ class Status:
 def read_status(folder: OutputFolder) -> Status:
     manifest = require_manifest(folder)
     totals, parts = sum_chunks(folder, manifest, range(manifest.chunks))
-    return Status(manifest.samples, manifest.chunks, parts, totals, read_reports(folder))
+    reports = list(read_reports(folder).values())
+    return Status(manifest.samples, manifest.chunks, parts, totals, reports)
 
 
 def _share(count: int, whole: int) -> str:

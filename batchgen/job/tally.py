@@ -1,5 +1,6 @@
 """Sums chunks' totals from the files: a part's footer, or else the last mark of its journal."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from batchgen.job.folder import OutputFolder
@@ -12,11 +13,7 @@ from batchgen.job.totals import Totals
 def sum_chunks(folder: OutputFolder, manifest: Manifest, chunks: range) -> tuple[Totals, int]:
     """The totals of these chunks, and how many of them have a part."""
     # Journals go first: one that is deleted meanwhile then has its part in the listing.
-    unfinished = {
-        chunk: _journal_totals(folder, chunk, attempts, manifest.first_sample(chunk))
-        for chunk, attempts in folder.attempts().items()
-        if chunk in chunks
-    }
+    unfinished = {chunk: totals for chunk, totals, _ in _journals(folder, manifest, chunks)}
     parts = {chunk for chunk in folder.parts() if chunk in chunks}
     # On a cluster's file system the time goes to waiting for each footer.
     with ThreadPoolExecutor(16) as pool:
@@ -24,9 +21,23 @@ def sum_chunks(folder: OutputFolder, manifest: Manifest, chunks: range) -> tuple
     return sum((t for chunk, t in unfinished.items() if chunk not in parts), totals), len(parts)
 
 
-def _journal_totals(folder: OutputFolder, chunk: int, attempts: list[int], first: int) -> Totals:
-    try:
-        marked = glance(folder.journal(chunk, attempts[0])).totals
-    except FileNotFoundError:
-        return Totals()
-    return marked or Totals.of(replay(folder, chunk, attempts), first)
+def saved_work(folder: OutputFolder, manifest: Manifest) -> str:
+    """A word that changes when, and only when, work has been saved. It reads no part."""
+    journals, parts = list(_journals(folder, manifest, range(manifest.chunks))), folder.parts()
+    saved = sum(t.samples_done + tokens for chunk, t, tokens in journals if chunk not in parts)
+    return f"{len(parts)}-{saved}"
+
+
+def _journals(
+    folder: OutputFolder, manifest: Manifest, chunks: range
+) -> Iterator[tuple[int, Totals, int]]:
+    """Each chunk with a journal, its totals, and the tokens of all its samples."""
+    for chunk, attempts in folder.attempts().items():
+        if chunk not in chunks or (seen := glance(folder.journal(chunk, attempts[0]))) is None:
+            continue
+        if seen.totals is not None:
+            yield chunk, seen.totals, seen.tokens
+        else:
+            samples = replay(folder, chunk, attempts)
+            tokens = sum(len(sample.tokens) for sample in samples.values())
+            yield chunk, Totals.of(samples, manifest.first_sample(chunk)), tokens

@@ -1,9 +1,10 @@
 """The worker's loop: claim chunks, feed the engine, journal, and write parts."""
 
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 from batchgen.config import Safeguards
@@ -13,7 +14,7 @@ from batchgen.errors import Failure
 from batchgen.job.chunk import Chunk
 from batchgen.job.claims import Claims
 from batchgen.job.crashes import read_suspects
-from batchgen.job.early import check_early_samples, early_chunks
+from batchgen.job.early import check_early_samples
 from batchgen.job.flight import Flight
 from batchgen.job.folder import OutputFolder
 from batchgen.job.manifest import Manifest
@@ -28,6 +29,7 @@ from batchgen.job.witness import find_witness
 SAVE_SECONDS = 3.0
 POLL_SECONDS = (0.1, 5.0)  # the first and the longest wait between looks for work
 FEED_SECONDS = 1.0
+WITNESS_STEPS = 16
 
 
 class Worker:
@@ -84,19 +86,32 @@ class Worker:
             raise
         self._close()
 
-    def _step(self) -> list[Request]:
-        self._seat.announce(self._flight.step)
-        finished = self._engine.step()
+    @contextmanager
+    def _announced(self, alone: int | None = None) -> Iterator[None]:
+        """If the process crashes or hangs in here, its parent knows which rows to suspect."""
+        self._seat.announce(self._flight.step(alone))
+        yield
         self._seat.announce(None)
-        return finished
 
-    def _run_witness(self, avoid: frozenset[int]) -> None:
-        if request := find_witness(self._reader, self._prompter, self._manifest.rows, avoid):
-            self._flight.board(request.row_index, None)
-            self._engine.add(request)
-            while not self._engine.idle:
-                self._step()
-            self._flight.land(request.row_index)
+    def _step(self) -> list[Request]:
+        with self._announced():
+            return self._engine.step()
+
+    def _run_witness(self, crashed_alone: frozenset[int]) -> None:
+        """Once a row has crashed alone, only a whole sample will do: a fault may need length."""
+        request = find_witness(self._reader, self._prompter, self._manifest.rows, crashed_alone)
+        if request is None:
+            return
+        row = request.row_index
+        self._flight.board(row, None)
+        self._engine.add(request)
+        for _ in count() if crashed_alone else range(WITNESS_STEPS):
+            if self._step():
+                self._flight.land(row)
+            if self._engine.idle or self._seat.should_stop():
+                break
+        self._drop(range(row, row + 1))
+        self._flight.has_generated = True
 
     def _feed(self) -> None:
         """Top up the engine's queue. A long run of failing rows must not hold up the loop."""
@@ -129,7 +144,8 @@ class Worker:
         journal, inherited = claimed
         rows = self._manifest.chunk_rows(journal.chunk)
         suspects = read_suspects(self._folder, journal.chunk)
-        chunk = Chunk(rows, self._reader.read(rows), self._prompter, journal, inherited, suspects)
+        inputs = self._reader.read(rows)
+        chunk = Chunk(rows, inputs, self._prompter, journal, inherited, suspects, self._announced)
         self._chunks[journal.chunk] = chunk
         self._progress.inherit(chunk.done)
         return chunk
@@ -147,15 +163,14 @@ class Worker:
             self._folder.publish(number, self._folder.part(number), write)
             self._claims.finished.add(number)
             self._forget(number)
-            if number == early_chunks(self._manifest)[-1]:
+            if number == self._manifest.early_chunks[-1]:
                 self._check_early_samples()
 
     def _save(self, release: bool = False) -> None:
         self._record(self._engine.sync())
         for number, chunk in list(self._chunks.items()):
             if not chunk.save(release):
-                self._engine.drop(chunk.rows)
-                self._flight.drop(chunk.rows)
+                self._drop(chunk.rows)
                 self._forget(number)
         self._next_save = time.monotonic() + SAVE_SECONDS
 
@@ -169,6 +184,10 @@ class Worker:
     def _check_early_samples(self) -> None:
         if not self._early_passed:
             self._early_passed = check_early_samples(self._folder, self._manifest, self._safeguards)
+
+    def _drop(self, rows: range) -> None:
+        self._engine.drop(rows)
+        self._flight.drop(rows)
 
     def _forget(self, number: int) -> None:
         if self._chunks.pop(number) is self._feeding:

@@ -54,7 +54,7 @@ class Link:
         devices = task.devices(assignment.job.speed.device, gpus)
         self.send(Devices(len(devices)))
         return Seat(
-            rank=task.rank + assignment.index,
+            rank=task.rank * len(devices) + assignment.index,
             workers=task.tasks * len(devices),
             device=devices[assignment.index],
             should_stop=lambda: self.stop.received,

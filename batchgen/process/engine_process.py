@@ -12,6 +12,8 @@ from batchgen.job.seat import Step
 from batchgen.process.child import Assignment, Crash, Devices
 from batchgen.process.signals import signals_held
 
+STUCK_SECONDS = 30.0
+
 # Not multiprocessing's spawn, whose helper process would be killed by Slurm's signals.
 BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[3:]; from batchgen.process.child import main; "
@@ -45,11 +47,19 @@ class EngineProcess:
             while self.connection.poll():
                 self._handle(self.connection.recv())
         except (EOFError, OSError):
-            pass
+            self.connection.close()
         timeout = self.assignment.job.safeguards.step_timeout
         if self.step is not None and self._step_seconds > timeout and self._cause is None:
             self._cause = f"a step took over {timeout:g} s (--step-timeout)"
             self.process.kill()
+
+    @property
+    def ended(self) -> bool:
+        """A killed process that is stuck in a GPU's driver may never exit."""
+        limit = self.assignment.job.safeguards.step_timeout + STUCK_SECONDS
+        return self.process.poll() is not None or (
+            self.step is not None and self._step_seconds > limit
+        )
 
     @property
     def crash(self) -> str | None:

@@ -3,7 +3,10 @@
 import logging
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
+from multiprocessing.connection import wait
+from typing import TYPE_CHECKING
 
 from batchgen.errors import Failure
 from batchgen.job.crashes import record_crash
@@ -12,12 +15,16 @@ from batchgen.process.child import Assignment
 from batchgen.process.engine_process import EngineProcess
 from batchgen.process.signals import StopSignal
 
+if TYPE_CHECKING:
+    from batchgen.job.manifest import Manifest
+
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.05
 SAVE_DEADLINE_SECONDS = 8.0
 # When a whole job is killed, the engine may die a moment before its parent. That is no crash.
 GRACE_SECONDS = 1.0
+FIRST_LOOK_SECONDS, LOOK_SECONDS = 10.0, 60.0
 MOST_FRUITLESS_CRASHES = 5
 FRUITFUL_SECONDS = 60.0
 
@@ -30,29 +37,50 @@ class Supervisor:
         self._started = 0
         self._fruitless: Counter[int] = Counter()
         self._failures: list[Failure] = []
+        self._woke = time.monotonic()
+        self._next_look = self._woke + FIRST_LOOK_SECONDS
+        self._saw_work = False
 
     def run(self) -> list[Failure]:
         """Return when every engine has ended, with the failures of those that gave up."""
         self._stop.defer()
         try:
             self._start_engines(1)
-            while self._engines and not self._stop.received:
-                # Time is counted in ticks, so that a suspended job is not taken for a hung one.
-                time.sleep(TICK_SECONDS)
+            while self._engines and not (self._stop.received or self._overdue()):
+                seconds = self._wait()
                 for engine in list(self._engines):
-                    self._look_after(engine)
+                    self._look_after(engine, seconds)
         finally:
             self._stop_engines()
         return self._failures
+
+    def _wait(self) -> float:
+        """The seconds that count as passed. A suspended job must not be taken for a hung one."""
+        wait([e.connection for e in self._engines if not e.connection.closed], TICK_SECONDS)
+        before, self._woke = self._woke, time.monotonic()
+        return min(self._woke - before, 10 * TICK_SECONDS)
+
+    def _overdue(self) -> bool:
+        """Whether others have finished the job while an engine here is stuck, say in loading."""
+        if time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + LOOK_SECONDS
+        folder = OutputFolder(self._first.job.output)
+        with suppress(OSError):
+            complete = folder.state.exists() and _manifest(folder).is_complete(folder)
+            # A job that was complete from the start is the engine's to check, and maybe to refuse.
+            self._saw_work |= not complete
+            return complete and self._saw_work
+        return False
 
     def _start_engines(self, count: int) -> None:
         while self._started < count:
             self._engines.append(EngineProcess(replace(self._first, index=self._started)))
             self._started += 1
 
-    def _look_after(self, engine: EngineProcess) -> None:
-        ended = engine.process.poll() is not None
-        engine.listen(TICK_SECONDS)
+    def _look_after(self, engine: EngineProcess, seconds: float) -> None:
+        ended = engine.ended
+        engine.listen(seconds)
         if not ended:
             self._start_engines(engine.devices)
             return
@@ -71,7 +99,8 @@ class Supervisor:
             self._give_up(Failure(f"The engine crashed while starting: {cause}."))
             return
         if step is not None and step.rows and step.proven:
-            _blame(OutputFolder(assignment.job.output), step.rows, cause)
+            folder = OutputFolder(assignment.job.output)
+            record_crash(folder, _manifest(folder).rows_per_part, step.rows, cause)
             self._fruitless[assignment.index] = 0
         elif step is None and time.monotonic() - engine.working_since > FRUITFUL_SECONDS:
             self._fruitless[assignment.index] = 1
@@ -102,16 +131,19 @@ class Supervisor:
             engine.process.terminate()
         deadline = time.monotonic() + SAVE_DEADLINE_SECONDS
         while time.monotonic() < deadline and any(e.process.poll() is None for e in self._engines):
-            time.sleep(TICK_SECONDS)
+            self._wait()
             for engine in self._engines:
                 engine.listen(0)
         for engine in self._engines:
             engine.process.kill()
+            engine.listen(0)
             engine.connection.close()
+            if engine.failure is not None:
+                self._failures.append(engine.failure)
 
 
-def _blame(folder: OutputFolder, rows: list[int], cause: str) -> None:
-    # The manifest needs pyarrow, which a parent has no other reason to import this early.
+def _manifest(folder: OutputFolder) -> "Manifest":
+    # It needs pyarrow, whose import would slow down `--help`.
     from batchgen.job.manifest import require_manifest
 
-    record_crash(folder, require_manifest(folder).rows_per_part, rows, cause)
+    return require_manifest(folder)
