@@ -1,7 +1,12 @@
 """Generation through the real command."""
 
 import json
+import os
+import pty
+import re
 import shutil
+import termios
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -9,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from command import PROMPTS, ids, invoke, refused, run, run_arguments, status
+from command import PROMPTS, ids, invoke, refused, run, run_arguments, spawn, status
 from engines import greedy, slightly_different
 from random_models import END, START, TURN, byte_tokenizer, random_model, save_model
 
@@ -169,6 +174,20 @@ def test_status_and_summary_agree_with_the_parts(tiny, drafter, prompts, tmp_pat
     assert "Complete: 6 of 6 samples, 2 of 2 parts" in result.stdout
     assert "column 'prompt'" in result.stderr
     assert invoke("status", tmp_path).stdout in result.stdout
+
+
+def test_a_terminal_gets_a_bar(tiny, prompts, tmp_path):
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    shown = b""
+    with spawn(*run_arguments(tiny, prompts, tmp_path), stderr=terminal) as process:
+        os.close(terminal)
+        # Reading fails once the last process has closed the terminal.
+        with os.fdopen(screen, "rb", buffering=0) as file, suppress(OSError):
+            while piece := file.read(4096):
+                shown += piece
+    assert process.returncode == 0
+    assert re.search(rb"\r *\d+%\|.*\| \d/6 samples, [\d,]+ tokens/s", shown)
 
 
 def test_a_log_gets_plain_progress_lines(tiny, drafter, prompts, tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pyarrow.parquet as pq
+
 from command import ids, invoke, run_arguments, status
 
 
