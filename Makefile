@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/batchgen run --input jobs/prompts.parquet --max-tokens 128
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -30,4 +30,5 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev,triton]'
+	$(BIN)/pip install --quiet --no-deps speculators==0.9.0 hs-connectors==0.9.0
 	touch $@

@@ -2,97 +2,135 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-import numpy as np
-
-from batchgen.config import Capacity, Sampling, SpeedSettings
-from batchgen.device.backend import choose_backend
+from batchgen.config import SpeedSettings
+from batchgen.device.backend import Backend, choose_backend
 from batchgen.device.drafting import Drafter
-from batchgen.device.memory import plan_capacity
+from batchgen.device.graphs import Recorder, gpu_recorder
+from batchgen.device.memory import count_pages, plan_batch
 from batchgen.device.runner import DeviceRunner
 from batchgen.device.self_check import check_kernels
+from batchgen.device.stage import REHEARSAL_PAGES, Stage
 from batchgen.drafters.draft_model import ModelDrafter
+from batchgen.drafters.eagle3 import Eagle3Drafter
 from batchgen.drafters.ngram import NgramDrafter
+from batchgen.engine.capacity import Capacity
 from batchgen.engine.loop import Engine
-from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
+from batchgen.model.cache import KVCache
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.draft_checkpoint import DraftCheckpoint
+from batchgen.model.eagle3 import Eagle3Head
 from batchgen.model.loading import load_weights, make_paged
 from batchgen.model.paged import PagedModel
-from batchgen.model.support import context_limit
+from batchgen.rehearsal import rehearse
 from batchgen_kernels import TWINS
 
 log = logging.getLogger(__name__)
 
-DEFAULT_DRAFTS = 4
-SHORTEST_MATCH = 2
-# Unless drafts were asked for, only lookups that are very likely to be right are worth a token.
-SHORTEST_MATCH_UNASKED = 8
+
+class Models(NamedTuple):
+    target: PagedModel
+    drafter: PagedModel | Eagle3Head | None = None
+
+    @property
+    def caches(self) -> list[KVCache]:
+        """A page holds keys and values for each of them."""
+        return [model.cache for model in self if model is not None]
+
+
+class Launching(NamedTuple):
+    """How steps are launched: whether the host plans ahead, and what records graphs."""
+
+    overlap: bool
+    recorder: Recorder | None = None
 
 
 def load_engine(
-    checkpoints: Sequence[Checkpoint], speed: SpeedSettings, context: int, stops: StopRules
-) -> Engine:
-    """`checkpoints` is the target, then any draft model."""
-    backend, target = choose_backend(speed), checkpoints[0]
-    log.info("Loading %s on %s", " and ".join(c.name for c in checkpoints), backend)
-    modules = [load_weights(c.folder, backend.dtype, backend.device) for c in checkpoints]
-    models = [make_paged(module, backend.kernels, target.vocab) for module in modules]
-    return build_engine(models, speed, context, stops, overlap=not backend.is_cpu)
-
-
-def build_engine(
-    models: Sequence[PagedModel],
+    target: Checkpoint,
+    drafter: DraftCheckpoint | None,
     speed: SpeedSettings,
     context: int,
     stops: StopRules,
-    overlap: bool,
 ) -> Engine:
-    """`models` is the target, then any draft model."""
-    drafts = (
-        DEFAULT_DRAFTS if speed.num_speculative_tokens is None else speed.num_speculative_tokens
+    models = load_models(target, drafter, choose_backend(speed))
+    runner = prepare_runner(models, speed, context, stops.end_tokens)
+    return Engine(runner, runner.stage.capacity, stops)
+
+
+def load_models(target: Checkpoint, drafter: DraftCheckpoint | None, backend: Backend) -> Models:
+    log.info("Loading %s on %s", " and ".join(c.name for c in (target, drafter) if c), backend)
+
+    def load(checkpoint: Checkpoint) -> PagedModel:
+        module = load_weights(checkpoint, backend.dtype, backend.device)
+        return make_paged(module, backend.kernels, target.vocab)
+
+    model = load(target)
+    if isinstance(drafter, Checkpoint):
+        return Models(model, load(drafter))
+    return Models(model, None if drafter is None else Eagle3Head(drafter, model))
+
+
+def prepare_runner(
+    models: Models,
+    speed: SpeedSettings,
+    context: int,
+    end_tokens: Sequence[int],
+    launching: Launching | None = None,
+) -> DeviceRunner:
+    """A runner that is sized for the device, checked and warmed up."""
+    target = models.target
+    on_gpu = target.device.type == "cuda"
+    compiled = on_gpu and target.kernels is not TWINS
+    graphs = bool(launching.recorder) if launching else compiled and not speed.enforce_eager
+    peek = int(isinstance(models.drafter, Eagle3Head))
+    batch = plan_batch(speed, target.device, context, graphs, peek)
+    for model in models if compiled else ():
+        if isinstance(model, PagedModel):
+            check_kernels(model, batch)
+
+    def rehearsed(capacity: Capacity, pages: int) -> DeviceRunner:
+        for cache in models.caches:
+            cache.allocate(pages)
+        how = launching or Launching(on_gpu, gpu_recorder(target.device) if graphs else None)
+        runner = build_runner(models, speed, capacity, end_tokens, how)
+        rehearse(runner)
+        return runner
+
+    page_bytes = sum(cache.page_bytes for cache in models.caches)
+    pages = count_pages(
+        speed, target.device, page_bytes, trial=lambda: rehearsed(batch, 1 + REHEARSAL_PAGES)
     )
-    capacity = plan_capacity(models, speed, context, 0 if speed.speculate == "off" else drafts)
+    capacity = replace(batch, pages=min(pages, batch.pages))
     log.info(
         "Up to %d requests and %d tokens a step; the KV cache holds %s tokens in %.2f GiB",
         capacity.slots,
         capacity.step_tokens,
         f"{capacity.pool_tokens:,}",
-        capacity.pages * sum(model.page_bytes for model in models) / 2**30,
+        capacity.pages * page_bytes / 2**30,
     )
-    for model in models:
-        if model.device.type == "cuda" and model.kernels is not TWINS:
-            check_kernels(model, capacity)
-    runner = build_runner(models, speed, capacity, stops.end_tokens, overlap)
-    _warm_up(Engine(runner, capacity, stops), capacity)
-    return Engine(runner, capacity, stops)
+    return rehearsed(capacity, capacity.pages)
 
 
 def build_runner(
-    models: Sequence[PagedModel],
+    models: Models,
     speed: SpeedSettings,
     capacity: Capacity,
     end_tokens: Sequence[int],
-    overlap: bool,
+    launching: Launching,
 ) -> DeviceRunner:
-    for model in models:
-        model.allocate(capacity.pages)
-    target, *draft_models = models
+    """The models' caches must be allocated."""
+    target, drafter = models
+    stage = Stage(capacity, target.kernels, target.device, *launching)
     drafters: list[Drafter] = []
     if capacity.drafts:
         if speed.speculate in ("auto", "ngram"):
-            asked = speed.speculate == "ngram" or speed.num_speculative_tokens is not None
-            shortest = SHORTEST_MATCH if asked else SHORTEST_MATCH_UNASKED
-            drafters.append(NgramDrafter(target.kernels, capacity.drafts, shortest))
-        for model in draft_models:
-            context, _ = context_limit(model.module.config)
-            drafters.append(ModelDrafter(model, capacity, context, exact=not overlap))
-    return DeviceRunner(target, drafters, capacity, end_tokens, overlap)
-
-
-def _warm_up(engine: Engine, capacity: Capacity) -> None:
-    """Run one short request, so that kernels are compiled before the job's clock starts."""
-    prompt = np.zeros(min(4, capacity.width - 1), np.int32)
-    engine.add(Request(0, 0, prompt, min(2, capacity.width - len(prompt)), Sampling(), key=0))
-    while not engine.idle:
-        engine.step()
+            drafters.append(NgramDrafter(stage, speed.ngram_table_bytes))
+        if isinstance(drafter, PagedModel):
+            drafters.append(ModelDrafter(stage, drafter, target))
+        elif drafter is not None:
+            drafters.append(Eagle3Drafter(stage, drafter, target))
+    fixed = speed.num_speculative_tokens is not None
+    return DeviceRunner(stage, target, drafters, end_tokens, fixed)

@@ -22,6 +22,7 @@ class TextSettings:
 
     model: str = DEFAULT_MODEL
     revision: str | None = None
+    load_format: str = "auto"
     prompt_column: str | None = None
     no_chat_template: bool = False
     max_tokens: int = 1024
@@ -45,9 +46,11 @@ class SpeedSettings:
     speculate: str = "auto"
     draft_model: str | None = None
     num_speculative_tokens: int | None = None
+    ngram_table_bytes: int | None = None
     dtype: str = "auto"
     device: str = "auto"
     kernels: str = "auto"
+    enforce_eager: bool = False
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     gpu_memory_utilization: float = 0.92
@@ -101,28 +104,3 @@ class Recipe:
         return Sampling(
             temperature=self.temperature, top_k=self.top_k, top_p=self.top_p, min_p=self.min_p
         )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Capacity:
-    """The engine's fixed sizes, which the host and the device agree on."""
-
-    slots: int
-    step_tokens: int
-    pages: int  # with the spare page
-    page_size: int
-    context: int
-    drafts: int
-
-    @property
-    def pool_tokens(self) -> int:
-        return (self.pages - 1) * self.page_size
-
-    @property
-    def width(self) -> int:
-        """The most tokens that a slot can hold."""
-        return min(self.context, self.pool_tokens)
-
-    @property
-    def slot_pages(self) -> int:
-        return -(-self.width // self.page_size)

@@ -17,7 +17,8 @@ from batchgen.job.manifest import (
     count_rows,
     read_manifest,
 )
-from batchgen.model.checkpoint import Checkpoint, open_draft_model
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.draft_checkpoint import DraftCheckpoint, open_drafter
 from batchgen.recipe import identify, resolve_recipe
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,8 @@ log = logging.getLogger(__name__)
 class Prepared(NamedTuple):
     folder: OutputFolder
     paths: list[Path]
-    checkpoints: list[Checkpoint]  # the target, then any draft model
+    target: Checkpoint
+    drafter: DraftCheckpoint | None
     manifest: Manifest
 
 
@@ -46,7 +48,7 @@ def prepare(job: Job, workers: int) -> Prepared:
 
     default = " (the default; choose another with --model)" * (job.text.model == DEFAULT_MODEL)
     log.info("Model: %s%s", job.text.model, default)
-    checkpoint = Checkpoint(job.text.model, revision)
+    checkpoint = Checkpoint(job.text.model, revision, dummy=job.text.load_format == "dummy")
     recipe = resolve_recipe(job.text, checkpoint, schema)
     rows = count_rows(found, recipe)
     manifest = Manifest(
@@ -64,13 +66,6 @@ def prepare(job: Job, workers: int) -> Prepared:
             log.warning("--rows-per-part stays %d, as when the job began", stored.rows_per_part)
     log.info("Prompts: %s rows of column %r", f"{rows:,}", recipe.prompt_column)
     log.info("Sampling: %s", ", ".join(f"{k} {v}" for k, v in vars(recipe.sampling).items()))
-    return Prepared(folder, paths, [checkpoint, *_drafters(job, checkpoint)], stored or manifest)
-
-
-def _drafters(job: Job, target: Checkpoint) -> list[Checkpoint]:
-    if job.speed.draft_model is None:
-        return []
-    if job.speed.speculate not in ("auto", "draft"):
-        log.info("--draft-model is not used with --speculate %s", job.speed.speculate)
-        return []
-    return [open_draft_model(job.speed.draft_model, target)]
+    return Prepared(
+        folder, paths, checkpoint, open_drafter(job.speed, checkpoint), stored or manifest
+    )

@@ -2,7 +2,6 @@
 
 import logging
 from functools import partial
-from typing import Any
 
 import pyarrow as pa
 
@@ -47,11 +46,11 @@ def resolve_recipe(text: TextSettings, checkpoint: Checkpoint, schema: pa.Schema
         end_tokens=tuple(sorted(end_tokens)),
         max_examples=text.max_examples,
         token_ids=text.token_ids,
-        **_sampling(text, checkpoint),
+        **vars(resolve_sampling(text, checkpoint)),
     )
 
 
-def _sampling(text: TextSettings, checkpoint: Checkpoint) -> dict[str, Any]:
+def resolve_sampling(text: TextSettings, checkpoint: Checkpoint) -> Sampling:
     """Each value from its flag, else from generation_config.json, else off."""
     defaults, values = checkpoint.generation_config, {}
     for name, off in vars(Sampling()).items():
@@ -62,7 +61,7 @@ def _sampling(text: TextSettings, checkpoint: Checkpoint) -> dict[str, Any]:
         log.warning("The model's default repetition_penalty is not applied")
     if text.n > 1 and values["temperature"] == 0:
         log.warning("At temperature 0 the %d samples of a row are all the same", text.n)
-    return values
+    return Sampling(**values)
 
 
 def identify(checkpoint: Checkpoint) -> ModelIdentity:

@@ -20,14 +20,14 @@ def run_job(assignment: Assignment, link: Link) -> None:
     job, seat = assignment.job, link.take_seat(assignment, torch.cuda.device_count())
     if seat.rank or not sys.stderr.isatty():
         disable_progress_bar()
-    folder, paths, checkpoints, manifest = prepare(job, seat.workers)
+    folder, paths, target, drafter, manifest = prepare(job, seat.workers)
     if folder.state.exists() and join_job(folder, manifest).is_complete(folder):
         folder.clear_work(folder.parts())
         return
 
-    target, recipe = checkpoints[0], manifest.recipe
+    recipe = manifest.recipe
     speed = replace(job.speed, device=seat.device)
-    engine = load_engine(checkpoints, speed, recipe.max_model_len, stop_rules(recipe, target))
+    engine = load_engine(target, drafter, speed, recipe.max_model_len, stop_rules(recipe, target))
     link.stop.defer()
     # Only now, so that a model that is refused leaves no job behind.
     manifest = join_job(folder, manifest)

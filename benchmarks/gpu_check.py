@@ -20,15 +20,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from transformers import LlamaConfig
 
-from batchgen.assembly import build_engine
+from batchgen.assembly import Models, prepare_runner
 from batchgen.config import Sampling, SpeedSettings
+from batchgen.engine.loop import Engine
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
 from batchgen.model.loading import make_paged
-from batchgen_kernels import triton_kernels
+from batchgen_kernels import TWINS, triton_kernels
 from batchgen_kernels.checks import Checks
-from random_models import VOCAB, random_model, save_model
+from gpu_figures import time_attention
+from random_models import LLAMA_3_8B, TINY, VOCAB, random_model, save_model
 
 Step = tuple[str, Callable[[], object]]
 
@@ -42,19 +45,10 @@ ATTENTION = {
 }
 # (fed, context): decoding, verification, idle slots, and prompt chunks
 REQUESTS = [(1, 1), (1, 1500), (5, 900), (0, 7), (9, 5000), (700, 700), (300, 4500)] * 2
+BIG_LAYERS = (2048, 8192, 28672, 64, 8, 128)
 SMALL_REQUESTS = [(1, 1), (5, 40), (0, 7), (40, 40)]
 # Four layers of Llama 3 8B's width.
-WIDE = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 2048,
-    "initializer_range": 0.02,
-    "vocab_size": 32000,
-}
+WIDE = LLAMA_3_8B | {"num_hidden_layers": 4, "vocab_size": 32000}
 
 
 def kernel_steps(checks: Checks, small: bool) -> Iterator[Step]:
@@ -62,21 +56,31 @@ def kernel_steps(checks: Checks, small: bool) -> Iterator[Step]:
     for name, (heads, kv_heads, size, window, cap) in ATTENTION.items():
         shape = (heads // kv_heads, 1, size) if small else (heads, kv_heads, size)
         yield f"attention, {name}", partial(checks.attention, *shape, requests, window, cap)
+        if not small:
+            few = [(1, 6000), (5, 900), (0, 7), (2, 130)]
+            yield f"split attention, {name}", partial(checks.attention, *shape, few, window, cap)
+    yield "fused layers", partial(checks.layers, *((3, 64, 96, 4, 2, 16) if small else BIG_LAYERS))
     if not small:
         far = partial(checks.attention, 32, 8, 128, requests, skipped_pages=2**31 // (8 * 16 * 128))
         yield "attention past 2**31 elements", far
     yield "verification", partial(checks.sampling, *((8, 600) if small else (1024, 128256)))
-    for most in (1, 5):
+    for most in (1, 17):
         yield (
             f"acceptance of {most - 1} drafts",
             partial(checks.acceptance, 8 if small else 1024, most),
         )
     yield "lookup", partial(checks.lookup, *((8, 100) if small else (1024, 8192)), 4)
+    yield "n-gram table", partial(checks.ngram_table, *((2, 20, 4) if small else (64, 200, 16)))
 
 
 def batchgen(*arguments: object) -> str:
     command = [sys.executable, "-m", "batchgen", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        raise AssertionError(
+            f"batchgen {arguments[0]} exited with {done.returncode}\n{done.stdout}"
+        )
+    return done.stdout
 
 
 def generate(
@@ -109,15 +113,14 @@ def same_text(folder: Path, small: bool) -> None:
     # The drafter is the target itself, so only near-ties can fail a draft.
     if not status["accepted_tokens"] > 0.9 * status["draft_tokens"] > 0:
         raise AssertionError(f"too few drafts were accepted: {status}")
-    if not (small or status["preemptions"]):
-        raise AssertionError("the small cache preempted nothing")
 
 
 def no_waiting() -> None:
     """torch raises if a step makes the host wait. Waiting on `collect`'s event is not counted."""
     models = [make_paged(random_model().cuda(), triton_kernels(), VOCAB) for _ in range(2)]
     speed = SpeedSettings(kv_cache_memory_bytes=2**24)
-    engine = build_engine(models, speed, 256, StopRules((), (), str), overlap=True)
+    runner = prepare_runner(Models(*models), speed, 256, ())
+    engine = Engine(runner, runner.stage.capacity, StopRules((), (), str))
     for row in range(32):
         engine.add(Request(row, 0, np.full(row + 1, 7, np.int32), 40, Sampling(top_p=0.9), row))
     torch.cuda.set_sync_debug_mode("error")
@@ -137,6 +140,27 @@ def full_batch(folder: Path, small: bool) -> None:
     generate(folder, model, *((2, 3) if small else (2048, 256)), "--top-p=0.9")
 
 
+def figures(folder: Path, checks: Checks, small: bool) -> None:
+    """The four figures that say how near the hardware's limit the engine is."""
+    LlamaConfig(**(TINY | {"vocab_size": VOCAB} if small else LLAMA_3_8B)).save_pretrained(folder)
+    rows, prompt, tokens = (2, 8, 6) if small else (768, 1024, 512)
+    report = batchgen(
+        *("bench", "--json", "--model", folder, "--load-format=dummy", "--speculate=off"),
+        *("--max-examples", rows, "--input-len", prompt, "--max-tokens", tokens),
+    )
+    result, sizes = json.loads(report), (2, 32) if small else (256, prompt + tokens // 2)
+    kernels = TWINS if small else checks.kernels
+    speed, with_drafts = time_attention(kernels, checks.device, checks.dtype, *sizes)
+    bandwidth = result["bandwidth_gb_per_s"] * 1e9
+    click.echo(
+        f"     {report.strip()}\n"
+        f"     share of the limit: {result['share_of_limit']:.0%} (goal 70%)\n"
+        f"     device busy: {result['busy_share']:.1%} (goal 97%)\n"
+        f"     decode attention: {speed / bandwidth:.0%} of the bandwidth (goal 80%)\n"
+        f"     attention with four drafts: {with_drafts:.2f} times the cost (goal 1.2)"
+    )
+
+
 @click.command(help=__doc__)
 @click.option("--rehearse", is_flag=True)
 def main(rehearse: bool) -> None:
@@ -153,6 +177,8 @@ def main(rehearse: bool) -> None:
             # These run in processes of their own, which a fault in a later check can't spoil.
             ("same text as the twins", partial(same_text, folder, rehearse)),
             ("a full batch", partial(full_batch, folder, rehearse)),
+            *([] if rehearse else [("doctor", lambda: click.echo(batchgen("doctor")))]),
+            ("Llama 3 8B's shapes", partial(figures, folder / "8b", checks, rehearse)),
             *kernel_steps(checks, rehearse),
             *([] if rehearse else [("no wait on the host", no_waiting)]),
         ]

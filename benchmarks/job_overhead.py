@@ -21,39 +21,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
-from batchgen.config import Capacity, Job, TextSettings
+from batchgen.config import Job, TextSettings
+from batchgen.engine.capacity import Capacity
 from batchgen.engine.loop import Engine
-from batchgen.engine.plan import Plan, StepResult
 from batchgen.engine.stops import StopRules
 from batchgen.job.folder import OutputFolder
 from batchgen.job.manifest import join_job, require_manifest
 from batchgen.job.prompts import Prompter
 from batchgen.job.seat import Seat
 from batchgen.job.worker import Worker
+from instant_runner import VOCAB, InstantRunner
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCAB = 49152
 CAPACITY = Capacity(slots=1024, step_tokens=8192, pages=2**16, page_size=16, context=8192, drafts=0)
 # With 110 bytes of other data a row, such a row group takes about 128 MB.
 GROUP_ROWS = 1_000_000
-
-
-class InstantRunner:
-    """Gives every slot a random token. The scheduler ignores those that it did not ask for."""
-
-    lead = 0
-
-    def __init__(self) -> None:
-        self.first_launch: float | None = None
-        self._random = np.random.default_rng(0)
-
-    def launch(self, plan: Plan) -> None:
-        self.first_launch = self.first_launch or time.monotonic()
-
-    def collect(self) -> StepResult:
-        ones = np.ones(CAPACITY.slots, np.int32)
-        tokens = self._random.integers(20, VOCAB, (CAPACITY.slots, 1), np.int32)
-        return StepResult(ones, tokens, 0 * ones, 0 * ones)
 
 
 class BareTokenizer:
@@ -70,7 +52,7 @@ class BareTokenizer:
 
 
 def work(job: Job, tokenizer: Any, decode: Callable[[list[int]], str]) -> InstantRunner:
-    folder, runner = OutputFolder(job.output), InstantRunner()
+    folder, runner = OutputFolder(job.output), InstantRunner(CAPACITY, lead=0)
     manifest = require_manifest(folder)
     prompter = Prompter(tokenizer, manifest.recipe, manifest.created, VOCAB)
     engine = Engine(runner, CAPACITY, StopRules((), (), decode))
@@ -92,7 +74,7 @@ def begin(job: Job) -> Any:
 
     prepared = prepare(job, workers=1)
     join_job(prepared.folder, prepared.manifest)
-    return prepared.checkpoints[0]
+    return prepared.target
 
 
 def timed_command(*arguments: object) -> float:

@@ -24,6 +24,23 @@ TINY = {
     # Large enough that attention, and so the whole context, decides each token.
     "initializer_range": 0.15,
 }
+LLAMA_3_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.02,
+    "vocab_size": 128256,
+}
+LLAMA_3_70B = LLAMA_3_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
 
 
 def byte_tokenizer(extra_tokens: int = 0) -> PreTrainedTokenizerFast:

@@ -6,7 +6,9 @@ fails if a step reads a tensor on the host or has a shape that depends on data.
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 
 import numpy as np
@@ -15,17 +17,18 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from batchgen.assembly import build_runner
-from batchgen.config import Capacity, Sampling, SpeedSettings
+from batchgen.assembly import Launching, Models, build_runner
+from batchgen.config import Sampling, SpeedSettings
+from batchgen.device.memory import plan_batch
+from batchgen.engine.budget import Budget
 from batchgen.engine.completions import Completions
-from batchgen.engine.plan import StepResult
 from batchgen.engine.request import Request
 from batchgen.engine.scheduler import Scheduler
 from batchgen.engine.stops import StopRules
 from batchgen.model.attention import ATTENTION_NAME
 from batchgen.model.paged import PagedModel
 from batchgen_kernels import triton_kernels
-from random_models import random_model
+from random_models import LLAMA_3_8B, LLAMA_3_70B, random_model
 
 TARGETS = {
     "gfx90a": GPUTarget("hip", "gfx90a", 64),
@@ -33,17 +36,7 @@ TARGETS = {
     "gfx950": GPUTarget("hip", "gfx950", 64),
     "sm_90": GPUTarget("cuda", 90, 32),
 }
-LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
-GEMMA = {"num_attention_heads": 16, "num_key_value_heads": 8, "vocab_size": 256000}
-# A target and its drafter: Llama 3 8B with Llama 3.2 1B, and Gemma 2 9B alone.
-SETUPS = [
-    [
-        ("llama", LLAMA | {"hidden_size": 4096, "head_dim": 128}),
-        ("llama", LLAMA | {"hidden_size": 2048, "head_dim": 64}),
-    ],
-    [("gemma2", GEMMA | {"hidden_size": 3584, "head_dim": 256, "sliding_window": 4096})],
-]
-CAPACITY = Capacity(slots=1024, step_tokens=8192, pages=24000, page_size=16, context=8192, drafts=4)
+GEMMA_2_9B = LLAMA_3_8B | {"num_attention_heads": 16, "head_dim": 256, "sliding_window": 4096}
 
 
 class AbsentDriver:
@@ -62,34 +55,43 @@ class AbsentDriver:
 
 def meta_model(name, settings, dtype):
     with torch.device("meta"):
-        module = random_model(name, max_position_embeddings=8192, **settings).to(dtype)
+        module = random_model(name, **settings | {"num_hidden_layers": 2}).to(dtype)
     module.set_attn_implementation(ATTENTION_NAME)
-    return PagedModel(module, triton_kernels(), settings["vocab_size"])
+    model = PagedModel(module, triton_kernels(), settings["vocab_size"])
+    model.cache.allocate(24000)
+    return model
 
 
-def launch_steps(setup, dtype, drafts):
-    """A step of prompts, then one that decodes and verifies."""
-    models = [meta_model(*model, dtype) for model in setup]
-    capacity = replace(CAPACITY, drafts=drafts)
-    runner = build_runner(models, SpeedSettings(), capacity, [1, 2], overlap=True)
-    scheduler = Scheduler(capacity, Completions(1024, drafts, StopRules((), (), str)))
-    for row in range(3):
-        scheduler.add(Request(row, 0, np.full(501, row, np.int32), 99, Sampling(), row))
-    runner.launch(scheduler.plan())
-    ones = np.ones(1024, np.int32)
-    scheduler.update(
-        StepResult(ones, np.ones((1024, drafts + 1), np.int32), 0 * ones, drafts * ones)
-    )
-    runner.launch(scheduler.plan())
+def launch_steps(models, sizes=None):
+    """A step with both drafters at work, padded to each of a GPU's sizes."""
+    speed = SpeedSettings()
+    capacity = replace(plan_batch(speed, torch.device("cuda"), 8192, True, 0), pages=24000)
+    runner = build_runner(models, speed, capacity, [1, 2], Launching(overlap=True))
+    budget = Budget(capacity, replace(runner.drafters, fixed=True), lead=1)
+    scheduler = Scheduler(capacity, Completions(1024, 16, StopRules((), (), str)), budget)
+    scheduler.add(Request(0, 0, np.ones(5, np.int32), 99, Sampling(), 0))
+    plan = scheduler.plan()
+    for size in sizes or (*capacity.size_classes[:10], 2048, capacity.step_tokens):
+        runner.stage.least_size = size
+        runner.launch(replace(plan, passes=plan.passes._replace(depth=min(plan.passes.depth, 2))))
+
+
+def count_spills(kernel):
+    if "amdgcn" in kernel.asm:
+        return int(re.search(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
 def describe(kernel):
     assembly = kernel.asm.get("amdgcn") or kernel.asm["ptx"]
-    spills = re.search(r"\.vgpr_spill_count:\s*(\d+)", assembly)
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
-        "spills": int(spills[1]) if spills else None,
+        "spills": count_spills(kernel),
         "matrix": "v_mfma" in assembly or "mma." in assembly,
     }
 
@@ -103,9 +105,10 @@ def main(target):
         compiled[kernel.hash] = kernel
 
     JITFunction.run = compile_only
-    for setup in SETUPS:
-        launch_steps(setup, torch.bfloat16, drafts=4)
-    launch_steps(SETUPS[0][:1], torch.float32, drafts=0)
+    small, large = (meta_model("llama", s, torch.bfloat16) for s in (LLAMA_3_8B, LLAMA_3_70B))
+    launch_steps(Models(small))
+    launch_steps(Models(large, small))
+    launch_steps(Models(meta_model("gemma2", GEMMA_2_9B, torch.bfloat16)), sizes=[2048])
     print(json.dumps([describe(kernel) for kernel in compiled.values()]))
 
 

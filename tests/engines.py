@@ -5,8 +5,9 @@ import copy
 import numpy as np
 import torch
 
-from batchgen.assembly import build_engine
+from batchgen.assembly import Launching, Models, prepare_runner
 from batchgen.config import Sampling, SpeedSettings
+from batchgen.engine.loop import Engine
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
 from batchgen.model.loading import make_paged
@@ -22,10 +23,21 @@ def random_prompts(*lengths):
     return [np.r_[shared, rng.integers(3, 9, n)][:n].astype(np.int32) for n in lengths]
 
 
-def real_engine(*modules, kernels=CPU_KERNELS, context=256, overlap=False, **speed):
-    models = [make_paged(copy.deepcopy(module), kernels, VOCAB) for module in modules]
+def paged(module, kernels=CPU_KERNELS):
+    return make_paged(copy.deepcopy(module), kernels, VOCAB)
+
+
+def real_runner(models, context=256, overlap=False, recorder=None, **speed):
     settings = SpeedSettings(**{"max_num_seqs": 8} | speed)
-    return build_engine(models, settings, context, StopRules((END,), (), str), overlap)
+    return prepare_runner(models, settings, context, (END,), Launching(overlap, recorder))
+
+
+def engine_on(runner):
+    return Engine(runner, runner.stage.capacity, StopRules((END,), (), str))
+
+
+def real_engine(*modules, kernels=CPU_KERNELS, **options):
+    return engine_on(real_runner(Models(*(paged(m, kernels) for m in modules)), **options))
 
 
 def complete(engine, prompts, max_tokens, **sampling):

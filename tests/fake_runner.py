@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from batchgen.config import Capacity
+from batchgen.engine.capacity import Capacity
 from batchgen.engine.loop import Engine
-from batchgen.engine.plan import SPARE_PAGE, StepResult
+from batchgen.engine.plan import SPARE_PAGE, Drafters, OutOfMemory, StepResult, Timing
 from batchgen.engine.stops import StopRules
 
 END = 0
@@ -33,11 +33,17 @@ class Slot:
 
 
 class FakeRunner:
-    def __init__(self, capacity, lead=0, seed=0, accuracy=0.7, model=next_token):
+    """It runs out of memory halfway through any step of more than `memory` tokens."""
+
+    def __init__(
+        self, capacity, lead=0, seed=0, accuracy=0.7, model=next_token, fixed=True, memory=10**9
+    ):
         self.lead = lead
+        self.drafters = Drafters(("fake",), fixed, 0.1) if capacity.drafts else Drafters()
         self.capacity = capacity
         self.accuracy = accuracy
         self.model = model
+        self.memory = memory
         self.random = random.Random(seed)
         self.slots, self.table, self.cells = {}, {}, {}
         self.results = deque()
@@ -47,6 +53,9 @@ class FakeRunner:
         assert len(self.results) <= self.lead
         assert 0 < plan.tokens <= self.capacity.step_tokens
         self.plans.append(plan)
+        if plan.tokens > self.memory:
+            self.cells.clear()
+            raise OutOfMemory("No room.")
         self.apply(plan)
         live = {
             number: slot
@@ -55,7 +64,7 @@ class FakeRunner:
         }
         budget, written = plan.drafts, set()
         for number, slot in live.items():
-            slot.drafts = slot.drafts[:budget]
+            slot.drafts = slot.drafts[: min(budget, plan.reach)]
             budget -= len(slot.drafts)
             end = slot.computed + plan.feed[number]
             assert end <= len(slot.tokens)
@@ -74,10 +83,16 @@ class FakeRunner:
                 assert self.cells[self.cell(number, position)] == expected
             if slot.computed == len(slot.tokens):
                 verified, new = len(slot.drafts), self.accept(slot)
-                row = [len(new), verified, self.propose(number, slot), *new]
+                row = [len(new), verified, self.propose(number, slot, plan.passes.depth), *new]
                 table[number, : len(row)] = row
         assert np.count_nonzero(table[:, 0]) <= plan.sampling_slots
-        self.results.append(StepResult(table[:, 0], table[:, 3:], table[:, 1], table[:, 2]))
+        counts, verified, proposed = table[:, :3].T
+        steps = np.arange(self.capacity.drafts)
+        confidence = (self.accuracy ** (steps + 1) * (steps < proposed[:, None]))[:, None]
+        timing, zeros = Timing(1 + plan.tokens / 100), 0 * counts
+        self.results.append(
+            StepResult(counts, table[:, 3:], verified, zeros, zeros, confidence, timing)
+        )
 
     def collect(self):
         return self.results.popleft()
@@ -109,9 +124,9 @@ class FakeRunner:
         slot.computed = len(slot.tokens) - 1
         return slot.tokens[before:]
 
-    def propose(self, number, slot):
+    def propose(self, number, slot, depth):
         slot.drafts = []
-        for _ in range(min(self.capacity.drafts, slot.limit - len(slot.tokens) - 1)):
+        for _ in range(min(depth, slot.limit - len(slot.tokens) - 1)):
             # A draft model would write here, so the page must be reserved.
             self.cell(number, len(slot.tokens) + len(slot.drafts) - 1)
             right = self.random.random() < self.accuracy
@@ -126,6 +141,12 @@ def fake_engine(slots=4, step_tokens=32, pages=200, drafts=0, strings=(), **opti
     )
     runner = FakeRunner(capacity, **options)
     return Engine(runner, capacity, StopRules((END,), strings, decode)), runner
+
+
+def allow_preemption(engine):
+    """Admit whatever fits now, as if the forecast of lengths were badly wrong."""
+    engine._scheduler._will_fit = lambda request, fresh, spare: spare >= 0
+    return engine
 
 
 def drain(engine, requests):

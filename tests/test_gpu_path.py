@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from batchgen.config import Capacity
 from batchgen.device.self_check import check_kernels
+from batchgen.engine.capacity import Capacity
 from batchgen.errors import Failure
 from batchgen.model.loading import make_paged
 from batchgen_kernels import TWINS, Kernels
@@ -36,16 +36,22 @@ def test_a_step_never_waits_on_the_host_and_its_kernels_compile(target):
         "sample_kernel",
         "accept_kernel",
         "lookup_kernel",
+        "learn_kernel",
+        "guess_kernel",
+        "merge_kernel",
+        "add_norm_kernel",
+        "silu_mul_kernel",
+        "rotate_and_store_kernel",
     }
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY[target], kernel
         assert kernel["matrix"] == (kernel["name"] == "paged_attention_kernel"), kernel
-        # For NVIDIA, the assembly does not show spills.
-        assert target == "sm_90" or kernel["spills"] == 0, kernel
+        assert kernel["spills"] == 0, kernel
 
 
 def test_the_gpu_check_passes_its_rehearsal():
-    assert "All checks passed" in python(ROOT / "benchmarks/gpu_check.py", "--rehearse")
+    report = python(ROOT / "benchmarks/gpu_check.py", "--rehearse")
+    assert "All checks passed" in report and report.count("(goal ") == 4
 
 
 def test_the_start_up_check_passes_right_kernels_and_stops_on_a_wrong_one():

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from batchgen.model.linear import Linear
 from batchgen_kernels import TWINS, Kernels, triton_kernels
 from batchgen_kernels.acceptance import Sequences
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.cpu import CPU_KERNELS
 from batchgen_kernels.cpu.compiler import compile_library
+from batchgen_kernels.ngrams import KINDS
 
 CPU = torch.device("cpu")
 TRITON = triton_kernels()
@@ -38,6 +40,13 @@ def test_attention_matches_its_twin(checks, heads, kv_heads, head_dim, window, s
     checks.attention(heads, kv_heads, head_dim, REQUESTS, window, softcap)
 
 
+@pytest.mark.parametrize(("window", "longest"), [(0, 600), (300, 2100)])
+def test_few_requests_with_long_contexts_match_the_twin(window, longest):
+    """Triton splits these contexts, and searches for the few slots that feed."""
+    requests = [(0, 0)] * 40 + [(3, longest), (0, 9), (20, 140), (5, 258), (1, 1)]
+    Checks(TRITON, CPU, torch.float32).attention(2, 1, 16, requests, window)
+
+
 def test_sampling_matches_its_twin(checks):
     checks.sampling(rows=48, vocab=4500)
 
@@ -47,8 +56,38 @@ def test_acceptance_matches_its_twin(most):
     Checks(TRITON, CPU, torch.float32).acceptance(slots=60, most=most)
 
 
-def test_lookup_matches_its_twin():
-    Checks(TRITON, CPU, torch.float32).lookup(slots=24, width=1500, count=5)
+@pytest.mark.parametrize("kernels", [TRITON, CPU_KERNELS], ids=lambda kernels: kernels.name)
+def test_lookup_and_the_ngram_table_match_their_twins(kernels):
+    Checks(kernels, CPU, torch.float32).lookup(slots=24, width=1500, count=5)
+    Checks(kernels, CPU, torch.float32).ngram_table(slots=6, length=110, count=5)
+
+
+@pytest.mark.parametrize("shape", [(64, 96, 4, 2, 16), (72, 2100, 14, 2, 24)], ids=str)
+def test_fused_layers_match_their_twins(checks, shape):
+    checks.layers(18, *shape)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 6, 7, 97, 200])
+@pytest.mark.parametrize(("outputs", "inputs"), [(16, 3), (112, 769), (208, 1600), (30, 8)])
+def test_packed_products_match_torch(tokens, outputs, inputs):
+    x, weight, bias = (
+        torch.randn(1, tokens, 2 * inputs),
+        torch.randn(outputs, inputs),
+        torch.randn(outputs),
+    )
+    expected = torch.nn.functional.linear(x[..., :inputs], weight, bias)
+    torch.testing.assert_close(Linear(weight, bias)(x[..., :inputs]), expected, rtol=0, atol=1e-3)
+
+
+def test_the_table_drafts_what_usually_followed_in_other_slots():
+    table = torch.zeros(2**12, dtype=torch.int64)
+    one = torch.ones(1, dtype=torch.int32)
+    for row in ([9, 1, 2, 3, 4], [8, 1, 2, 3, 4], [7, 1, 2, 5, 6]):
+        TWINS.learn(table, torch.tensor([row], dtype=torch.int32), 5 * one, 4 * one)
+    nothing = torch.zeros((1, 5), dtype=torch.int32)
+    tokens = torch.tensor([[0, 1]], dtype=torch.int32)
+    drafts, kinds = TWINS.guess(table, tokens, 2 * one, nothing, 0 * one, torch.ones(KINDS))
+    assert drafts[kinds > 0].tolist() == [2, 3, 4]
 
 
 def untouched_kv(pages, kv_heads, head_dim, dtype, device):

@@ -20,6 +20,8 @@ ARCHITECTURES = {
     "mistral": {"sliding_window": 8},
     "gemma2": GEMMA | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA,
+    "granite": {"logits_scaling": 3.0},
+    "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32, "init_std": 0.15},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
 }
 
@@ -39,7 +41,9 @@ def test_logits_match_the_stock_forward_pass(name, kernels):
 def test_greedy_tokens_match_generate(name):
     module = random_model(name, **ARCHITECTURES[name])
     prompts = random_prompts(1, 16, 45, 70)
-    engine = real_engine(module, speculate="ngram", max_num_batched_tokens=24)
+    engine = real_engine(
+        module, speculate="ngram", num_speculative_tokens=4, max_num_batched_tokens=24
+    )
     expected = [greedy(module, prompt, 20) for prompt in prompts]
     assert tokens_of(complete(engine, prompts, 20, temperature=0)) == expected
 
@@ -85,7 +89,7 @@ def test_attention_sinks_are_refused():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_comparison_refuses_a_model_that_mixes_tokens_outside_attention(dtype):
-    module = random_model().to(dtype)
+    module = random_model("olmo").to(dtype)
     module.model.layers[0].mlp.register_forward_hook(lambda _, inputs, out: out + out.roll(1, 1))
     with pytest.raises(Refusal, match="differ from its stock forward pass"):
         make_paged(module, TWINS, VOCAB)

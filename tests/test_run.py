@@ -104,6 +104,7 @@ def test_a_stop_string_that_spans_tokens_cuts_text_ids_and_counts(
     end = next(i for i in range(4, 60) if (pieces[i - 2] + pieces[i - 1]).isascii())
     stop = pieces[end - 2] + pieces[end - 1]
     flags = ("--max-tokens=60", "--ignore-eos", "--speculate", speculate, "--draft-model", tiny)
+    flags += ("--num-speculative-tokens=4", "--max-examples=1")
     row = run(tiny, prompts, tmp_path / "cut", *flags, f"--stop={stop}", "--stop=never said")[0]
     assert row["completion"] == full["completion"].partition(stop)[0]
     assert row["completion_token_ids"] == full["completion_token_ids"][:end]
@@ -115,7 +116,9 @@ def test_a_stop_string_that_spans_tokens_cuts_text_ids_and_counts(
 def test_each_listed_end_token_ends_a_sample(tiny, prompts, sampled, tmp_path):
     ends = [ids(sampled)[0][3], ids(sampled)[1][5]]
     model = edited(tiny, tmp_path / "model", "generation_config.json", {"eos_token_id": ends})
-    rows = run(model, prompts, tmp_path / "ends", "--draft-model", model)
+    rows = run(
+        model, prompts, tmp_path / "ends", "--draft-model", model, "--num-speculative-tokens=4"
+    )
     assert ids(rows)[:2] == [ids(sampled)[0][:4], ids(sampled)[1][:6]]
     assert rows[0]["finish_reason"] == rows[1]["finish_reason"] == "stop"
     assert rows[0]["completion"] == TOKENIZER.decode(ids(sampled)[0][:3], skip_special_tokens=True)
@@ -164,7 +167,7 @@ def test_a_prompt_too_long_for_the_context_is_an_error_row(tiny, prompts, tmp_pa
 
 
 def test_status_and_summary_agree_with_the_parts(tiny, drafter, prompts, tmp_path):
-    flags = ("--draft-model", drafter, "--rows-per-part=4")
+    flags = ("--draft-model", drafter, "--num-speculative-tokens=3", "--rows-per-part=4")
     result = invoke(*run_arguments(tiny, prompts, tmp_path, *flags))
     table, state = pq.read_table(tmp_path), status(tmp_path)
     for name in ("prompt_tokens", "completion_tokens", "draft_tokens", "accepted_tokens"):
@@ -172,6 +175,13 @@ def test_status_and_summary_agree_with_the_parts(tiny, drafter, prompts, tmp_pat
     assert (state["complete"], state["samples_done"], state["samples_total"]) == (True, 6, 6)
     assert state["engine_seconds"] >= max(table["seconds"].to_pylist())
     assert "Complete: 6 of 6 samples, 2 of 2 parts" in result.stdout
+    summary = state["speculation"]
+    for split in (summary["by_position"], summary["by_drafter"].values()):
+        for name in ("draft_tokens", "accepted_tokens"):
+            assert sum(counts[name] for counts in split) == state[name]
+    steps = sum(table["decode_steps"].to_pylist())
+    assert summary["tokens_per_step"] == pytest.approx(state["completion_tokens"] / steps)
+    assert "Accepted by position" in result.stdout and "times the speed without" in result.stdout
     assert "column 'prompt'" in result.stderr
     assert invoke("status", tmp_path).stdout in result.stdout
 
@@ -192,7 +202,8 @@ def test_a_terminal_gets_a_bar(tiny, prompts, tmp_path):
 
 def test_a_log_gets_plain_progress_lines(tiny, drafter, prompts, tmp_path, monkeypatch):
     monkeypatch.setattr("batchgen.job.progress.LOG_SECONDS", 0)
-    log = invoke(*run_arguments(tiny, prompts, tmp_path, "--draft-model", drafter)).stderr
+    flags = ("--draft-model", drafter, "--num-speculative-tokens=2")
+    log = invoke(*run_arguments(tiny, prompts, tmp_path, *flags)).stderr
     last = [line for line in log.splitlines() if "6/6 samples" in line][-1]
     assert "tokens/s" in last and "of drafts accepted" in last and "00:00 left" in last
     assert "\r" not in log

@@ -6,7 +6,7 @@ import pytest
 from batchgen.config import Sampling
 from batchgen.engine.request import Request
 from batchgen.errors import Failure
-from fake_runner import END, decode, drain, fake_engine, next_token
+from fake_runner import END, allow_preemption, decode, drain, fake_engine, next_token
 
 
 def request(row, prompt, max_tokens):
@@ -43,7 +43,11 @@ def test_any_schedule_gives_each_request_its_own_tokens_once(seed):
         strings=strings,
         lead=seed % 2,
         seed=seed,
+        fixed=seed % 4 < 2,
+        memory=rng.choice([2, 12, 100, 100]),
     )
+    if seed % 3:
+        allow_preemption(engine)
     for item in requests:
         engine.add(item)
     finished = []
@@ -64,7 +68,9 @@ def test_any_schedule_gives_each_request_its_own_tokens_once(seed):
 @pytest.mark.parametrize("lead", [0, 1])
 def test_a_full_pool_preempts_and_every_request_still_finishes(lead):
     engine, _ = fake_engine(pages=16, lead=lead, model=lambda key, tokens: 1 + len(tokens) % 5)
-    finished = drain(engine, [request(row, [row + 1] * 3, 40) for row in range(4)])
+    finished = drain(
+        allow_preemption(engine), [request(row, [row + 1] * 3, 40) for row in range(4)]
+    )
     assert engine.preemptions > 0
     assert [len(item.sample.tokens) for item in finished] == [40] * 4
 
@@ -109,8 +115,7 @@ def test_drafts_past_a_stop_string_are_not_kept_or_counted(lead):
     (done,) = drain(engine, [request(0, [1], 40)])
     sample = done.sample
     assert (sample.tokens, engine.stops.text(sample.tokens)) == ([1, 2, 3, 4], "ab")
-    # With a lead, the second step is planned before any drafts are known.
-    assert (sample.decode_steps, sample.accepted_tokens) == ((3, 1) if lead else (2, 2))
+    assert (sample.decode_steps, sample.accepted_tokens) == (2, 2)
     assert engine.counts.tokens < 26
 
 
@@ -135,3 +140,40 @@ def test_a_request_larger_than_the_pool_stops_the_run_rather_than_change_its_tex
     engine, _ = fake_engine(pages=3)
     with pytest.raises(Failure, match=r"Row 7 needs room for 9 tokens.*holds 8"):
         engine.add(request(7, [1] * 4, 5))
+
+
+def test_requests_that_share_a_prefix_run_together_though_they_arrive_apart():
+    """The pool can't keep one prefix while the other five run."""
+    engine, _ = fake_engine(slots=2, step_tokens=64, pages=30, model=lambda key, tokens: 1)
+    requests = [request(row, [row % 6 + 1] * 32 + [row + 7], 4) for row in range(36)]
+    drain(engine, requests)
+    assert sum(item.sample.cached_tokens for item in requests) == 30 * 32
+
+
+def test_a_request_that_shares_nothing_is_not_passed_over_for_ever():
+    engine, _ = fake_engine(slots=1, model=lambda key, tokens: 1)
+    requests = [request(row, [2 if row == 1 else 1] * 9, 1) for row in range(400)]
+    order = [item.row_index for item in drain(engine, requests)]
+    assert 1 < order.index(1) < 200
+
+
+@pytest.mark.parametrize("lead", [0, 1])
+def test_admission_by_predicted_length_makes_preemption_rare_and_keeps_the_pool_full(lead):
+    def run(prepare):
+        ends = np.random.default_rng(0).integers(20, 60, 1000)
+        engine, runner = fake_engine(
+            slots=64,
+            step_tokens=256,
+            pages=250,
+            lead=lead,
+            model=lambda key, tokens: END if len(tokens) >= ends[key] else 1,
+        )
+        drain(prepare(engine), [request(row, [row + 1] * 4, 240) for row in range(1000)])
+        return engine.preemptions, len(runner.plans)
+
+    (preemptions, steps), (greedy_preemptions, greedy_steps) = (
+        run(lambda e: e),
+        run(allow_preemption),
+    )
+    assert preemptions <= 20 and greedy_preemptions > 200
+    assert steps < 1.3 * greedy_steps

@@ -1,9 +1,24 @@
+import random
+from dataclasses import replace
+
 import pytest
 import torch
 
+from batchgen.assembly import Models
 from batchgen.device.drafting import grant_drafts
 from batchgen_kernels import TWINS
-from engines import complete, greedy, random_prompts, real_engine, slightly_different, tokens_of
+from engines import (
+    complete,
+    engine_on,
+    greedy,
+    paged,
+    random_prompts,
+    real_engine,
+    real_runner,
+    slightly_different,
+    tokens_of,
+)
+from fake_runner import allow_preemption
 from random_models import VOCAB, random_model
 
 TARGET = random_model()
@@ -37,7 +52,7 @@ def test_speed_settings_never_change_the_tokens(plain, speculate, pages, overlap
         max_num_batched_tokens=40,
         kv_cache_memory_bytes=pages and pages * PAGE_BYTES * len(models),
     )
-    samples = complete(engine, PROMPTS, 40, **sampling)
+    samples = complete(allow_preemption(engine), PROMPTS, 40, **sampling)
     assert tokens_of(samples) == expected
     assert (engine.preemptions > 0) == (pages is not None)
     assert (engine.counts.drafts > 0) == (speculate != "off")
@@ -52,6 +67,7 @@ def test_a_copy_of_the_target_is_always_right_even_at_temperature_1(overlap):
         TARGET,
         TARGET,
         speculate="draft",
+        num_speculative_tokens=4,
         overlap=overlap,
         max_num_batched_tokens=30,
         kv_cache_memory_bytes=2 * 16 * PAGE_BYTES,
@@ -70,7 +86,13 @@ def test_drafting_stops_at_the_end_of_either_context(length, max_tokens, overlap
     target = random_model("gpt2", max_position_embeddings=64)
     drafter = random_model("gpt2", seed=1, max_position_embeddings=32)
     engine = real_engine(
-        target, drafter, context=64, overlap=overlap, speculate="draft", max_num_seqs=1
+        target,
+        drafter,
+        context=64,
+        overlap=overlap,
+        speculate="draft",
+        max_num_seqs=1,
+        num_speculative_tokens=4,
     )
     (prompt,) = random_prompts(length)
     (sample,) = complete(engine, [prompt], max_tokens, temperature=0)
@@ -83,7 +105,7 @@ def test_drafting_stops_at_the_end_of_either_context(length, max_tokens, overlap
 def test_embedding_tables_padded_to_other_sizes_never_give_a_padding_id(target_rows, drafter_rows):
     target, drafter = random_model(vocab_size=target_rows), random_model(vocab_size=drafter_rows)
     plain = complete(real_engine(target, speculate="off"), PROMPTS[:4], 30)
-    engine = real_engine(target, drafter, speculate="draft")
+    engine = real_engine(target, drafter, speculate="draft", num_speculative_tokens=4)
     samples = complete(engine, PROMPTS[:4], 30)
     assert tokens_of(samples) == tokens_of(plain)
     assert engine.counts.drafts and max(map(max, tokens_of(samples))) < VOCAB
@@ -91,5 +113,41 @@ def test_embedding_tables_padded_to_other_sizes_never_give_a_padding_id(target_r
 
 def test_a_step_s_drafts_go_to_the_most_confident():
     confidence = torch.tensor([[0.9, 0.8, 0.1], [0.5, 0.5, 0.5], [0.0, 0.0, 0.0]])
-    granted = [grant_drafts(confidence, total).tolist() for total in (0, 1, 4, 9)]
+    granted = [grant_drafts(confidence, torch.tensor(total)).tolist() for total in (0, 1, 4, 9)]
     assert granted == [[0, 0, 0], [1, 0, 0], [2, 2, 0], [3, 3, 0]]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_paused_draft_model_catches_up_rightly_also_on_shared_pages(overlap):
+    runner = real_runner(
+        Models(paged(TARGET), paged(TARGET)),
+        speculate="draft",
+        num_speculative_tokens=3,
+        overlap=overlap,
+        max_num_seqs=4,
+        max_num_batched_tokens=40,
+        kv_cache_memory_bytes=2 * 24 * PAGE_BYTES,
+    )
+    launch, rng = runner.launch, random.Random(0)
+
+    def fitfully(plan):
+        passes = plan.passes._replace(slots=rng.choice([1, 4]), depth=rng.choice([0, 0, 0, 1, 3]))
+        launch(replace(plan, passes=passes))
+
+    runner.launch = fitfully
+    samples = complete(engine_on(runner), PROMPTS + PROMPTS, 40, temperature=1.0)
+    whole = [sample for sample in samples if sample.finish_reason == "length"]
+    assert sum(sample.cached_tokens > 0 and sample.draft_tokens > 0 for sample in whole) > 5
+    assert all(sample.accepted_tokens == sample.draft_tokens for sample in whole)
+
+
+def test_a_draft_model_reads_a_shared_prompt_once():
+    drafter, fed = paged(DRAFTER), []
+    runner = real_runner(
+        Models(paged(TARGET), drafter), speculate="draft", num_speculative_tokens=1
+    )
+    body = drafter.body
+    drafter.body = lambda batch: fed.append(len(batch.tokens)) or body(batch)
+    samples = complete(engine_on(runner), random_prompts(165) * 8, 6, temperature=1.0)
+    assert all(sample.draft_tokens for sample in samples if len(sample.tokens) == 6)
+    assert 165 < sum(fed) < 2 * 165

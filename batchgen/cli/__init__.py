@@ -2,7 +2,9 @@
 
 import click
 
+from batchgen.cli.bench import bench
 from batchgen.cli.cancel import cancel
+from batchgen.cli.doctor import doctor
 from batchgen.cli.run import run
 from batchgen.cli.status import progress, status
 from batchgen.cli.submit import submit
@@ -10,7 +12,7 @@ from batchgen.cli.verify import verify
 
 
 @click.group(
-    commands=[run, status, verify, submit, cancel, progress],
+    commands=[run, status, verify, submit, cancel, bench, doctor, progress],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="batchgen")

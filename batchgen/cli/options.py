@@ -43,6 +43,10 @@ def size(text: str) -> int:
     return number
 
 
+def size_or_zero(text: str) -> int:
+    return 0 if str(text) == "0" else size(text)
+
+
 def device(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
         raise ValueError(f"{text!r} is not auto, cpu, cuda or cuda:N. AMD GPUs are cuda too.")
@@ -66,7 +70,7 @@ def flag(name: str, kind: Any, description: str, **more: Any) -> Callable[[Comma
 
 
 FROM_MODEL = "Default: the model's generation_config.json, else"
-OPTIONS = [
+PLACE_OPTIONS = [
     click.option(
         "--job",
         type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -89,8 +93,11 @@ OPTIONS = [
         type=click.Path(path_type=Path),
         help="The folder to write. Default: <input's name>-completions.",
     ),
+]
+TEXT_OPTIONS = [
     flag("--model", text, "A Hugging Face model's name, or a folder."),
     flag("--revision", text, "The model's branch, tag or commit."),
+    flag("--load-format", choice("auto", "dummy"), "dummy makes random weights, for timing."),
     flag(
         "--prompt-column",
         text,
@@ -109,16 +116,33 @@ OPTIONS = [
     flag("--max-examples", click.IntRange(1), "Use only the first N rows.", metavar="N"),
     flag("--token-ids", bool, "Add the column completion_token_ids."),
     flag("--max-model-len", size, "The longest prompt plus completion. Default: the model's."),
-    flag(
-        "--speculate",
-        choice("auto", "off", "ngram", "draft"),
-        "auto uses n-grams, and --draft-model too if one is given.",
-    ),
-    flag("--draft-model", text, "A small model with the same tokenizer."),
-    flag("--num-speculative-tokens", click.IntRange(0, 64), "The draft length.", metavar="N"),
+]
+BACKEND_OPTIONS = [
     flag("--dtype", choice("auto", "bfloat16", "float16", "float32"), "Of weights and KV cache."),
     flag("--device", device, "auto, cpu, cuda or cuda:N. AMD GPUs are cuda too."),
     flag("--kernels", choice("auto", "triton", "torch"), "auto is Triton on a GPU, C on a CPU."),
+]
+SPEED_OPTIONS = [
+    flag(
+        "--speculate",
+        choice("auto", "off", "ngram", "draft", "eagle3"),
+        "auto uses n-grams, and --draft-model too if one is given.",
+    ),
+    flag("--draft-model", text, "A small model with the same tokenizer, or an EAGLE-3 head."),
+    flag(
+        "--num-speculative-tokens",
+        click.IntRange(0, 64),
+        "Fix the draft length. Default: as many drafts as pay.",
+        metavar="N",
+    ),
+    flag(
+        "--ngram-table-bytes",
+        size_or_zero,
+        "The table that learns from all completions. 0 leaves only lookup within a request.",
+        metavar="SIZE",
+    ),
+    *BACKEND_OPTIONS,
+    flag("--enforce-eager", bool, "Launch each kernel from Python, without GPU graphs."),
     flag("--max-num-seqs", click.IntRange(1, 2**16), "The most requests at once.", metavar="N"),
     flag("--max-num-batched-tokens", size, "The most tokens in a step."),
     flag(
@@ -127,6 +151,8 @@ OPTIONS = [
         "The share of the GPU's memory to use.",
     ),
     flag("--kv-cache-memory-bytes", size, "The KV cache's size, such as 4G."),
+]
+FILE_OPTIONS = [
     flag("--rows-per-part", COUNT, "Input rows in each output file.", metavar="N"),
     flag(
         "--max-error-share",
@@ -146,25 +172,37 @@ output_argument = click.argument(
 )
 
 
+def options(declared: list[Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(declared):
+            command = option(command)
+        return command
+
+    return decorate
+
+
 def job_options(command: Command) -> Command:
-    for option in reversed(OPTIONS):
-        command = option(command)
-    return command
+    return options(PLACE_OPTIONS + TEXT_OPTIONS + SPEED_OPTIONS + FILE_OPTIONS)(command)
+
+
+def gather(settings: type[Settings], flags: dict[str, Any]) -> Settings:
+    return settings(**{f.name: flags[f.name] for f in fields(settings) if f.name in flags})
+
+
+def speed_settings(flags: dict[str, Any]) -> SpeedSettings:
+    speed = gather(SpeedSettings, flags)
+    if speed.speculate in ("draft", "eagle3") and speed.draft_model is None:
+        raise click.UsageError(f"--speculate {speed.speculate} needs --draft-model.")
+    return speed
 
 
 def build_job(inputs: tuple[str, ...], output: Path | None, **flags: Any) -> Job:
-    if flags["speculate"] == "draft" and flags["draft_model"] is None:
-        raise click.UsageError("--speculate draft needs --draft-model.")
-
-    def gather(settings: type[Settings]) -> Settings:
-        return settings(**{field.name: flags[field.name] for field in fields(settings)})
-
     return Job(
         inputs=inputs,
         output=output or default_output(inputs[0]),
-        text=gather(TextSettings),
-        speed=gather(SpeedSettings),
-        safeguards=gather(Safeguards),
+        text=gather(TextSettings, flags),
+        speed=speed_settings(flags),
+        safeguards=gather(Safeguards, flags),
     )
 
 

@@ -1,6 +1,8 @@
 """Chooses the device, the dtype and the kernels."""
 
+import ctypes
 import os
+import platform
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +11,8 @@ from batchgen.config import SpeedSettings
 from batchgen.errors import Refusal
 from batchgen_kernels import TWINS, Kernels, triton_kernels
 from batchgen_kernels.cpu import CPU_KERNELS
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,15 @@ def choose_backend(speed: SpeedSettings) -> Backend:
     backend = Backend(device, dtype, _choose_kernels(speed.kernels, device))
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    elif platform.libc_ver()[0] == "glibc":
+        # Left alone, malloc gives a step's activations back, and the next step faults them in.
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**28)
     return backend
 
 
 def _choose_device(name: str) -> torch.device:
-    if name == "cpu":
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     device = torch.device("cuda", int(name.partition(":")[2] or 0))
     if device.index >= torch.cuda.device_count():

@@ -51,7 +51,10 @@ def pack(
     )
 
 
-def last_tokens(fed: Ragged, rows: Ragged) -> Tensor:
+def last_tokens(
+    fed: Tensor,  # [slots]: counts
+    rows: Ragged,
+) -> Tensor:
     """For each logit row, its index among the fed tokens. A slot's rows are its last tokens."""
-    first = fed.start[1:] - rows.start.diff()
+    first = fed.cumsum(0) - rows.start.diff()
     return (first[rows.slots] + rows.offsets) * rows.real

@@ -3,76 +3,138 @@
 from collections import deque
 from collections.abc import Sequence
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from batchgen.config import Capacity
-from batchgen.device.batch import last_tokens, pack, spread
-from batchgen.device.drafting import Drafter, grant_drafts, store_drafts
-from batchgen.device.slots import Slots
-from batchgen.device.transfer import Download, upload
-from batchgen.engine.plan import Plan, StepResult
+from batchgen.device.batch import last_tokens, pack
+from batchgen.device.drafting import Drafter, choose_drafts, grant_drafts
+from batchgen.device.stage import Stage
+from batchgen.device.transfer import Download, Stopwatch, upload
+from batchgen.engine.plan import Drafters, OutOfMemory, Plan, StepResult, Timing
 from batchgen.model.paged import PagedModel
 from batchgen_kernels.verification import NO_TOKEN
 
+COLUMNS = 4  # of the report, before the tokens
+
 
 class DeviceRunner:
-    """With `overlap`, the host plans a step ahead, and batches are padded to the plan's bounds."""
+    """A step is a few phases. Each depends on one size alone, and so can be a graph."""
 
     def __init__(
         self,
+        stage: Stage,
         model: PagedModel,
         drafters: Sequence[Drafter],
-        capacity: Capacity,
         end_tokens: Sequence[int],
-        overlap: bool,
+        fixed: bool,
     ) -> None:
-        self.lead = int(overlap)
+        capacity = stage.capacity
+        self.stage = stage
+        self.lead = int(stage.overlap)
+        self.drafters = Drafters(
+            names=tuple(drafter.name for drafter in drafters),
+            fixed=fixed,
+            model_size=drafters[-1].size if drafters else None,
+            model_reads=any(drafter.reads_lazily for drafter in drafters),
+        )
         self._model = model
         self._drafters = drafters
-        self._most = capacity.drafts + 1
-        self._state = Slots(capacity, model.device)
-        self._end_tokens = self._state.length.new_tensor([NO_TOKEN, *end_tokens])
-        self._results: deque[Download] = deque()
+        self._taps = drafters[-1].taps if drafters else ()
+        self._end_tokens = stage.slots.length.new_tensor([NO_TOKEN, *end_tokens])
+        self._carried = stage.token_buffers(model.decoder.widths, model.dtype)
+        self._report = stage.buffers.zeros(capacity.slots, COLUMNS + capacity.drafts + 1)
+        shape = (capacity.slots, len(drafters), capacity.drafts)
+        self._confidence = stage.buffers.zeros(*shape, dtype=torch.float32)
+        self._results: deque[tuple[Download, Stopwatch, tuple[tuple[int, int], ...]]] = deque()
+        stage.watch(model.cache)
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> None:
-        state = self._state
-        if plan.admissions is not None:
-            admitted = state.admit(plan.admissions)
-            for drafter in self._drafters:
-                drafter.admit(state, admitted)
-        if len(plan.new_pages):
-            state.add_pages(plan.new_pages)
-        self._results.append(Download(self._step(plan, upload(plan.feed, state.device))))
+        try:
+            self._launch(plan)
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemory(str(error)) from None
 
     def collect(self) -> StepResult:
-        table = self._results.popleft().wait()
-        return StepResult(
-            verified=table[:, 0], proposed=table[:, 1], counts=table[:, 2], tokens=table[:, 3:]
-        )
+        download, stopwatch, pass_loads = self._results.popleft()
+        report, confidence = download.wait()
+        verified, source, behind, counts = np.ascontiguousarray(report[:, :COLUMNS].T)
+        target, following, passes, choosing = stopwatch.laps()
+        timing = Timing(target, following + choosing, passes, pass_loads)
+        return StepResult(counts, report[:, COLUMNS:], verified, source, behind, confidence, timing)
 
-    def _step(self, plan: Plan, feed: Tensor) -> Tensor:
-        state, kernels, exact = self._state, self._model.kernels, not self.lead
-        # A slot that finished in a step that the host has yet to collect sits this one out.
-        live = (feed > 0) & (state.length < state.limit)
-        sampling = live & (state.computed + feed == state.length)
-        drafts = grant_drafts(state.confidence * sampling[:, None], plan.drafts)
-        fed = spread((feed + drafts) * live, plan.tokens, exact)
-        rows = spread((1 + drafts) * sampling, plan.logit_rows, exact)
-
-        logits = self._model.forward(pack(state, state.computed, fed), last_tokens(fed, rows))
-        positions = (state.length - state.prompt_length)[rows.slots] + rows.offsets
-        sampled = kernels.sample(logits, rows.slots, positions, state.sampling)
-        del logits
-        state.computed += feed * live
-        accepted = kernels.accept(
-            sampled, rows.start, self._end_tokens, state.sequences, self._most
-        )
-
+    def _launch(self, plan: Plan) -> None:
+        stage, capacity = self.stage, self.stage.capacity
+        stopwatch = Stopwatch(stage.device)
+        self._take_in(plan)
+        tokens = stage.size(plan.tokens, capacity.step_tokens)
+        stage.run(self._feed, tokens)
+        stage.run(self._verify, stage.size(plan.logit_rows, capacity.step_rows))
+        stopwatch.lap()
+        for drafter in self._drafters:
+            drafter.follow(tokens)
+        stopwatch.lap()
+        pass_loads = self._drafters[-1].run_passes(plan) if plan.passes.depth else ()
+        stopwatch.lap()
         if self._drafters:
-            decoding = sampling & (state.length < state.limit)
-            proposals = [d.propose(state, plan, live, decoding) for d in self._drafters]
-            store_drafts(state, proposals, decoding)
-        proposed = (state.confidence > 0).sum(1, dtype=torch.int32)
-        return torch.cat([drafts[:, None], proposed[:, None], accepted], 1)
+            stage.run(self._choose)
+        stopwatch.lap()
+        self._results.append((Download(self._report, self._confidence), stopwatch, pass_loads))
+
+    def _take_in(self, plan: Plan) -> None:
+        state = self.stage.slots
+        self.stage.post(plan)
+        # Every admission comes with pages.
+        if len(plan.new_pages):
+            new_pages = upload(plan.new_pages, state.device).long()
+            admitted = new_pages[:0, 0] if plan.admissions is None else state.admit(plan.admissions)
+            state.add_pages(new_pages)
+            for drafter in self._drafters:
+                drafter.proposal.kinds.index_fill_(0, admitted, 0)
+                drafter.admit(admitted, new_pages)
+
+    def _feed(self, tokens: int) -> None:
+        stage, state = self.stage, self.stage.slots
+        # A slot that finished in a step that the host has yet to collect sits this one out.
+        feed = stage.feed * (state.length < state.limit)
+        sampling = (feed > 0) & (state.computed + feed == state.length)
+        state.rows.copy_(sampling)
+        state.fed.copy_(feed)
+        if self._drafters:
+            reached = torch.arange(stage.capacity.drafts, device=state.device) < stage.reach
+            drafts = grant_drafts(state.confidence * sampling[:, None] * reached, stage.drafts)
+            state.rows += drafts
+            state.fed += drafts
+            self._report[:, 0], self._report[:, 1] = drafts, state.source
+        state.first.copy_(state.computed)
+        state.computed += feed
+
+        batch = pack(state, state.first, stage.spread(state.fed, tokens))
+        carried, tapped = self._model.body(batch, self._taps)
+        for buffer, tensor in zip(self._carried, carried, strict=True):
+            buffer[: len(tensor)] = tensor
+        if tapped:
+            self._drafters[-1].read(tapped)
+
+    def _verify(self, size: int) -> None:
+        stage, state = self.stage, self.stage.slots
+        rows = stage.spread(state.rows, size)
+        picked = last_tokens(state.fed, rows)
+        logits = self._model.head([buffer[picked] for buffer in self._carried])
+        positions = (state.length - state.prompt_length)[rows.slots] + rows.offsets
+        sampled = stage.kernels.sample(logits, rows.slots, positions, state.sampling)
+        accepted = stage.kernels.accept(
+            sampled, rows.start, self._end_tokens, state.sequences, stage.capacity.drafts + 1
+        )
+        self._report[:, COLUMNS - 1 :] = accepted
+        if self._drafters:
+            state.counts.copy_(accepted[:, 0])
+            state.decoding.copy_((state.counts > 0) & (state.length < state.limit))
+            for drafter in self._drafters:
+                drafter.proposal.settle(state.counts, accepted[:, 1:])
+
+    def _choose(self) -> None:
+        state = self.stage.slots
+        self._confidence.copy_(choose_drafts(state, [d.proposal for d in self._drafters]))
+        if self.drafters.model_reads:
+            self._report[:, 2] = self._drafters[-1].behind()

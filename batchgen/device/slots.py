@@ -2,31 +2,35 @@
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from batchgen.config import Capacity
+from batchgen.device.buffers import Buffers
 from batchgen.device.transfer import upload
+from batchgen.engine.capacity import Capacity
 from batchgen.engine.plan import Admissions
 from batchgen_kernels.acceptance import Sequences
 from batchgen_kernels.verification import SamplingTable
 
 
 class Slots:
-    def __init__(self, capacity: Capacity, device: torch.device) -> None:
+    def __init__(self, capacity: Capacity, buffers: Buffers) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
-            return torch.zeros((capacity.slots, *shape), dtype=dtype, device=device)
+            return buffers.zeros(capacity.slots, *shape, dtype=dtype)
 
-        self.device = device
+        self.device = buffers.device
         # The extra columns let drafts be written after any length without a bounds check.
-        self.tokens = zeros(capacity.width + capacity.drafts)
+        self.tokens = buffers.zeros(capacity.slots, capacity.width + capacity.drafts, watch=False)
         self.length = zeros()
         self.computed = zeros()
         self.limit = zeros()
         self.prompt_length = zeros()
-        self.page_table = zeros(capacity.slot_pages)
+        self.page_table = buffers.zeros(capacity.slots, capacity.slot_pages, watch=False)
         # Each draft's chance of being accepted along with those before it; 0 for no draft.
         self.confidence = zeros(capacity.drafts, dtype=torch.float32)
+        self.source = zeros()
+        # This step's first fed position, fed tokens, logit rows and new tokens.
+        self.first, self.fed, self.rows, self.counts = zeros(), zeros(), zeros(), zeros()
+        self.decoding = zeros(dtype=torch.bool)  # got a token in this step, and wants more
         self.sampling = SamplingTable(
             key=zeros(dtype=torch.int64),
             temperature=zeros(dtype=torch.float32),
@@ -54,13 +58,14 @@ class Slots:
 
         starts = admissions.length.cumsum() - admissions.length
         shifts = np.repeat(admissions.slots * self.tokens.shape[1] - starts, admissions.length)
-        self._scatter(self.tokens, shifts + np.arange(len(shifts)), admissions.tokens)
+        cells = upload(shifts + np.arange(len(shifts)), self.device)
+        self.tokens.view(-1).index_copy_(0, cells, upload(admissions.tokens, self.device))
         return slots
 
-    def add_pages(self, new_pages: NDArray[np.int32]) -> None:
+    def add_pages(
+        self,
+        new_pages: Tensor,  # [changes, 3] int64: slot, place, page
+    ) -> None:
         slots, places, pages = new_pages.T
-        cells = slots.astype(np.int64) * self.page_table.shape[1] + places
-        self._scatter(self.page_table, cells, pages.copy())
-
-    def _scatter(self, table: Tensor, cells: NDArray[np.int64], values: NDArray[np.int32]) -> None:
-        table.view(-1).index_copy_(0, upload(cells, self.device), upload(values, self.device))
+        cells = slots * self.page_table.shape[1] + places
+        self.page_table.view(-1).index_copy_(0, cells, pages.int())

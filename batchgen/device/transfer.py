@@ -1,8 +1,9 @@
-"""Copies between the host and the device that never make the host wait."""
+"""Copies between the host and the device, and timings, that never make the host wait."""
 
+import time
+from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -15,16 +16,39 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 class Download:
-    """A copy to the host that is under way."""
+    """Copies to the host that are under way."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._host, self._done = tensor, None
-        if tensor.is_cuda:
-            self._host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-            self._host.copy_(tensor, non_blocking=True)
-            self._done = torch.cuda.current_stream(tensor.device).record_event()
+    def __init__(self, *tensors: Tensor) -> None:
+        self._done = None
+        if tensors[0].is_cuda:
+            self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+            self._done = torch.cuda.current_stream(tensors[0].device).record_event()
+        else:
+            self._copies = [tensor.clone() for tensor in tensors]
 
-    def wait(self) -> NDArray[np.int32]:
+    def wait(self) -> list[NDArray[Any]]:
         if self._done is not None:
             self._done.synchronize()
-        return self._host.numpy()
+        return [copy.numpy() for copy in self._copies]
+
+
+class Stopwatch:
+    """Times work where it runs, which on a GPU is later than its launch."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._marks: list[Any] = []
+        self.lap()
+
+    def lap(self) -> None:
+        if self._on_gpu:
+            self._marks.append(torch.cuda.Event(enable_timing=True))
+            self._marks[-1].record()
+        else:
+            self._marks.append(time.perf_counter())
+
+    def laps(self) -> list[float]:
+        """In seconds. The work must be done."""
+        if self._on_gpu:
+            return [start.elapsed_time(end) / 1000 for start, end in pairwise(self._marks)]
+        return [end - start for start, end in pairwise(self._marks)]

@@ -1,71 +1,124 @@
-"""Drafts with a small model that draws with the target's own noise."""
+"""Drafts with a small model, which catches up on a request only when it is asked to draft."""
 
 import torch
 from torch import Tensor
 
-from batchgen.config import Capacity
-from batchgen.device.batch import last_tokens, pack, spread
-from batchgen.device.drafting import Proposal
-from batchgen.device.slots import Slots
-from batchgen.engine.plan import Plan
+from batchgen.device.batch import last_tokens, pack
+from batchgen.device.drafting import Drafter
+from batchgen.device.stage import Stage
+from batchgen.drafters.chain import Chain
+from batchgen.engine.plan import SPARE_PAGE, Plan
 from batchgen.model.paged import PagedModel
+from batchgen.model.support import context_limit
+from batchgen_kernels.kv_cache import PAGE_SIZE
 
-# A prior that only ranks this drafter's drafts against others.
-CHANCE_OF_ACCEPTANCE = 0.7
 
+class ModelDrafter(Drafter):
+    """Its cache is its own, but uses the target's page numbers, and so shares the same prefixes.
 
-class ModelDrafter:
-    """Its cache is its own, but uses the target's page numbers.
-
-    It reads each prompt chunk in the same step as the target, so a shared page holds both
-    models' keys and values.
+    A page that the target has filled may be empty here, so each page has a flag.
     """
 
-    def __init__(self, model: PagedModel, capacity: Capacity, context: int, exact: bool) -> None:
-        self._model = model
-        self._context = context
-        self._exact = exact
-        self._steps = torch.arange(capacity.drafts, device=model.device)
-        self._computed = torch.zeros(capacity.slots, dtype=torch.int32, device=model.device)
-        # The drafts that were fed after `_computed`, and -1 for those that weren't.
-        self._guesses = self._computed.new_full((capacity.slots, capacity.drafts), -1)
+    name = "draft"
+    reads_lazily = True
 
-    def admit(self, state: Slots, slots: Tensor) -> None:
-        self._computed.index_copy_(0, slots, state.computed[slots])
-        self._guesses.index_fill_(0, slots, -1)
+    def __init__(self, stage: Stage, model: PagedModel, target: PagedModel) -> None:
+        slots, buffers = stage.capacity.slots, stage.buffers
+        self.size = sum(model.weights) / sum(target.weights)
+        self._stage, self._model = stage, model
+        self._context, _ = context_limit(model.config)
+        self._chain = Chain(stage, self._context)
+        self.proposal = self._chain.proposal
+        self._carried = stage.token_buffers(model.decoder.widths, model.dtype)
+        self._filled = buffers.zeros(stage.capacity.pages, dtype=torch.bool)
+        self._computed = buffers.zeros(slots)
+        # The next pass: each slot's first position, and its number of tokens.
+        self._first, self._fed = buffers.zeros(2, slots)
+        # How many of the proposal's tokens are in the cache, after the known ones.
+        self._guessed = buffers.zeros(slots)
+        stage.watch(model.cache)
 
-    def propose(self, state: Slots, plan: Plan, live: Tensor, decoding: Tensor) -> Proposal:
-        # Cached guesses stay valid for as long as they match the tokens that really came.
-        came = state.tokens.gather(1, self._computed[:, None] + self._steps)
-        right = (came == self._guesses).cumprod(1).sum(1, dtype=torch.int32)
-        first = torch.minimum(self._computed + right, state.length - 1)
-        known = state.length.where(decoding, state.computed).clamp(max=self._context)
-        counts = (known - first).clamp(min=0) * live
-        self._computed.copy_((first + counts).where(live, self._computed))
-        self._guesses.fill_(-1)
+    def admit(self, slots: Tensor, new_pages: Tensor) -> None:
+        state, (owners, places, pages) = self._stage.slots, new_pages.T
+        fresh = places * PAGE_SIZE >= state.computed[owners]
+        self._filled.index_fill_(0, pages.where(fresh, SPARE_PAGE), False)
+        self._guessed.index_fill_(0, slots, 0)
+        self._computed.index_copy_(0, slots, self._found(slots))
 
-        places = state.length[:, None] + self._steps
-        wanted = decoding[:, None] & (places <= self._context) & (places + 1 < state.limit[:, None])
-        tokens = torch.zeros_like(self._guesses)
-        bound = plan.tokens + plan.sampling_slots
-        for step in range(len(self._steps)):
-            if step:
-                first, counts = state.length + (step - 1), wanted[:, step].int()
-                bound = plan.sampling_slots
-                self._guesses[:, step - 1] = tokens[:, step - 1].where(wanted[:, step], -1)
-            if self._exact and not counts.any():
-                break
-            tokens[:, step] = self._draw(state, first, counts, bound, wanted[:, step], plan)
-            state.tokens.scatter_(1, places[:, step, None], tokens[:, step, None])
-        return Proposal(tokens, CHANCE_OF_ACCEPTANCE ** (self._steps + 1) * wanted)
+    def follow(self, tokens: int) -> None:
+        self._stage.run(self._keep_right_guesses)
 
-    def _draw(
-        self, state: Slots, first: Tensor, counts: Tensor, bound: int, wanted: Tensor, plan: Plan
-    ) -> Tensor:  # [slots] int32
-        """Feed `counts` tokens from position `first`, and draw the next for the `wanted` slots."""
-        fed = spread(counts, bound, self._exact)
-        rows = spread(wanted.int(), plan.sampling_slots, self._exact)
-        logits = self._model.forward(pack(state, first, fed), last_tokens(fed, rows))
-        positions = (first + counts - state.prompt_length)[rows.slots].long()
-        drawn = self._model.kernels.sample(logits, rows.slots, positions, state.sampling)
-        return drawn[rows.start[:-1].clamp(max=len(drawn) - 1)].clamp(min=0)
+    def run_passes(self, plan: Plan) -> tuple[tuple[int, int], ...]:
+        stage, capacity, loads = self._stage, self._stage.capacity, []
+        rows = stage.size(min(plan.sampling_slots, plan.passes.slots), capacity.slots)
+        tokens = stage.size(stage.first_pass_tokens(plan), capacity.step_tokens)
+        stage.run(self._choose_slots)
+        for _ in range(plan.passes.depth if plan.sampling_slots else 0):
+            if not stage.overlap:
+                tokens, rows = int(self._fed.sum()), int(self._chain.going.sum())
+                if not tokens:
+                    break
+            stage.run(self._read, tokens)
+            stage.run(self._draw, rows)
+            loads.append((tokens, rows))
+            tokens = rows
+        return tuple(loads)
+
+    def behind(self) -> Tensor:
+        length = self._stage.slots.length
+        return (length - self._computed) * (length <= self._context)
+
+    def _found(self, slots: Tensor) -> Tensor:
+        """The positions in each slot's first run of filled pages."""
+        state = self._stage.slots
+        run = self._filled[state.page_table[slots]].cumprod(1, dtype=torch.int32)
+        pages = torch.minimum(run.sum(1, dtype=torch.int32), state.computed[slots] // PAGE_SIZE)
+        return pages * PAGE_SIZE
+
+    def _keep_right_guesses(self) -> None:
+        state, guesses = self._stage.slots, self.proposal.tokens
+        steps = torch.arange(guesses.shape[1], device=state.device)
+        right = state.tokens.gather(1, self._computed[:, None] + steps) == guesses
+        kept = torch.minimum(right.cumprod(1).sum(1, dtype=torch.int32), self._guessed)
+        self._computed.copy_(torch.minimum(self._computed + kept, state.computed))
+        self._guessed.zero_()
+
+    def _choose_slots(self) -> None:
+        """Those that lag least come first, within the plan's numbers of slots and tokens."""
+        stage, state = self._stage, self._stage.slots
+        numbers = torch.arange(len(self._first), device=state.device)
+        first = torch.maximum(self._computed, self._found(numbers))
+        wanted = state.decoding & (state.length <= self._context)
+        # Of the slots that need the same shared page, one fills it and the others wait a step.
+        place = (first // PAGE_SIZE).clamp(max=state.page_table.shape[1] - 1)
+        page = state.page_table[numbers, place].long().where(wanted, SPARE_PAGE)
+        filler = numbers.new_zeros(len(self._filled))
+        filler.scatter_reduce_(0, page, numbers, "amin", include_self=False)
+        wanted &= filler[page] == numbers
+
+        lag = (state.length - first) * wanted
+        order = lag.where(wanted, 2**30).argsort(stable=True)
+        queue = lag[order] * (numbers < stage.pass_slots)
+        left = stage.pass_tokens - (queue.cumsum(0, dtype=torch.int32) - queue)
+        self._fed.scatter_(0, order, torch.minimum(queue, left).clamp(min=0))
+        self._first.copy_(first)
+        self._computed.copy_(first + self._fed)
+        self._chain.begin(wanted & (self._fed == lag))
+
+    def _read(self, tokens: int) -> None:
+        fed = self._stage.spread(self._fed, tokens)
+        batch = pack(self._stage.slots, self._first, fed)
+        for buffer, tensor in zip(self._carried, self._model.body(batch)[0], strict=True):
+            buffer[: len(tensor)] = tensor
+        known = self._chain.depth == 0
+        fills = known & (batch.cells % PAGE_SIZE == PAGE_SIZE - 1)
+        self._filled.index_fill_(0, (batch.cells // PAGE_SIZE).where(fills, SPARE_PAGE), True)
+        self._guessed += self._fed * ~known
+
+    def _draw(self, size: int) -> None:
+        chain = self._chain
+        rows = self._stage.spread(chain.going, size)
+        picked = last_tokens(self._fed, rows)
+        self._first.copy_(self._stage.slots.length + chain.depth)
+        chain.extend(self._model.head([buffer[picked] for buffer in self._carried]), rows)
+        self._fed.copy_(chain.going)

@@ -12,7 +12,7 @@ from batchgen.engine.stops import StopRules
 
 # A slot is flushed when this many tokens have gathered. With stop strings that is also how late
 # one can be found, and fewer would decode text more often than it saves steps.
-FLUSH_TOKENS = 64
+FLUSH_TOKENS = 256
 FLUSH_TOKENS_WITH_STOPS = 8
 
 
@@ -42,16 +42,17 @@ class Completions:
 
     def start(self, slot: int, request: Request) -> None:
         self._requests[slot] = request
-        self._gathered[slot] = 0
+        self._gathered[slot] = self._rows[slot] = 0
         self._room[slot] = request.max_tokens - len(request.sample.tokens)
         self._flushed_at[slot] = time.monotonic()
 
     def extend(self, slots: NDArray[np.int64], result: StepResult) -> list[int]:
         """Add a step's tokens to these slots, and return those that are now finished."""
-        counts, tokens, before = result.counts[slots], result.tokens[slots], self._gathered[slots]
-        places = (slots[:, None], before[:, None] + np.arange(tokens.shape[1]))
-        self._tokens[places] = tokens
-        self._rows[places] = 0
+        counts, before = result.counts[slots], self._gathered[slots]
+        ends, owners = counts.cumsum(), slots.repeat(counts)
+        offsets = np.arange(len(owners)) - (ends - counts).repeat(counts)
+        tokens = result.tokens[owners, offsets]
+        self._tokens[owners, before.repeat(counts) + offsets] = tokens
         self._rows[slots, before] = result.verified[slots] + 1
         self._first_at[slots[before == 0]] = time.monotonic()
         self._gathered[slots] += counts
@@ -60,9 +61,10 @@ class Completions:
         self.counts.drafts += int(result.verified[slots].sum())
         self.counts.accepted += int(counts.sum()) - len(slots)
 
-        last = tokens[np.arange(len(slots)), counts - 1]
-        due = (last < 0) | np.isin(last, self._stops.end_tokens) | (self._room[slots] == 0)
-        due |= self._gathered[slots] >= self._flush_at
+        last = tokens[ends - 1]
+        due = (last < 0) | (self._room[slots] == 0) | (before + counts >= self._flush_at)
+        for token in self._stops.end_tokens:
+            due |= last == token
         return [slot for slot in slots[due].tolist() if self.flush(slot)]
 
     def flush(self, slot: int) -> bool:
@@ -84,6 +86,7 @@ class Completions:
         steps = int(np.count_nonzero(rows))
         sample.decode_steps += steps
         sample.draft_tokens += int(rows.sum()) - steps
+        self._rows[slot] = 0
         return sample.finish_reason is not None
 
     def _settle(self, request: Request, checked: int) -> None:

@@ -8,12 +8,12 @@ from batchgen.engine.plan import SPARE_PAGE
 from batchgen.engine.request import Tokens
 
 
-def page_hashes(tokens: Tokens, page_size: int) -> list[bytes]:
-    """For each full page, a hash of all the tokens up to its end."""
-    hasher = hashlib.blake2b(digest_size=16)
+def page_hashes(tokens: Tokens, page_size: int, peek: int) -> list[bytes]:
+    """For each full page, a hash of all the tokens up to its end, and `peek` more."""
+    hasher = hashlib.blake2b(tokens[:peek].tobytes(), digest_size=16)
     hashes = []
-    for page in tokens[: len(tokens) // page_size * page_size].reshape(-1, page_size):
-        hasher.update(page.tobytes())
+    for end in range(page_size + peek, len(tokens) + 1, page_size):
+        hasher.update(tokens[end - page_size : end].tobytes())
         hashes.append(hasher.digest())
     return hashes
 
@@ -50,14 +50,17 @@ class PagePool:
             self._idle.pop(page, None)
             self._users[page] += 1
 
-    def take(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
-        else:
+    def take(self, count: int) -> list[int]:
+        kept = max(len(self._blank) - count, 0)
+        pages = self._blank[kept:][::-1]
+        del self._blank[kept:]
+        while len(pages) < count:
             page, _ = self._idle.popitem(last=False)
             del self._page_of[self._hash_of.pop(page)]
-        self._users[page] = 1
-        return page
+            pages.append(page)
+        for page in pages:
+            self._users[page] = 1
+        return pages
 
     def publish(self, pages: Sequence[int], hashes: Sequence[bytes]) -> None:
         """Offer pages that will not be written again."""

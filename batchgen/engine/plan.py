@@ -25,12 +25,25 @@ class Admissions(NamedTuple):
     min_p: NDArray[np.float32]
 
 
+class Passes(NamedTuple):
+    """The draft model's work at the end of a step."""
+
+    depth: int  # drafts a slot; 0 pauses it
+    slots: int  # the most slots to work on, of those where it lags least
+    backlog: int  # earlier tokens that it may catch up on
+
+
+NO_PASSES = Passes(0, 0, 0)
+
+
 @dataclass(frozen=True)
 class Plan:
     admissions: Admissions | None
     new_pages: NDArray[np.int32]  # [changes, 3]: slot, place in its page table, page
     feed: NDArray[np.int32]  # [slots]: known tokens to feed; 1 to decode, 0 to sit out
     drafts: int  # the most drafts to verify, over all slots
+    reach: int  # the most drafts to verify in one slot
+    passes: Passes
     sampling_slots: int  # the most slots that reach their last known token
 
     @property
@@ -42,20 +55,49 @@ class Plan:
         return self.sampling_slots + self.drafts
 
 
+class Timing(NamedTuple):
+    """A step's seconds on the device."""
+
+    target: float
+    following: float = 0.0  # what the drafters do in every step
+    passes: float = 0.0  # the draft model's passes
+    pass_loads: tuple[tuple[int, int], ...] = ()  # their tokens and logit rows
+
+
 class StepResult(NamedTuple):
     counts: NDArray[np.int32]  # [slots]: new tokens
     tokens: NDArray[np.int32]  # [slots, drafts + 1]; a negative one means unusable logits
     verified: NDArray[np.int32]  # [slots]: drafts fed in this step
-    proposed: NDArray[np.int32]  # [slots]: drafts ready for the next step
+    source: NDArray[np.int32]  # [slots]: the drafter that they came from
+    behind: NDArray[np.int32]  # [slots]: known tokens that the draft model has yet to read
+    confidence: NDArray[np.float32]  # [slots, drafters, drafts], for the next step
+    timing: Timing
+
+
+@dataclass(frozen=True)
+class Drafters:
+    """What the host knows of the device's drafters."""
+
+    names: tuple[str, ...] = ()
+    fixed: bool = False  # verify every draft, whatever it costs
+    model_size: float | None = None  # of the last one, if it is a model, as a share of the target
+    model_reads: bool = False  # whether that model reads prompts only while it runs
+
+
+class OutOfMemory(Exception):
+    """A step failed halfway for lack of device memory. No slot or page can be trusted."""
 
 
 class Runner(Protocol):
+    @property
+    def drafters(self) -> Drafters: ...
+
     @property
     def lead(self) -> int:
         """How many steps may be uncollected while the host plans another."""
 
     def launch(self, plan: Plan) -> None:
-        """Start a step, without waiting for it."""
+        """Start a step, without waiting for it. May raise OutOfMemory."""
 
     def collect(self) -> StepResult:
         """Wait for the oldest uncollected step."""

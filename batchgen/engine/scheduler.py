@@ -1,26 +1,35 @@
 """Decides what each step feeds: admission, prompt chunks, pages and preemption."""
 
 from collections import deque
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchgen.config import Capacity
+from batchgen.engine.budget import Budget
+from batchgen.engine.capacity import Capacity
 from batchgen.engine.completions import Completions
+from batchgen.engine.costs import Load
+from batchgen.engine.forecast import Forecast, Growth, Lengths
 from batchgen.engine.pages import PagePool, page_hashes
 from batchgen.engine.plan import Admissions, Plan, StepResult
-from batchgen.engine.request import Request, Tokens
+from batchgen.engine.prices import Demand
+from batchgen.engine.request import Request
+from batchgen.engine.waiting import Entry, Waiting
 from batchgen.errors import Failure
 
+# Room for a long run of drafts takes pages from other requests, so it needs a pool with this many
+# to spare for each. In a fuller pool, runs are cut to SHORT_REACH.
+SPARE_PAGES = 4
+SHORT_REACH = 4
+# A forecast is renewed after this many steps, or when this share of its requests has left.
+FORECAST_STEPS, FORECAST_TURNOVER = 16, 0.05
+NO_PAGES = np.zeros((0, 3), np.int32)
 
-@dataclass
-class Entry:
-    """A request with its known tokens hashed, so that a failed admission costs little."""
 
-    request: Request
-    tokens: Tokens
-    hashes: list[bytes]
+class Uncollected(NamedTuple):
+    sampling: NDArray[np.int64]  # the admission number of each slot that the step samples for
+    reach: int
 
 
 class Scheduler:
@@ -30,27 +39,35 @@ class Scheduler:
     pages for the most that the uncollected steps could add.
     """
 
-    def __init__(self, capacity: Capacity, completions: Completions) -> None:
+    def __init__(self, capacity: Capacity, completions: Completions, budget: Budget) -> None:
         self.capacity = capacity
         self.completions = completions
+        self.budget = budget
         self.pool = PagePool(capacity.pages)
-        self.waiting: deque[Entry] = deque()
+        self.waiting = Waiting(patience=capacity.queue)
         self.running: dict[int, Entry] = {}  # by slot, oldest first
         self.preemptions = 0
         self._free_slots = list(reversed(range(capacity.slots)))
-        self._pages: list[list[int]] = [[] for _ in range(capacity.slots)]
-        self._new_pages: list[tuple[int, int, int]] = []
+        self._table = np.zeros((capacity.slots, capacity.slot_pages), np.int32)
+        self._new_pages = [NO_PAGES]
         self._finished: list[Request] = []
         self._admitted = 0
-        # For each uncollected step, the admission number of each slot that it samples for.
-        self._uncollected: deque[NDArray[np.int64]] = deque()
+        self._uncollected: deque[Uncollected] = deque()
+        self._lengths = Lengths()
+        self._forecast: Forecast | None = None
+        self._growth: Growth | None = None  # of the running requests
+        self._left = 0  # since that was worked out
+        self._steps = 0
+        self._reading = 0.0
 
         self._admission = np.zeros(capacity.slots, np.int64)  # 0 for an empty slot
         self._length = np.zeros(capacity.slots, np.int32)
         self._limit = np.zeros_like(self._length)
+        self._prompt = np.zeros_like(self._length)
+        self._shared = np.zeros_like(self._length)  # positions that were cached on admission
         self._unfed = np.zeros_like(self._length)  # known tokens that no plan has fed yet
         self._reserved = np.zeros_like(self._length)  # positions that have a page
-        self._proposed = np.zeros_like(self._length)
+        self._behind = np.zeros_like(self._length)
 
     @property
     def uncollected(self) -> int:
@@ -58,7 +75,7 @@ class Scheduler:
 
     @property
     def hungry(self) -> bool:
-        return len(self.waiting) < len(self._free_slots)
+        return len(self.waiting) + len(self.running) < self.capacity.requests
 
     def add(self, request: Request) -> None:
         needed = len(request.prompt) + request.max_tokens
@@ -68,48 +85,63 @@ class Scheduler:
                 f"{self.capacity.pool_tokens}. Raise --kv-cache-memory-bytes or "
                 "--gpu-memory-utilization, and run the same command again."
             )
-        self.waiting.append(self._queued(request))
+        self.waiting.add(self._queued(request))
 
     def plan(self) -> Plan | None:
-        """Decoding comes first, then drafts, then prompt chunks. None if nothing is running."""
-        self._grow()
-        feed = ((self._admission > 0) & (self._unfed == 0)).astype(np.int32)
+        """Decoding comes first, then room for drafts, then prompt chunks. None if nothing runs."""
+        reach = self.capacity.drafts
+        cramped = self.pool.free < SPARE_PAGES * len(self.running) and not self.capacity.ample
+        if cramped and not self.budget.drafters.fixed:
+            reach = min(reach, SHORT_REACH)
+        self._grow(reach)
+        if self._steps % FORECAST_STEPS == 0:
+            self._forecast = self._growth = None
+            self._reading = self._reading_share()
+        self._steps += 1
+
+        decoding = (self._admission > 0) & (self._unfed == 0)
+        feed, count = decoding.astype(np.int32), int(np.count_nonzero(decoding))
         prefilling = np.flatnonzero(self._unfed).tolist()
-        budget = self.capacity.step_tokens - int(feed.sum())
-        drafts = min(int(self._proposed.sum()), budget - len(prefilling))
-        budget -= drafts
+        room = self.capacity.step_tokens - count
+        room -= min(self.budget.appetite(count), room - len(prefilling))
         # Admission stops at the first prompt that is cut, so at most one is left from before.
         for slot in prefilling:
-            feed[slot] = self._feed_chunk(slot, budget)
-            budget -= int(feed[slot])
-
-        admitted: dict[int, int] = {}
-        while budget and (new := self._admit()) is not None:
-            admitted[new] = int(self._length[new] - self._unfed[new])
-            feed[new] = self._feed_chunk(new, budget)
-            budget -= int(feed[new])
+            feed[slot] = self._feed_chunk(slot, room)
+            room -= int(feed[slot])
+        admitted: list[int] = []
+        while room and (new := self._admit(reach)) is not None:
+            admitted.append(new)
+            feed[new] = self._feed_chunk(new, room)
+            room -= int(feed[new])
         if not self.running:
             return None
 
         sampling = self._admission * (self._unfed == 0)
-        self._uncollected.append(sampling)
-        new_pages, self._new_pages = self._new_pages, []
+        rows, context = int(np.count_nonzero(sampling)), (self._length - self._unfed).astype(int)
+        load = Load(int(feed.sum()), rows, int(context.sum()), int(feed @ (context - feed // 2)))
+        demand = Demand(load, count, int(context[decoding].sum()))
+        drafts, passes = self.budget.order(demand, reach, self._behind[decoding], self._reading)
+        self._uncollected.append(Uncollected(sampling, reach))
+        new_pages, self._new_pages = np.concatenate(self._new_pages), [NO_PAGES]
         return Plan(
             admissions=self._describe(admitted) if admitted else None,
-            new_pages=np.array(new_pages, np.int32).reshape(-1, 3),
+            new_pages=new_pages,
             feed=feed,
             drafts=drafts,
-            sampling_slots=int(np.count_nonzero(sampling)),
+            reach=reach,
+            passes=passes,
+            sampling_slots=rows,
         )
 
     def update(self, result: StepResult) -> None:
         """Take in the oldest uncollected step."""
-        planned = self._uncollected.popleft()
+        planned = self._uncollected.popleft().sampling
         slots = np.flatnonzero((planned == self._admission) & (planned > 0) & (result.counts > 0))
         self._length[slots] += result.counts[slots]
-        self._proposed[slots] = result.proposed[slots]
+        self._behind[slots] = result.behind[slots]
         for slot in self.completions.extend(slots, result):
             self._finish(slot)
+        self.budget.update(result, slots, slots[self._admission[slots] > 0])
 
     def sync(self) -> None:
         """Bring every running sample up to date, which may show that it has finished."""
@@ -123,69 +155,126 @@ class Scheduler:
 
     def drop(self, rows: range) -> None:
         """Forget every request for these rows."""
-        self.waiting = deque(w for w in self.waiting if w.request.row_index not in rows)
+        for entry in [entry for entry in self.waiting if entry.request.row_index in rows]:
+            self.waiting.remove(entry)
         for slot in [s for s, w in self.running.items() if w.request.row_index in rows]:
             self._release(slot)
 
+    def start_over(self, capacity: Capacity) -> None:
+        """Forget the step that failed, and every page. Running requests go back to the queue."""
+        self._uncollected.clear()
+        for slot in reversed(list(self.running)):
+            self._preempt(slot)
+        self.capacity, self.pool = capacity, PagePool(capacity.pages)
+        self.budget.start_over(capacity)
+
     def _queued(self, request: Request) -> Entry:
-        tokens = request.known_tokens()
-        return Entry(request, tokens, page_hashes(tokens, self.capacity.page_size))
+        tokens, capacity = request.known_tokens(), self.capacity
+        return Entry(request, tokens, page_hashes(tokens, capacity.page_size, capacity.page_peek))
 
-    def _lookahead(self, steps: int | NDArray[np.int64]) -> int | NDArray[np.int64]:
-        """Positions past a slot's length that `steps` steps, and the drafting after, can write."""
-        return steps * (self.capacity.drafts + 1) + self.capacity.drafts - 1
+    def _lookahead(self, reach: int) -> int:
+        """Positions past a slot's length that a step, and a draft model after it, can write."""
+        return reach if self.budget.drafters.model_size is None else 2 * reach
 
-    def _grow(self) -> None:
+    def _grow(self, reach: int) -> None:
         """Give running requests the pages for one more step, at the cost of the youngest."""
-        steps = 1 + sum(planned == self._admission for planned in self._uncollected)
-        needed = np.minimum(self._length + self._lookahead(steps), self._limit)
-        short = np.flatnonzero(needed > self._reserved)
-        for slot in short[np.argsort(self._admission[short])].tolist():
-            missing = -(-(needed[slot] - self._reserved[slot]) // self.capacity.page_size)
-            while slot in self.running and self.pool.free < missing:
-                self._preempt(next(reversed(self.running)))
-            if slot in self.running:
-                self._append_pages(slot, [self.pool.take() for _ in range(missing)])
+        unseen = sum((s.sampling == self._admission) * (s.reach + 1) for s in self._uncollected)
+        needed = np.minimum(self._length + unseen + self._lookahead(reach), self._limit)
+        missing = -((self._reserved - needed) // self.capacity.page_size)
+        np.maximum(missing, 0, out=missing)
+        while missing.sum() > self.pool.free:
+            youngest = next(reversed(self.running))
+            self._preempt(youngest)
+            missing[youngest] = 0
+        short = np.flatnonzero(missing)
+        self._append_pages(short, missing[short], self.pool.take(int(missing.sum())))
 
-    def _admit(self) -> int | None:
-        if not self.waiting or not self._free_slots:
+    def _admit(self, reach: int) -> int | None:
+        if not self.waiting or len(self.running) == self.capacity.requests:
             return None
-        entry, size = self.waiting[0], self.capacity.page_size
+        entry, size = self.waiting.peek(), self.capacity.page_size
         request, length = entry.request, len(entry.tokens)
         limit = len(request.prompt) + request.max_tokens
         # The last token is always fed, for its logits, and so its page is never a shared one.
         shared = self.pool.find(entry.hashes[: (length - 1) // size])
-        fresh = -(-min(length + int(self._lookahead(1)), limit) // size) - len(shared)
+        fresh = -(-min(length + self._lookahead(reach), limit) // size) - len(shared)
         # A page is left for each running request, or the newcomer would be preempted at once.
-        if fresh + self.pool.count_idle(shared) + len(self.running) > self.pool.free:
+        spare = self.pool.free - fresh - self.pool.count_idle(shared) - len(self.running)
+        if not (self.capacity.ample or self._will_fit(request, fresh * size, spare * size)):
             return None
 
         slot = self._free_slots.pop()
-        self.running[slot] = self.waiting.popleft()
+        self.waiting.take(entry)
+        self.running[slot] = entry
         self.pool.share(shared)
-        self._append_pages(slot, shared + [self.pool.take() for _ in range(fresh)])
+        pages = shared + self.pool.take(fresh)
+        self._append_pages(np.array([slot]), np.array([len(pages)]), pages)
         self._admitted += 1
         self._admission[slot], self._length[slot], self._limit[slot] = self._admitted, length, limit
+        self._prompt[slot], self._shared[slot] = len(request.prompt), len(shared) * size
         self._unfed[slot] = length - len(shared) * size
         if not request.sample.seconds:
             request.sample.cached_tokens = len(shared) * size
         self.completions.start(slot, request)
         return slot
 
+    def _will_fit(self, request: Request, fresh: int, spare: int) -> bool:
+        """Whether `spare` positions are likely to hold all growth. If so, count the newcomer in."""
+        if spare < 0:
+            return False
+        generated = len(request.sample.tokens)
+        left = request.max_tokens - generated
+        if not self.running or (self._limit - self._length).sum() + left <= spare:
+            self._growth = None
+            return True
+        forecast = self._current_forecast()
+        if self._growth is None:
+            own = (self._reserved - self._shared)[self._admission > 0]
+            self._growth, self._left = forecast.growth(*self._progress(), own), 0
+        growth = self._growth.join(forecast.growth_of_one(generated, left, fresh))
+        if growth.peak <= spare:
+            self._growth = growth
+        return growth.peak <= spare
+
+    def _progress(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """Each running request's tokens so far, and those that its limit still allows."""
+        running = self._admission > 0
+        return (self._length - self._prompt)[running], (self._limit - self._length)[running]
+
+    def _current_forecast(self) -> Forecast:
+        if self._forecast is None:
+            most = int((self._limit - self._prompt).max())
+            self._forecast = self._lengths.forecast(self._progress()[0], most)
+        return self._forecast
+
+    def _reading_share(self) -> float:
+        """How many tokens a draft model would have to read for each one that it helps to write."""
+        if not (self.budget.drafters.model_reads and self.running):
+            return 0.0
+        generated, left = self._progress()
+        remaining = max(self._current_forecast().remaining(generated, left), 1.0)
+        prompts = (self._prompt - self._shared).clip(0).sum() if self.waiting else 0
+        return float(max(self._behind.sum() / remaining, prompts / (generated.sum() + remaining)))
+
     def _feed_chunk(self, slot: int, budget: int) -> int:
         """Plan a slot's next known tokens. The pages that they fill can be shared at once."""
         chunk = min(int(self._unfed[slot]), budget)
         start = int(self._length[slot] - self._unfed[slot])
-        filled = slice(start // self.capacity.page_size, (start + chunk) // self.capacity.page_size)
-        self.pool.publish(self._pages[slot][filled], self.running[slot].hashes[filled])
+        size, hashes = self.capacity.page_size, self.running[slot].hashes
+        filled = slice(start // size, min((start + chunk) // size, len(hashes)))
+        self.pool.publish(self._table[slot, filled].tolist(), hashes[filled])
         self._unfed[slot] -= chunk
         return chunk
 
-    def _append_pages(self, slot: int, pages: list[int]) -> None:
-        held = self._pages[slot]
-        self._new_pages += [(slot, place, page) for place, page in enumerate(pages, len(held))]
-        held += pages
-        self._reserved[slot] = len(held) * self.capacity.page_size
+    def _append_pages(
+        self, slots: NDArray[np.int64], counts: NDArray[np.int64], pages: list[int]
+    ) -> None:
+        size, new = self.capacity.page_size, np.empty((len(pages), 3), np.int32)
+        shifts = self._reserved[slots] // size - counts.cumsum() + counts
+        new.T[:] = slots.repeat(counts), shifts.repeat(counts) + np.arange(len(pages)), pages
+        self._table[new[:, 0], new[:, 1]] = new[:, 2]
+        self._reserved[slots] += counts * size
+        self._new_pages.append(new)
 
     def _preempt(self, slot: int) -> None:
         """Send a request back to the queue. It finds again whichever of its pages survive."""
@@ -195,31 +284,36 @@ class Scheduler:
         entry = self._queued(self.running[slot].request)
         if not self._unfed[slot]:
             full = (len(entry.tokens) - 1) // self.capacity.page_size
-            self.pool.publish(self._pages[slot][:full], entry.hashes[:full])
+            self.pool.publish(self._table[slot, :full].tolist(), entry.hashes[:full])
         self._release(slot)
-        self.waiting.appendleft(entry)
+        self.waiting.put_back(entry)
         self.preemptions += 1
 
     def _finish(self, slot: int) -> None:
-        self._finished.append(self._release(slot).request)
+        request = self._release(slot).request
+        self._lengths.record(len(request.sample.tokens), request.sample.finish_reason != "length")
+        self._finished.append(request)
 
     def _release(self, slot: int) -> Entry:
-        self.pool.release(self._pages[slot])
-        self._pages[slot] = []
+        held = self._reserved[slot] // self.capacity.page_size
+        self.pool.release(self._table[slot, :held].tolist())
         self._free_slots.append(slot)
-        for column in (self._admission, self._limit, self._unfed, self._reserved, self._proposed):
-            column[slot] = 0
+        self._admission[slot] = self._length[slot] = self._limit[slot] = self._prompt[slot] = 0
+        self._shared[slot] = self._unfed[slot] = self._reserved[slot] = self._behind[slot] = 0
+        self._left += 1
+        if self._left > FORECAST_TURNOVER * len(self.running):
+            self._growth = None
         return self.running.pop(slot)
 
-    def _describe(self, computed: dict[int, int]) -> Admissions:
-        slots = np.array(list(computed), np.int64)
-        requests = [self.running[slot].request for slot in computed]
+    def _describe(self, admitted: list[int]) -> Admissions:
+        slots = np.array(admitted, np.int64)
+        requests = [self.running[slot].request for slot in admitted]
         return Admissions(
             slots=slots,
-            tokens=np.concatenate([self.running[slot].tokens for slot in computed]),
+            tokens=np.concatenate([self.running[slot].tokens for slot in admitted]),
             length=self._length[slots],
-            computed=np.array(list(computed.values()), np.int32),
-            prompt_length=np.array([len(r.prompt) for r in requests], np.int32),
+            computed=self._shared[slots],
+            prompt_length=self._prompt[slots],
             limit=self._limit[slots],
             key=np.array([r.key for r in requests], np.int64),
             temperature=np.array([r.sampling.temperature for r in requests], np.float32),

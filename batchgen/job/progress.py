@@ -99,6 +99,7 @@ class Progress:
             engine_seconds=time.monotonic() - self._started,
             tokens=self._engine.counts.tokens,
             preemptions=self._engine.preemptions,
+            speculation=self._engine.record,
         )
         report.write(self._path)
         return report

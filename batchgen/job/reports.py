@@ -4,9 +4,10 @@ import json
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from batchgen.engine.record import DraftRecord
 from batchgen.job.claims import STALL_SECONDS
 from batchgen.job.folder import OutputFolder, unless_gone
 from batchgen.job.owner import Owner
@@ -21,6 +22,7 @@ class WorkerReport:
     engine_seconds: float
     tokens: int
     preemptions: int
+    speculation: DraftRecord = field(default_factory=DraftRecord)
 
     @property
     def live(self) -> bool:
@@ -45,5 +47,7 @@ def read_reports(folder: OutputFolder, skip: Collection[str] = ()) -> dict[str, 
             # Reports are not synced, so a node's crash can leave an empty one.
             with unless_gone(), suppress(ValueError):
                 record = json.loads(path.read_bytes())
-                reports[path.name] = WorkerReport(**record | {"owner": Owner(**record["owner"])})
+                record["owner"] = Owner(**record["owner"])
+                record["speculation"] = DraftRecord(**record.get("speculation", {}))
+                reports[path.name] = WorkerReport(**record)
     return reports

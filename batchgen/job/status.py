@@ -5,6 +5,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from batchgen.engine.record import DraftRecord
 from batchgen.job.folder import OutputFolder
 from batchgen.job.manifest import require_manifest
 from batchgen.job.reports import WorkerReport, read_reports
@@ -46,6 +47,10 @@ class Status:
             return None
         return (self.samples_total - done) * self.totals.completion_tokens / done / speed
 
+    @property
+    def speculation(self) -> dict[str, Any] | None:
+        return DraftRecord.total(report.speculation for report in self.reports).summary()
+
     def to_record(self) -> dict[str, Any]:
         return {
             "complete": self.complete,
@@ -55,6 +60,7 @@ class Status:
             "parts_done": self.parts_done,
             "engine_seconds": self.engine_seconds,
             "preemptions": sum(report.preemptions for report in self.reports),
+            "speculation": self.speculation,
             "error_share": self.totals.errors / (self.totals.samples_done or 1),
             "truncated_share": self.totals.truncated / (self.totals.samples_done or 1),
             "live_workers": len(self.live),
@@ -88,6 +94,8 @@ class Status:
         if totals.draft_tokens:
             accepted = _share(totals.accepted_tokens, totals.draft_tokens)
             lines.append(f"Drafts: {totals.draft_tokens:,}, of which {accepted} were accepted")
+        if speculation := self.speculation:
+            lines += _describe_speculation(speculation)
         if self.live and not self.complete:
             left = self.seconds_left
             lines.append(
@@ -107,6 +115,27 @@ def read_status(folder: OutputFolder) -> Status:
     totals, parts = sum_chunks(folder, manifest, range(manifest.chunks))
     reports = list(read_reports(folder).values())
     return Status(manifest.samples, manifest.chunks, parts, totals, reports)
+
+
+def _describe_speculation(summary: dict[str, Any]) -> list[str]:
+    def accepted(counts: dict[str, int]) -> str:
+        verified = counts["draft_tokens"]
+        return (
+            f"{counts['accepted_tokens'] / verified:.0%} of {verified:,}" if verified else "unused"
+        )
+
+    lines = [
+        f"Speculation: {summary['tokens_per_step']:.2f} tokens a step, "
+        f"for an estimated {summary['estimated_gain']:.2f} times the speed without it"
+    ]
+    if summary["by_position"]:
+        drafters = (f"{name} {accepted(c)}" for name, c in summary["by_drafter"].items())
+        positions = (
+            f"{c['accepted_tokens'] / c['draft_tokens']:.0%}" for c in summary["by_position"]
+        )
+        lines.append(f"  Accepted by drafter: {', '.join(drafters)}")
+        lines.append(f"  Accepted by position: {' '.join(positions)}")
+    return lines
 
 
 def _share(count: int, whole: int) -> str:

@@ -29,6 +29,8 @@ from batchgen.job.witness import find_witness
 SAVE_SECONDS = 3.0
 POLL_SECONDS = (0.1, 5.0)  # the first and the longest wait between looks for work
 FEED_SECONDS = 1.0
+# For rows that the next step doesn't need. A GPU has one step to get on with meanwhile.
+TOP_UP_SECONDS = 0.005
 WITNESS_STEPS = 16
 
 
@@ -115,9 +117,12 @@ class Worker:
 
     def _feed(self) -> None:
         """Top up the engine's queue. A long run of failing rows must not hold up the loop."""
-        deadline = time.monotonic() + FEED_SECONDS
-        while self._engine.hungry and time.monotonic() < deadline:
-            chunk = self._feeding = self._feeding or self._claim()
+        engine, started = self._engine, time.monotonic()
+        while engine.has_room:
+            if time.monotonic() - started > (FEED_SECONDS if engine.hungry else TOP_UP_SECONDS):
+                return
+            # Rows that only wait here could be running on another worker.
+            chunk = self._feeding = self._feeding or (self._claim() if engine.hungry else None)
             if chunk is None:
                 return
             try:

@@ -1,6 +1,8 @@
 """A model's files, and all that can be read from them without loading weights."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from batchgen.errors import Refusal
 from batchgen.model.support import check_config
 
-WANTED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 # Exports for other engines, and second copies of the weights.
 UNWANTED = ["*/*", "consolidated*"]
 TOKENIZER_FILES = (
@@ -25,28 +27,42 @@ TOKENIZER_FILES = (
 )
 
 
-class Checkpoint:
-    """A local folder, or one commit of a Hub repository in the local cache."""
+def fetch(name: str, revision: str | None, flag: str, patterns: list[str]) -> Path:
+    """A local folder as it is, or the Hub repository's matching files in the local cache."""
+    if Path(name).is_dir():
+        return Path(name)
+    with opening(name, flag):
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=UNWANTED
+            )
+        )
 
-    def __init__(self, name: str, revision: str | None = None, flag: str = "--model") -> None:
+
+@contextmanager
+def opening(name: str, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise Refusal(
+            f"Can't open {flag} {name}, as a folder or on the Hugging Face Hub: {error}"
+        ) from error
+
+
+class Checkpoint:
+    """A local folder, or one commit of a Hub repository. A `dummy` one has random weights."""
+
+    def __init__(
+        self, name: str, revision: str | None = None, flag: str = "--model", dummy: bool = False
+    ) -> None:
         self.name = name
-        self.commit: str | None = None
-        self.folder = Path(name)
-        try:
-            if not self.folder.is_dir():
-                self.folder = Path(
-                    snapshot_download(
-                        name, revision=revision, allow_patterns=WANTED, ignore_patterns=UNWANTED
-                    )
-                )
-                self.commit = self.folder.name
+        self.dummy = dummy
+        self.folder = fetch(name, revision, flag, SMALL_FILES + ["*.safetensors"] * (not dummy))
+        self.commit = None if Path(name).is_dir() else self.folder.name
+        with opening(name, flag):
             self.config: PreTrainedConfig = AutoConfig.from_pretrained(
                 self.folder, trust_remote_code=False
             )
-        except (OSError, ValueError) as error:
-            raise Refusal(
-                f"Can't open {flag} {name}, as a folder or on the Hugging Face Hub: {error}"
-            ) from error
         check_config(self.config)
 
     @cached_property
@@ -71,7 +87,8 @@ class Checkpoint:
     @property
     def vocab(self) -> int:
         """The number of ids that both the tokenizer and the embedding table have."""
-        return min(len(self.tokenizer), self.config.get_text_config().vocab_size)
+        rows: int = self.config.get_text_config().vocab_size
+        return rows if self.dummy and not self.tokenizer_files else min(len(self.tokenizer), rows)
 
     @property
     def end_tokens(self) -> set[int]:
@@ -86,21 +103,8 @@ class Checkpoint:
         """The files that decide the logits."""
         weights = [p for p in self.folder.glob("*.safetensors") if "consolidated" not in p.name]
         weights = weights or list(self.folder.glob("pytorch_model*.bin"))
-        return [self.folder / "config.json", *sorted(weights)]
+        return [self.folder / "config.json", *([] if self.dummy else sorted(weights))]
 
     @property
     def tokenizer_files(self) -> list[Path]:
         return [self.folder / name for name in TOKENIZER_FILES if (self.folder / name).exists()]
-
-
-def open_draft_model(name: str, target: Checkpoint) -> Checkpoint:
-    draft = Checkpoint(name, flag="--draft-model")
-    ours, theirs = target.tokenizer.get_vocab(), draft.tokenizer.get_vocab()
-    # Models of one family often differ in their added tokens, which only costs a few drafts.
-    added = target.tokenizer.get_added_vocab().keys() | draft.tokenizer.get_added_vocab().keys()
-    if differing := {token for token, _ in ours.items() ^ theirs.items()} - added:
-        raise Refusal(
-            f"--draft-model {name} has another tokenizer than {target.name}: {len(differing):,} "
-            "tokens differ. Choose a smaller model of the same family, or --speculate ngram."
-        )
-    return draft

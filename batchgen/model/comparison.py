@@ -29,7 +29,7 @@ def stock_logits(
 @torch.inference_mode()
 def paged_logits(model: PagedModel, tokens: Tensor) -> Tensor:
     """As `stock_logits`, but with the requests side by side in ragged steps."""
-    model.allocate(5)
+    model.cache.allocate(5)
     table = tokens.new_tensor(PAGE_TABLE)
     logits = tokens.new_zeros((*tokens.shape, model.vocab), dtype=torch.float32)
     places = torch.arange(LENGTH, device=tokens.device)
@@ -45,8 +45,7 @@ def paged_logits(model: PagedModel, tokens: Tensor) -> Tensor:
             query_start=tokens.new_tensor([0, chunk[0], sum(chunk)]).int(),
             context=context.int(),
         )
-        everything = torch.arange(sum(chunk), device=tokens.device)
-        logits[slots, positions] = model.forward(batch, everything).float()
+        logits[slots, positions] = model.head(model.body(batch)[0]).float()
     return logits
 
 

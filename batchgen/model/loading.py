@@ -1,7 +1,7 @@
 """Loads a model's weights, gives it paged attention, and checks the result."""
 
 import logging
-from pathlib import Path
+from copy import deepcopy
 
 import torch
 from safetensors import SafetensorError
@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from batchgen.errors import Refusal
 from batchgen.model import comparison
 from batchgen.model.attention import ATTENTION_NAME
-from batchgen.model.packing import can_pack, pack_linear_layers
+from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.paged import PagedModel
 from batchgen.model.support import check_config, freeze_rotary, unsupported
 from batchgen_kernels import Kernels
@@ -18,7 +18,14 @@ from batchgen_kernels import Kernels
 log = logging.getLogger(__name__)
 
 
-def load_weights(folder: Path, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+def load_weights(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
+) -> PreTrainedModel:
+    if checkpoint.dummy:
+        torch.manual_seed(0)
+        with device:
+            return AutoModelForCausalLM.from_config(deepcopy(checkpoint.config), dtype=dtype)
+    folder = checkpoint.folder
     try:
         module, report = AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
@@ -34,7 +41,7 @@ def load_weights(folder: Path, dtype: torch.dtype, device: torch.device) -> PreT
 
 
 def make_paged(module: PreTrainedModel, kernels: Kernels, vocab: int) -> PagedModel:
-    """Convert a stock model in place, and refuse it unless it still gives the same logits."""
+    """Take a stock model apart, and refuse it unless the result gives the same logits."""
     check_config(module.config)
     module.eval().requires_grad_(False).set_attn_implementation("eager")
     rows = min(vocab, module.get_input_embeddings().num_embeddings)
@@ -45,9 +52,6 @@ def make_paged(module: PreTrainedModel, kernels: Kernels, vocab: int) -> PagedMo
     module.set_attn_implementation(ATTENTION_NAME)
     freeze_rotary(module)
     model = PagedModel(module, kernels, vocab)
-    if model.device.type == "cpu" and can_pack(model.dtype):
-        pack_linear_layers(module)
-
     error = comparison.disagreement(comparison.paged_logits(model, tokens), expected)
     log.debug("Paged logits differ from the stock ones by %.2g of their spread", error)
     if not error <= comparison.TOLERANCE[model.dtype]:

@@ -19,6 +19,7 @@ class LayerShape(NamedTuple):
     head_dim: int
     window: int
     softcap: float
+    scale: float
 
 
 def unsupported(config: PreTrainedConfig, reason: str) -> Refusal:
@@ -98,6 +99,6 @@ def survey_layers(module: PreTrainedModel) -> list[LayerShape]:
         if any(expected and not call.window for expected, call in zip(sliding, calls, strict=True)):
             raise unsupported(config, "it does not pass its sliding window to attention")
     return [
-        LayerShape(c.query.shape[1], c.key.shape[1], c.key.shape[2], c.window, c.softcap)
+        LayerShape(c.query.shape[1], c.key.shape[1], c.key.shape[2], c.window, c.softcap, c.scale)
         for c in calls
     ]

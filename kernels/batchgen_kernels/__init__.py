@@ -12,7 +12,9 @@ from torch import Tensor
 from batchgen_kernels.acceptance import accept
 from batchgen_kernels.attention import paged_attention
 from batchgen_kernels.kv_cache import allocate_kv, write_kv
+from batchgen_kernels.layers import add_norm, rotate_and_store, silu_mul
 from batchgen_kernels.lookup import lookup
+from batchgen_kernels.ngrams import guess, learn
 from batchgen_kernels.verification import sample
 
 
@@ -27,6 +29,11 @@ class Kernels:
     sample: Callable[..., Tensor] = sample
     accept: Callable[..., Tensor] = accept
     lookup: Callable[..., tuple[Tensor, Tensor]] = lookup
+    learn: Callable[..., None] = learn
+    guess: Callable[..., tuple[Tensor, Tensor]] = guess
+    add_norm: Callable[..., tuple[Tensor, Tensor]] = add_norm
+    silu_mul: Callable[..., Tensor] = silu_mul
+    rotate_and_store: Callable[..., Tensor] = rotate_and_store
 
 
 TWINS = Kernels()
@@ -40,7 +47,9 @@ def triton_kernels() -> Kernels:
         acceptance_triton,
         attention_triton,
         kv_cache_triton,
+        layers_triton,
         lookup_triton,
+        ngrams_triton,
         verification_triton,
     )
 
@@ -51,4 +60,9 @@ def triton_kernels() -> Kernels:
         sample=verification_triton.sample,
         accept=acceptance_triton.accept,
         lookup=lookup_triton.lookup,
+        learn=ngrams_triton.learn,
+        guess=ngrams_triton.guess,
+        add_norm=layers_triton.add_norm,
+        silu_mul=layers_triton.silu_mul,
+        rotate_and_store=layers_triton.rotate_and_store,
     )

@@ -1,15 +1,23 @@
 """Paged attention in Triton. Its twin is in attention.py."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from batchgen_kernels.chips import chip_for
+
 LOG2_E = tl.constexpr(1.4426950408889634)
+LEAST_SPLIT = tl.constexpr(128)  # keys
+SPLITS = (1, 4, 16)
+MOST_SPLIT_TOKENS = 512  # Bounds the memory of the splits' results.
+PROGRAMS_A_UNIT = 4  # enough to hide the wait for memory
 
 
 @triton.jit
 def paged_attention_kernel(
     output: tl.tensor,
+    log_totals: tl.tensor,
     query: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
@@ -29,6 +37,8 @@ def paged_attention_kernel(
     HEAD_DIM: tl.constexpr,
     SHORT_QUERY: tl.constexpr,
     LONG: tl.constexpr,
+    SEARCH: tl.constexpr,
+    SPLITS: tl.constexpr,
     BLOCK_S: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -38,48 +48,57 @@ def paged_attention_kernel(
 
     A tile's rows are (query, head of the group) pairs, so a key is read once for all of them.
     With LONG, the launch serves slots that feed more than SHORT_QUERY tokens; without, the rest.
+    With SPLITS above 1, a program reads only its share of the keys, and `merge_kernel` follows.
     """
     TILE: tl.constexpr = BLOCK_M // GROUP
     kv_head = tl.program_id(0) % KV_HEADS
     tile = tl.program_id(0) // KV_HEADS
-    if LONG:
-        # Slot s owns the tiles from query_start[s] // TILE + s on, which are always enough.
+    slot, first_query = tile, 0
+    if SEARCH:
+        # Tiles are numbered over the slots that this launch serves, so few programs are idle.
         slots = tl.arange(0, BLOCK_S)
-        first_tiles = tl.load(query_start + slots, slots < SLOTS, other=0) // TILE + slots
-        slot = tl.sum(((first_tiles <= tile) & (slots < SLOTS)).to(tl.int32)) - 1
-    else:
-        slot = tile
+        counts = tl.load(query_start + slots + 1, slots < SLOTS, other=0)
+        counts -= tl.load(query_start + slots, slots < SLOTS, other=0)
+        served = counts > SHORT_QUERY if LONG else counts <= SHORT_QUERY
+        ends = tl.cumsum(tl.where(served, tl.cdiv(counts, TILE), 0))
+        slot = tl.sum((ends <= tile).to(tl.int32))
+        first_query = (tile - tl.max(tl.where(ends <= tile, ends, 0))) * TILE
+        if slot >= SLOTS:
+            return
     start = tl.load(query_start + slot)
     fed = tl.load(query_start + slot + 1) - start
-    if LONG:
-        first_query = (tile - start // TILE - slot) * TILE
-        idle = (fed <= SHORT_QUERY) | (first_query >= fed)
-    else:
-        first_query = 0
-        idle = (fed > SHORT_QUERY) | (fed == 0)
-    if idle:
-        return
+    if not SEARCH:  # noqa: SIM102 (the first test is made when compiling)
+        if (fed > SHORT_QUERY) | (fed == 0):
+            return
+
+    cached = tl.load(context + slot) - fed
+    end = cached + tl.minimum(first_query + TILE, fed)
+    begin = tl.maximum(cached + first_query - WINDOW + 1, 0) if WINDOW else 0
+    first_block, end_block = begin // BLOCK_N, tl.cdiv(end, BLOCK_N)
+    if SPLITS > 1:
+        share = tl.maximum(tl.cdiv(end_block - first_block, SPLITS), LEAST_SPLIT // BLOCK_N)
+        first_block += tl.program_id(1) * share
+        end_block = tl.minimum(end_block, first_block + share)
+        if first_block >= end_block:
+            return
 
     rows = tl.arange(0, BLOCK_M)
     dims = tl.arange(0, BLOCK_D)
     queries = first_query + rows // GROUP
     heads = kv_head * GROUP + rows % GROUP
     tokens = (start + queries).to(tl.int64)
-    row_mask = ((rows < TILE * GROUP) & (queries < fed))[:, None] & (dims < HEAD_DIM)[None, :]
+    real = (rows < TILE * GROUP) & (queries < fed)
+    row_mask = real[:, None] & (dims < HEAD_DIM)[None, :]
     q_rows = tokens * query_token_stride + heads * query_head_stride
     q = tl.load(query + q_rows[:, None] + dims[None, :], row_mask, other=0.0)
-
-    cached = tl.load(context + slot) - fed
     positions = cached + queries
-    end = cached + tl.minimum(first_query + TILE, fed)
-    begin = tl.maximum(cached + first_query - WINDOW + 1, 0) if WINDOW else 0
 
     # A finite start keeps a row whose window misses a whole block of keys free of NaN.
     peak = tl.full((BLOCK_M,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
     mixed = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     table = page_table + slot.to(tl.int64) * table_stride
-    for block in range(begin // BLOCK_N, tl.cdiv(end, BLOCK_N)):
+    for block in range(first_block, end_block):
         keys = block * BLOCK_N + tl.arange(0, BLOCK_N)
         wanted = (keys >= begin) & (keys < end)
         pages = tl.load(table + keys // PAGE_SIZE, wanted, other=0).to(tl.int64)
@@ -103,9 +122,32 @@ def paged_attention_kernel(
         mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
         peak = new_peak
 
-    mixed = mixed / tl.maximum(total, 1e-30)[:, None]
-    output_rows = (tokens * (KV_HEADS * GROUP) + heads) * HEAD_DIM
-    tl.store(output + output_rows[:, None] + dims[None, :], mixed.to(q.dtype), row_mask)
+    total = tl.maximum(total, 1e-30)
+    mixed = (mixed / total[:, None]).to(output.dtype.element_ty)
+    output_rows = (tokens * (KV_HEADS * GROUP) + heads) * SPLITS + tl.program_id(1)
+    tl.store(output + output_rows[:, None] * HEAD_DIM + dims[None, :], mixed, row_mask)
+    if SPLITS > 1:
+        tl.store(log_totals + output_rows, peak + tl.log2(total), real)
+
+
+@triton.jit
+def merge_kernel(
+    output: tl.tensor,
+    shares: tl.tensor,
+    log_totals: tl.tensor,
+    SPLITS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """One program joins the splits of one token's head. Without any, it writes zeros."""
+    row = tl.program_id(0).to(tl.int64)
+    splits, dims = row * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BLOCK_D)
+    logs = tl.load(log_totals + splits)
+    weights = tl.exp2(logs - tl.maximum(tl.max(logs), -1e30))
+    mask = (weights > 0)[:, None] & (dims < HEAD_DIM)[None, :]
+    parts = tl.load(shares + splits[:, None] * HEAD_DIM + dims[None, :], mask, other=0.0)
+    mixed = tl.sum(parts * weights[:, None], 0) / tl.maximum(tl.sum(weights), 1e-30)
+    tl.store(output + row * HEAD_DIM + dims, mixed.to(output.dtype.element_ty), dims < HEAD_DIM)
 
 
 def paged_attention(
@@ -119,32 +161,26 @@ def paged_attention(
     window: int = 0,
     softcap: float = 0.0,
 ) -> Tensor:
-    """Launch twice: small tiles for decoding and verification, large ones for prompt chunks."""
+    """Launch twice: small tiles for decoding and verification, large ones for prompt chunks.
+
+    Few tokens mean few requests, too few to fill the chip, so their contexts are split.
+    """
     tokens, heads, head_dim = query.shape
     _, kv_heads, page_size, _ = key_cache.shape
     assert query.stride(2) == 1
-    slots, group = len(context), heads // kv_heads
+    chip, slots, group = chip_for(query), len(context), heads // kv_heads
     block_d = max(16, triton.next_power_of_2(head_dim))
-    # Tiles shrink as a head's bytes grow, to fit the 64 KiB of shared memory on AMD's chips.
-    block_n = max(16, min(64, 16384 // (block_d * query.element_size())))
-    short_rows = max(32, triton.next_power_of_2(group))
-    long_rows = max(2 * block_n, short_rows)
-    output = query.new_zeros(query.shape)
-    for long, rows, tiles in (
-        (False, short_rows, slots),
-        (True, long_rows, slots + tokens // (long_rows // group)),
-    ):
-        paged_attention_kernel[(tiles * kv_heads,)](
-            output,
-            query,
-            key_cache,
-            value_cache,
-            page_table,
-            query_start,
-            context,
-            *query.stride()[:2],
-            page_table.stride(0),
-            scale,
+    block_n = max(16, min(64, chip.key_bytes // (block_d * query.element_size())))
+    # A small tile holds a token and four drafts.
+    short_rows = max(32, min(64, triton.next_power_of_2(5 * group)), triton.next_power_of_2(group))
+    long_rows, short_query = max(2 * block_n, short_rows), short_rows // group
+
+    def launch(
+        output: Tensor, log_totals: Tensor | None, long: bool, tiles: int, splits: int
+    ) -> None:
+        paged_attention_kernel[(tiles * kv_heads, splits)](
+            *(output, log_totals, query, key_cache, value_cache, page_table, query_start, context),
+            *(*query.stride()[:2], page_table.stride(0), scale),
             WINDOW=window,
             SOFTCAP=softcap,
             SLOTS=slots,
@@ -152,13 +188,33 @@ def paged_attention(
             GROUP=group,
             PAGE_SIZE=page_size,
             HEAD_DIM=head_dim,
-            SHORT_QUERY=short_rows // group,
+            SHORT_QUERY=short_query,
             LONG=long,
+            SEARCH=long or tiles < slots,
+            SPLITS=splits,
             BLOCK_S=triton.next_power_of_2(slots),
-            BLOCK_M=rows,
+            BLOCK_M=long_rows if long else short_rows,
             BLOCK_N=block_n,
             BLOCK_D=block_d,
-            num_warps=4,
-            num_stages=2,
+            num_warps=chip.prompt_warps if long else 4,
+            num_stages=chip.stages,
         )
+
+    tiles = min(tokens, slots)
+    wanted = PROGRAMS_A_UNIT * chip.compute_units / (tiles * kv_heads)
+    longest = page_table.shape[1] * page_size
+    splits = max(n for n in SPLITS if n == 1 or n <= min(2 * wanted, longest / LEAST_SPLIT.value))
+    if splits == 1 or tokens > MOST_SPLIT_TOKENS:
+        output = query.new_zeros(query.shape)
+        launch(output, None, False, tiles, 1)
+    else:
+        output = query.new_empty(query.shape)
+        shares = query.new_empty((tokens, heads, splits, head_dim), dtype=torch.float32)
+        log_totals = shares.new_full(shares.shape[:3], -torch.inf)
+        launch(shares, log_totals, False, tiles, splits)
+        merge_kernel[(tokens * heads,)](
+            *(output, shares, log_totals), splits, head_dim, block_d, num_warps=1
+        )
+    if prompts := min(slots, tokens // (short_query + 1)):
+        launch(output, None, True, prompts + tokens // (long_rows // group), 1)
     return output

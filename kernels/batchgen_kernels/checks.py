@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from batchgen_kernels import TWINS, Kernels
 from batchgen_kernels.acceptance import Sequences
 from batchgen_kernels.kv_cache import PAGE_SIZE
+from batchgen_kernels.ngrams import KINDS
 from batchgen_kernels.verification import SamplingTable
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -110,6 +111,55 @@ class Checks:
         length = self._integers(0, width + 1, slots).int()
         length[-3:] = length.new_tensor([0, 1, width])
         assert_close(*(k.lookup(tokens, length, count) for k in (self.kernels, TWINS)))
+
+    def ngram_table(self, slots: int, length: int, count: int) -> None:
+        """Check learning, a few tokens a step, and then drafting from a table that has learned."""
+        noise = self._integers(0, 3, slots, length) * (self._integers(0, 6, slots, length) == 0)
+        # No two slots share a token, so their updates race only where two hashes collide.
+        first = 8 * torch.arange(slots, device=self.device)[:, None]
+        tokens = (first + torch.arange(length, device=self.device) % 5 + noise).int()
+        tables = [tokens.new_zeros(2**22, dtype=torch.int64) for _ in range(2)]
+        # Other contexts hold every second entry.
+        tables[0][::2] = tables[1][::2] = 1 << 32 | 2 << 4
+        known = torch.ones_like(tokens[:, 0])
+        while (known < length).any():
+            counts = torch.minimum(self._integers(0, count + 2, slots).int(), length - known)
+            known += counts
+            for kernels, table in zip((self.kernels, TWINS), tables, strict=True):
+                kernels.learn(table, tokens, known, counts)
+        wrong, used = int((tables[0] != tables[1]).sum()), int((tables[1] >> 32 > 1).sum())
+        if wrong > used // 200:
+            raise AssertionError(f"the table differs from its twin in {wrong} of {used} entries")
+
+        known = self._integers(0, length + 1, slots).int()
+        known[0] = 0
+        copied, match = TWINS.lookup(tokens, known, count)
+        chance = torch.rand(KINDS, generator=self.generator).to(self.device)
+        for table in (tables[1], tables[1][:1]):
+            inputs = (table, tokens, known, copied, match, chance)
+            assert_close(self.kernels.guess(*inputs), TWINS.guess(*inputs))
+
+    def layers(
+        self, tokens: int, width: int, inner: int, heads: int, kv_heads: int, head_dim: int
+    ) -> None:
+        """Check the fused layers, with and without an update and the heads' norms."""
+        update, weight = self._normal(tokens, width), self._normal(width)
+        residual = (3 * self._normal(tokens, 2 * width))[:, width:]
+        gate_up = 4 * self._normal(tokens, 2 * inner)
+        qkv = self._normal(tokens, heads + 2 * kv_heads, head_dim)
+        rotation, norms = self._normal(tokens, head_dim).float() / 2, self._normal(2, head_dim)
+        cells = torch.randperm(tokens * PAGE_SIZE, generator=self.generator)[:tokens]
+
+        results = []
+        for kernels in (self.kernels, TWINS):
+            found = [kernels.silu_mul(gate_up)]
+            for added, weights in ((update, norms), (None, None)):
+                caches = kernels.allocate_kv(tokens, kv_heads, head_dim, self.dtype, self.device)
+                inputs = (qkv, rotation, weights, 0.1, *caches, cells.to(self.device))
+                found += [kernels.rotate_and_store(*inputs), *caches]
+                found += kernels.add_norm(added, residual, weight, 0.1)
+            results.append(found)
+        assert_close(*results, rtol=TOLERANCE[self.dtype], atol=TOLERANCE[self.dtype])
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)

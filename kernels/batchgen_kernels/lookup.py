@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-LONGEST_MATCH = 8
+RANKED_MATCH = 8  # Longer matches count as equal in the search.
+LONGEST_MATCH = 32
 
 
 def lookup(
@@ -20,7 +21,7 @@ def lookup(
     ends = torch.arange(max(int(known.max()), 1), device=tokens.device)
     matching = ends < known - 1
     matches = torch.zeros_like(matching, dtype=torch.int32)
-    for back in range(LONGEST_MATCH):
+    for back in range(RANKED_MATCH):
         wanted = tokens.gather(1, (known - 1 - back).clamp(min=0))
         matching &= (tokens[:, : len(ends)].roll(back, 1) == wanted) & (ends >= back)
         matches += matching
@@ -28,4 +29,7 @@ def lookup(
     match, source = best // len(ends), best % len(ends) + 1
     places = source + torch.arange(count, device=tokens.device) % (known - source).clamp(min=1)
     drafts = tokens.gather(1, places * (match > 0)) * (match > 0)
-    return drafts, match[:, 0].int()
+    ages = torch.arange(1, LONGEST_MATCH + 1, device=tokens.device)
+    earlier, latest = (tokens.gather(1, (end - ages).clamp(min=0)) for end in (source, known))
+    same = (earlier == latest) & (ages <= source) & (match > 0)
+    return drafts, same.cumprod(1).sum(1, dtype=torch.int32)

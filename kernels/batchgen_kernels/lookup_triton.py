@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels.lookup import LONGEST_MATCH
+from batchgen_kernels.lookup import LONGEST_MATCH, RANKED_MATCH
 
 
 @triton.jit
@@ -15,6 +15,7 @@ def lookup_kernel(
     lengths: tl.tensor,
     tokens_stride: tl.tensor,
     COUNT: tl.constexpr,
+    RANKED: tl.constexpr,
     LONGEST: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -29,7 +30,7 @@ def lookup_kernel(
         ends = start + tl.arange(0, BLOCK)
         matching = ends < length - 1
         matched = tl.zeros((BLOCK,), tl.int32)
-        for back in tl.static_range(LONGEST):
+        for back in tl.static_range(RANKED):
             matching &= ends >= back
             wanted = tl.load(row + tl.maximum(length - 1 - back, 0))
             matching &= tl.load(row + ends - back, matching, other=0) == wanted
@@ -42,7 +43,12 @@ def lookup_kernel(
     places = source + steps % tl.maximum(length - source, 1)
     copied = tl.load(row + places, steps < tl.where(match > 0, COUNT, 0), other=0)
     tl.store(drafts + slot * COUNT + steps, copied, steps < COUNT)
-    tl.store(matches + slot, match)
+
+    ages = tl.arange(0, LONGEST)
+    inside = ages < tl.where(match > 0, source, 0)
+    earlier = tl.load(row + source - 1 - ages, inside, other=0)
+    same = inside & (earlier == tl.load(row + length - 1 - ages, inside, other=0))
+    tl.store(matches + slot, tl.min(tl.where(same, LONGEST, ages)))
 
 
 def lookup(tokens: Tensor, length: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -55,6 +61,7 @@ def lookup(tokens: Tensor, length: Tensor, count: int) -> tuple[Tensor, Tensor]:
         length,
         tokens.stride(0),
         COUNT=count,
+        RANKED=RANKED_MATCH,
         LONGEST=LONGEST_MATCH,
         BLOCK=1024,
         BLOCK_C=triton.next_power_of_2(count),

@@ -10,6 +10,8 @@ from torch import Tensor
 from batchgen_kernels import TWINS, Kernels
 from batchgen_kernels.cpu.compiler import call, compile_library
 from batchgen_kernels.kv_cache import PAGE_SIZE
+from batchgen_kernels.lookup import LONGEST_MATCH, RANKED_MATCH
+from batchgen_kernels.ngrams import LOOKUP_WON, TABLE_WON
 from batchgen_kernels.noise import BLOCK_LEVEL, TOKEN_LEVEL
 from batchgen_kernels.verification import NO_TOKEN, VOCAB_BLOCK, SamplingTable
 
@@ -17,7 +19,8 @@ from batchgen_kernels.verification import NO_TOKEN, VOCAB_BLOCK, SamplingTable
 def _library(source: str, dtype: torch.dtype, **constants: int) -> ctypes.CDLL | None:
     if dtype == torch.float16 or constants.get("HEAD_DIM", 0) % 4:
         return None
-    return compile_library(source, BFLOAT16=dtype == torch.bfloat16, **constants)
+    stored = {"BFLOAT16": dtype == torch.bfloat16, "PAGE_SIZE": PAGE_SIZE}
+    return compile_library(source, **stored, **constants)
 
 
 def allocate_kv(
@@ -37,7 +40,7 @@ def write_kv(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, cells: Tensor
 ) -> None:
     tokens, kv_heads, head_dim = key.shape
-    library = _library("kv_cache.c", key.dtype, HEAD_DIM=head_dim, PAGE_SIZE=PAGE_SIZE)
+    library = _library("kv_cache.c", key.dtype, HEAD_DIM=head_dim)
     if library is None:
         return TWINS.write_kv(key, value, key_cache, value_cache, cells)
     assert key.stride(2) == value.stride(2) == key_cache.stride(2) == 1
@@ -60,9 +63,7 @@ def paged_attention(
     _, heads, head_dim = query.shape
     kv_heads = key_cache.shape[1]
     tensors = (query, key_cache, value_cache, page_table, query_start, context)
-    library = _library(
-        "attention.c", query.dtype, HEAD_DIM=head_dim, GROUP=heads // kv_heads, PAGE_SIZE=PAGE_SIZE
-    )
+    library = _library("attention.c", query.dtype, HEAD_DIM=head_dim, GROUP=heads // kv_heads)
     if library is None:
         return TWINS.paged_attention(*tensors, scale, window, softcap)
     assert query.stride(2) == key_cache.stride(2) == 1
@@ -91,10 +92,97 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTabl
     return output
 
 
+def _ngram_library() -> ctypes.CDLL | None:
+    return compile_library(
+        "ngrams.c",
+        RANKED_MATCH=RANKED_MATCH,
+        LONGEST_MATCH=LONGEST_MATCH,
+        LOOKUP_WON=LOOKUP_WON,
+        TABLE_WON=TABLE_WON,
+    )
+
+
+def lookup(tokens: Tensor, length: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    if (library := _ngram_library()) is None:
+        return TWINS.lookup(tokens, length, count)
+    assert length.dtype == torch.int32
+    drafts, match = tokens.new_zeros((len(length), count)), torch.zeros_like(length)
+    call(library, "lookup", drafts, match, tokens, length, len(length), tokens.stride(0), count)
+    return drafts, match
+
+
+def learn(table: Tensor, tokens: Tensor, length: Tensor, counts: Tensor) -> None:
+    if (library := _ngram_library()) is None:
+        return TWINS.learn(table, tokens, length, counts)
+    assert length.dtype == counts.dtype == torch.int32 and counts.is_contiguous()
+    call(library, "learn", table, tokens, length, counts, len(length), tokens.stride(0), len(table))
+
+
+def guess(
+    table: Tensor, tokens: Tensor, length: Tensor, copied: Tensor, match: Tensor, chance: Tensor
+) -> tuple[Tensor, Tensor]:
+    tensors = (table, tokens, length, copied, match, chance)
+    if (library := _ngram_library()) is None:
+        return TWINS.guess(*tensors)
+    assert length.dtype == torch.int32
+    drafts, kinds = torch.zeros_like(copied), torch.zeros_like(copied)
+    sizes = (len(length), tokens.stride(0), len(table), copied.shape[1])
+    call(library, "guess", drafts, kinds, *tensors, *sizes)
+    return drafts, kinds
+
+
+def add_norm(
+    update: Tensor | None, residual: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    if (library := _library("layers.c", residual.dtype)) is None:
+        return TWINS.add_norm(update, residual, weight, eps)
+    assert residual.stride(1) == 1 and (update is None or update.is_contiguous())
+    normed = residual.new_empty(residual.shape)
+    stream = residual if update is None else torch.empty_like(update)
+    sizes = (*residual.shape, residual.stride(0))
+    call(library, "add_norm", normed, stream, update, residual, weight, *sizes, float(eps))
+    return normed, stream
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    if (library := _library("layers.c", gate_up.dtype)) is None:
+        return TWINS.silu_mul(gate_up)
+    assert gate_up.is_contiguous()
+    output = gate_up.new_empty((gate_up.shape[0], gate_up.shape[1] // 2))
+    call(library, "silu_mul", output, gate_up, *output.shape)
+    return output
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    rotation: Tensor,
+    norms: Tensor | None,
+    eps: float,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    cells: Tensor,
+) -> Tensor:
+    (tokens, all_heads, head_dim), kv_heads = qkv.shape, key_cache.shape[1]
+    library = _library("layers.c", qkv.dtype, HEAD_DIM=head_dim)
+    if library is None:
+        return TWINS.rotate_and_store(qkv, rotation, norms, eps, key_cache, value_cache, cells)
+    assert qkv.is_contiguous() and rotation.is_contiguous() and cells.dtype == torch.int64
+    query = qkv.new_empty((tokens, all_heads - 2 * kv_heads, head_dim))
+    tensors = (query, qkv, rotation, norms, key_cache, value_cache, cells)
+    call(library, "rotate_and_store", *tensors, *query.shape[:2], kv_heads, float(eps))
+    return query
+
+
 CPU_KERNELS = Kernels(
     name="C",
     allocate_kv=allocate_kv,
     write_kv=write_kv,
     paged_attention=paged_attention,
     sample=sample,
+    lookup=lookup,
+    learn=learn,
+    guess=guess,
+    add_norm=add_norm,
+    silu_mul=silu_mul,
+    rotate_and_store=rotate_and_store,
 )

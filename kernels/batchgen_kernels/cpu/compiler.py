@@ -7,10 +7,13 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
+import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +49,15 @@ def compile_library(source: str, **constants: int) -> ctypes.CDLL | None:
         return None
 
 
-def call(library: ctypes.CDLL, function: str, *arguments: Tensor | int | float) -> None:
-    """Pass tensors as pointers, ints as int64_t and floats as double."""
-    library[function](
-        *(
-            ctypes.c_void_p(argument.data_ptr())
-            if isinstance(argument, Tensor)
-            else ctypes.c_int64(argument)
-            if isinstance(argument, int)
-            else ctypes.c_double(argument)
-            for argument in arguments
-        )
-    )
+def call(library: ctypes.CDLL, function: str, *arguments: Tensor | int | float | None) -> None:
+    """Pass tensors as pointers, None as NULL, ints as int64_t and floats as double."""
+    with record_function(function) if torch.autograd._profiler_enabled() else nullcontext():
+        getattr(library, function)(*map(_convert, arguments))
+
+
+def _convert(argument: Tensor | int | float | None) -> object:
+    if isinstance(argument, int):
+        return ctypes.c_int64(argument)
+    if isinstance(argument, float):
+        return ctypes.c_double(argument)
+    return ctypes.c_void_p(None if argument is None else argument.data_ptr())

@@ -45,11 +45,18 @@ static inline floats load(const stored *from) {
 #endif
     return (floats)(wide << 16);
 }
+
+static inline void store(stored *to, floats x) {
+    ints bits = (ints)x, nan = x != x;
+    ints rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    *(halves *)to = __builtin_convertvector((rounded & ~nan) | (nan & 0x7FC0), halves);
+}
 #else
 typedef float stored;
 static inline float widen(stored x) { return x; }
 static inline stored narrow(float x) { return x; }
 static inline floats load(const stored *from) { return *(const floats *)from; }
+static inline void store(stored *to, floats x) { *(floats *)to = x; }
 #endif
 
 static inline floats splat(float x) { return x - (floats){0}; }

@@ -1,0 +1,103 @@
+"""Runs the phases of a step, as HIP or CUDA graphs where they have been captured and checked."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+Launch = Callable[[], None]
+# Turns a function's launches into one that repeats them.
+Recorder = Callable[[Launch], Launch]
+
+# Wider classes waste more on padding, and past the last one launches are a small share of a step.
+CLASS_WIDTHS = ((256, 16), (512, 32), (1024, 64), (2048, 128))
+TOLERANCE = 0.02
+
+
+def size_classes(step_tokens: int) -> tuple[int, ...]:
+    classes = [0]
+    for last, width in CLASS_WIDTHS:
+        classes += range(classes[-1] + width, last + 1, width)
+    return tuple(sorted({min(size, step_tokens) for size in classes[1:]}))
+
+
+def gpu_recorder(device: torch.device) -> Recorder:
+    """The graphs share their memory. That is safe in any order, as results go to buffers."""
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        # The matrix library sets up a workspace for each stream, which must outlive the graphs.
+        square = torch.ones((64, 64), device=device)
+        torch.addmm(square[0], square, square)
+
+    def record(function: Launch) -> Launch:
+        graph = torch.cuda.CUDAGraph()
+        # The outer context restores the stream even when a capture fails.
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, pool=pool, stream=stream):
+            function()
+        return graph.replay
+
+    return record
+
+
+class Graphs:
+    """A phase is a function of sizes alone, which works on the `watched` buffers."""
+
+    def __init__(self, watched: Sequence[Tensor], recorder: Recorder | None) -> None:
+        self.capturing = False
+        self.failure: str | None = None
+        self._watched = watched
+        self._recorder = recorder
+        self._replays: dict[tuple[object, ...], Launch] = {}
+
+    def __len__(self) -> int:
+        return len(self._replays)
+
+    def run(self, phase: Callable[..., None], *sizes: int) -> None:
+        key = (phase, *sizes)
+        if key in self._replays:
+            self._replays[key]()
+        elif self.capturing and self._recorder is not None:
+            try:
+                self._replays[key] = self._capture(partial(phase, *sizes), self._recorder)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self.failure = f"{phase.__name__.strip('_')} at size {list(sizes)}: {error}"
+                log.warning("Going on without graphs, which is slower. In %s", self.failure)
+                self._recorder = None
+                self._replays.clear()
+        else:
+            phase(*sizes)
+
+    def _capture(self, function: Launch, recorder: Recorder) -> Launch:
+        """Leaves the buffers as the eager function does, whatever the graph makes of them."""
+        before = self._snapshot()
+        function()
+        expected = self._snapshot()
+        try:
+            self._restore(before)
+            replay = recorder(function)
+            self._restore(before)
+            replay()
+            if not torch.stack(list(map(_agree, self._watched, expected))).all():
+                raise RuntimeError("the graph's replay differs from the eager step")
+            return replay
+        finally:
+            self._restore(expected)
+
+    def _snapshot(self) -> list[Tensor]:
+        return [tensor.clone() for tensor in self._watched]
+
+    def _restore(self, snapshot: list[Tensor]) -> None:
+        for tensor, saved in zip(self._watched, snapshot, strict=True):
+            tensor.copy_(saved)
+
+
+def _agree(found: Tensor, expected: Tensor) -> Tensor:
+    if not found.is_floating_point():
+        return (found == expected).all()
+    return found.isclose(expected, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True).all()

@@ -1,0 +1,120 @@
+"""Decides, step by step, how many drafts are worth verifying and whether a draft model runs."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchgen.engine.capacity import Capacity
+from batchgen.engine.costs import Load, StepCosts
+from batchgen.engine.pacing import Pacer
+from batchgen.engine.plan import NO_PASSES, Drafters, Passes, StepResult
+from batchgen.engine.prices import Demand, Outlook, Quote, best_proposals
+from batchgen.engine.record import DraftRecord
+
+# A step that is planned ahead has drafts that the host has yet to see. It expects those of the
+# last few steps.
+OUTLOOK_STEPS = 8
+OUTLOOK_SLOTS = 256
+# Now and then drafts are taken at half price, so that a price that is too high gets corrected.
+EXPLORE_STEPS = 32
+
+
+class Order(NamedTuple):
+    drafts: int
+    passes: Passes
+
+
+class Planned(NamedTuple):
+    demand: Demand
+    order: Order
+    token_seconds: float  # what a new token costs without drafts
+
+
+class Budget:
+    def __init__(self, capacity: Capacity, drafters: Drafters, lead: int) -> None:
+        self.drafters = drafters
+        self.record = DraftRecord.empty(drafters.names, capacity.drafts)
+        self._capacity = capacity
+        self._lead = lead
+        self._costs = StepCosts(capacity.step_tokens)
+        self._pacer = None
+        if drafters.model_size is not None and not drafters.fixed:
+            self._pacer = Pacer(capacity, self._costs, drafters.model_size)
+        self._outlooks: deque[Outlook] = deque(maxlen=OUTLOOK_STEPS if lead else 1)
+        self._planned: deque[Planned] = deque()
+        self._proposed = 0
+        self._wanted = 0
+        self._steps = 0
+
+    def start_over(self, capacity: Capacity) -> None:
+        """The uncollected steps are lost, and later ones are smaller."""
+        self._capacity = capacity
+        self._planned.clear()
+
+    def appetite(self, decoding: int) -> int:
+        """How many of the next step's tokens to keep for drafts."""
+        most = decoding * self._capacity.drafts
+        if not self.drafters.fixed:
+            return min(self._wanted, most)
+        return most if self._lead else min(self._proposed, most)
+
+    def order(self, demand: Demand, reach: int, behind: NDArray[np.int32], reading: float) -> Order:
+        """No slot gets more than `reach` drafts. `behind` and `reading` are as for the pacer."""
+        capacity, load = self._capacity, demand.load
+        most = min(capacity.step_tokens - load.tokens, capacity.step_rows - load.rows)
+        drafts, token_seconds = 0, 0.0
+        passes = NO_PASSES if self._pacer is None else self._pacer.idle_order()
+        if self.drafters.names and demand.decoding and self._outlooks:
+            self._steps += 1
+            spare = min(capacity.step_tokens, capacity.step_rows) - demand.decoding
+            quote = Quote(self._costs, capacity, demand, min(demand.decoding * reach, spare))
+            token_seconds = quote.plain / demand.decoding
+            discount = 1.0 if self._steps % EXPLORE_STEPS else 0.5
+            seconds = quote.per_token(self._outlooks, discount=discount)
+            drafts = self._wanted = int(quote.totals[seconds.argmin()])
+            if self._pacer is not None:
+                passes = self._pacer.order(demand, quote, behind, reading)
+        if self.drafters.fixed:
+            drafts = self.appetite(demand.decoding)
+            if self.drafters.model_size is not None:
+                passes = Passes(reach, capacity.slots, int(behind.sum()))
+        depth, backlog = min(passes.depth, reach), min(passes.backlog, capacity.step_tokens)
+        order = Order(min(drafts, most), Passes(depth, passes.slots, backlog))
+        self._planned.append(Planned(demand, order, token_seconds))
+        return order
+
+    def update(
+        self, result: StepResult, sampled: NDArray[np.int64], going_on: NDArray[np.int64]
+    ) -> None:
+        """Learn from the oldest uncollected step, which gave tokens to the `sampled` slots."""
+        demand, (drafts, passes), token_seconds = self._planned.popleft()
+        if not self.drafters.names:
+            return
+        timing, context = result.timing, demand.decoding_context / max(demand.decoding, 1)
+        plain, verified = self._padded(demand.load, 0), int(result.verified[sampled].sum())
+        load = self._padded(demand.load, drafts if self._lead else verified)
+        load = load._replace(pairs=load.pairs + int(verified * context))
+        self._costs.observe(load, timing.target)
+
+        accepted = result.counts[sampled] - 1
+        self.record.add(result.source[sampled], result.verified[sampled], accepted)
+        self.record.seconds += timing.target + timing.following + timing.passes
+        without = self._costs.of(plain) + token_seconds * int(accepted.sum())
+        self.record.plain_seconds += timing.target * without / self._costs.of(load)
+
+        stride = 1 if self.drafters.fixed and not self._lead else len(going_on) // OUTLOOK_SLOTS + 1
+        confidence = result.confidence[going_on[::stride]]
+        if len(confidence):
+            best = best_proposals(confidence)
+            self._proposed = int(np.count_nonzero(best))
+            self._outlooks.append(Outlook(best))
+        if self._pacer is not None:
+            if 0 < passes.slots < len(going_on):
+                confidence = result.confidence[going_on]
+            self._pacer.update(passes, timing, context, confidence)
+
+    def _padded(self, load: Load, drafts: int) -> Load:
+        tokens, rows = self._capacity.padded(np.array([load.tokens, load.rows]) + drafts)
+        return load._replace(tokens=int(tokens), rows=int(rows))

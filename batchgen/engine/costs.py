@@ -1,0 +1,92 @@
+"""What a step costs on this device and model, learned from the steps that have run."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float64]
+
+REFIT_STEPS = 16
+MEMORY_STEPS = 1000
+# How many steps of evidence it takes to put a sharp bend in the curve of tokens.
+STIFFNESS = 0.3
+RIDGE = 1e-5
+
+
+class Load(NamedTuple):
+    """The size of a step."""
+
+    tokens: int
+    rows: int  # of logits
+    context: int  # cached positions that are read
+    pairs: int  # of a query and a key
+
+
+class StepCosts:
+    """Seconds = a constant + a rising curve of the tokens + prices for rows, context and pairs.
+
+    The curve is piecewise linear, so it can be flat while a step only waits for the weights. The
+    fit is least squares on relative errors, which a stalled step can't pull far.
+    """
+
+    def __init__(self, step_tokens: int) -> None:
+        powers = np.arange(2 * np.log2(max(step_tokens, 2)) + 1) / 2
+        self._knots = np.unique(np.ceil(2**powers))
+        self._widths = np.diff(self._knots)
+        # The constant, the curve's slopes, and the three prices.
+        self._prices = np.zeros(len(self._knots) + 3)
+        self._gram = np.zeros((len(self._prices),) * 2)
+        self._moments = np.zeros_like(self._prices)
+        self._curve = np.zeros_like(self._knots)
+        self._steps = 0
+
+    @property
+    def known(self) -> bool:
+        return self._steps > 0
+
+    def observe(self, load: Load, seconds: float) -> None:
+        covered = np.clip(load.tokens - self._knots[:-1], 0, self._widths)
+        features = np.concatenate([[1], covered, load[1:]]) / max(seconds, 1e-9)
+        self._gram += np.outer(features, features)
+        self._moments += features
+        self._steps += 1
+        if self._steps <= 2 * REFIT_STEPS or self._steps % REFIT_STEPS == 0:
+            self._fit(seconds)
+
+    def of_tokens(self, tokens: ArrayLike) -> Floats:
+        """The constant and the curve."""
+        return np.interp(np.asarray(tokens, float), self._knots, self._curve)
+
+    def of_rest(self, rows: float, context: float, pairs: float) -> float:
+        return float(self._prices[-3:] @ (rows, context, pairs))
+
+    def of(self, load: Load) -> float:
+        return float(self.of_tokens(load.tokens)) + self.of_rest(*load[1:])
+
+    def _fit(self, latest: float) -> None:
+        # A bend is weighed by what it would add over the next doubling, as a share of the step.
+        scale = self._knots[1:-1] / np.maximum(self._curve[1:-1], latest / 100)
+        bends = np.diff(np.eye(len(self._prices))[1:-3], axis=0) * scale[:, None]
+        # What the steps so far can't tell apart goes to the constant, which invites a trial.
+        ridge = np.diag(np.append(0, RIDGE * self._gram.diagonal()[1:]))
+        self._prices = _solve_nonnegative(
+            self._gram + ridge + STIFFNESS * bends.T @ bends, self._moments
+        )
+        self._curve = np.cumsum(self._prices[:-3] * np.append(1, self._widths))
+        self._gram *= 1 - REFIT_STEPS / MEMORY_STEPS
+        self._moments *= 1 - REFIT_STEPS / MEMORY_STEPS
+
+
+def _solve_nonnegative(matrix: Floats, vector: Floats) -> Floats:
+    """Solve the normal equations, holding at zero whatever comes out negative."""
+    free, solution = matrix.diagonal() > 0, np.zeros_like(vector)
+    while free.any():
+        scale = matrix.diagonal()[free] ** -0.5
+        balanced = matrix[np.ix_(free, free)] * np.outer(scale, scale) + 1e-9 * np.eye(len(scale))
+        scaled = np.linalg.solve(balanced, vector[free] * scale)
+        if scaled.min() >= 0:
+            solution[free] = scaled * scale
+            break
+        free[np.flatnonzero(free)[scaled <= scaled.min() / 2]] = False
+    return solution

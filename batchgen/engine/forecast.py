@@ -1,0 +1,85 @@
+"""Predicts how long completions will be, and so how many pages the running requests will need."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchgen.engine.costs import Floats
+
+# Lengths are counted in bins that grow by a fifth.
+EDGES = np.unique(np.ceil(np.append(0, 8 * 1.2 ** np.arange(110))))
+# When to look ahead to, as shares of the most tokens that any request has left.
+HORIZONS = np.concatenate([2.0 ** np.arange(-7, -3), np.arange(1, 9) / 8])
+DEVIATIONS = 1.0
+
+
+class Growth(NamedTuple):
+    """The positions that some requests will hold beyond today's, at each horizon."""
+
+    mean: Floats
+    variance: Floats
+
+    def join(self, other: "Growth") -> "Growth":
+        return Growth(self.mean + other.mean, self.variance + other.variance)
+
+    @property
+    def peak(self) -> float:
+        return float((self.mean + DEVIATIONS * np.sqrt(self.variance)).max())
+
+
+class Lengths:
+    """A life table of completions. Those still running count too, or early ends would bias it."""
+
+    def __init__(self) -> None:
+        self._ended = np.zeros(len(EDGES))
+        self._cut = np.zeros(len(EDGES))
+
+    def record(self, length: int, ended: bool) -> None:
+        """`ended` is false for a completion that its limit cut short."""
+        (self._ended if ended else self._cut)[np.searchsorted(EDGES, length, "right") - 1] += 1
+
+    def forecast(self, running: NDArray[np.int32], max_tokens: int) -> "Forecast":
+        """`running` has the running completions' lengths."""
+        bins = np.searchsorted(EDGES, running, "right") - 1
+        unended = self._cut + np.bincount(bins, minlength=len(EDGES))
+        # Before any evidence, an end is equally likely anywhere up to twice the limit.
+        ended = self._ended + np.diff(np.minimum(EDGES / (2 * max_tokens), 1), append=1)
+        reached = (ended + unended)[::-1].cumsum()[::-1] - unended / 2
+        hazard = np.minimum(ended / np.maximum(reached, 1e-9), 0.99)
+        return Forecast(np.append(1, np.cumprod(1 - hazard)[:-1]), max_tokens)
+
+
+class Forecast:
+    def __init__(self, survival: Floats, max_tokens: int) -> None:
+        self._survival = survival
+        self._horizons = HORIZONS * max_tokens
+        self._newcomers: dict[tuple[int, int, int], Growth] = {}
+
+    def growth(
+        self,
+        generated: NDArray[np.int32],  # [requests]
+        left: NDArray[np.int32],  # [requests]: tokens to the limit
+        freed: NDArray[np.int32],  # [requests]: positions that each gives back at its end
+    ) -> Growth:
+        alive = self._alive(generated, left)
+        # A request's limit may fall between two horizons, so it is counted until the later one.
+        size = freed[:, None] + np.minimum(self._horizons, left[:, None])
+        mean = (alive * size).sum(0) - freed.sum()
+        return Growth(mean, (alive * (1 - alive) * size**2).sum(0))
+
+    def growth_of_one(self, generated: int, left: int, freed: int) -> Growth:
+        """Newcomers are mostly alike."""
+        if (key := (generated, left, freed)) not in self._newcomers:
+            self._newcomers[key] = self.growth(*np.array(key)[:, None])
+        return self._newcomers[key]
+
+    def remaining(self, generated: NDArray[np.int32], left: NDArray[np.int32]) -> float:
+        """The tokens that these requests have yet to generate, in all."""
+        spans = np.diff(np.minimum(np.append(0, self._horizons), left[:, None]))
+        return float((self._alive(generated, left) * spans).sum())
+
+    def _alive(self, generated: NDArray[np.int32], left: NDArray[np.int32]) -> Floats:
+        ahead = np.minimum(np.append(0, self._horizons), left[:, None])
+        survival = np.interp(generated[:, None] + ahead, EDGES, self._survival)
+        return survival[:, 1:] / survival[:, :1] * (ahead[:, :-1] < left[:, None])

@@ -1,0 +1,69 @@
+"""What speculation has done, for the summary."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass
+class DraftRecord:
+    """Counts from the device, so they include the few tokens that are trimmed at a stop string."""
+
+    # For each drafter, [verified, accepted] at each position.
+    drafts: dict[str, list[list[int]]] = field(default_factory=dict)
+    slot_steps: int = 0
+    seconds: float = 0.0
+    plain_seconds: float = 0.0  # the cost model's estimate for the same tokens without drafts
+
+    @classmethod
+    def empty(cls, names: Sequence[str], positions: int) -> Self:
+        return cls({name: [[0, 0] for _ in range(positions)] for name in names})
+
+    @classmethod
+    def total(cls, records: Iterable["DraftRecord"]) -> Self:
+        total = cls()
+        for record in records:
+            total.slot_steps += record.slot_steps
+            total.seconds += record.seconds
+            total.plain_seconds += record.plain_seconds
+            for name, counts in record.drafts.items():
+                _add_counts(total.drafts.setdefault(name, []), counts)
+        return total
+
+    def add(
+        self, source: NDArray[np.int32], verified: NDArray[np.int32], accepted: NDArray[np.int32]
+    ) -> None:
+        """Count one step. Each array has an entry for each slot that got a token."""
+        self.slot_steps += len(source)
+        for number, counts in enumerate(self.drafts.values()):
+            ours, size = source == number, int(verified.max(initial=0)) + 1
+            runs = np.stack([np.bincount(n[ours], minlength=size) for n in (verified, accepted)], 1)
+            _add_counts(counts, runs[:0:-1].cumsum(0)[::-1].tolist())
+
+    def summary(self) -> dict[str, Any] | None:
+        """None if nothing ran with drafters."""
+        if not self.slot_steps:
+            return None
+        positions: list[list[int]] = []
+        for counts in self.drafts.values():
+            _add_counts(positions, counts)
+        return {
+            "tokens_per_step": 1 + sum(accepted for _, accepted in positions) / self.slot_steps,
+            "estimated_gain": self.plain_seconds / self.seconds,
+            "by_drafter": {name: _named(np.sum(c, 0)) for name, c in self.drafts.items()},
+            "by_position": [_named(counts) for counts in positions if counts[0]],
+        }
+
+
+def _add_counts(total: list[list[int]], counts: list[list[int]]) -> None:
+    total += [[0, 0] for _ in range(len(counts) - len(total))]
+    for sums, (verified, accepted) in zip(total, counts, strict=False):
+        sums[0] += verified
+        sums[1] += accepted
+
+
+def _named(counts: Sequence[int]) -> dict[str, int]:
+    return {"draft_tokens": int(counts[0]), "accepted_tokens": int(counts[1])}

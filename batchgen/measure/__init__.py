@@ -1,0 +1,1 @@
+"""Measuring and checking a machine: `bench` and `doctor`."""

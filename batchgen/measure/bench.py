@@ -1,0 +1,135 @@
+"""Runs a workload through the engine, and compares its speed with the hardware's limit."""
+
+import time
+from collections import deque
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchgen.assembly import load_models, prepare_runner
+from batchgen.config import SpeedSettings, TextSettings
+from batchgen.device.backend import choose_backend
+from batchgen.device.memory import default_slots
+from batchgen.device.runner import DeviceRunner
+from batchgen.engine.loop import Engine
+from batchgen.engine.plan import Plan, StepResult
+from batchgen.engine.request import Request
+from batchgen.measure.limit import count_work
+from batchgen.measure.machine import measure_machine, wait_for
+from batchgen.measure.profile import Profile
+from batchgen.measure.workload import random_workload, read_workload
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.draft_checkpoint import open_drafter
+
+# One step in this many is profiled. On a GPU that empties the queue of launches, so it is rarer.
+CPU_PROFILE_STEPS, GPU_PROFILE_STEPS = 16, 128
+
+
+class TimedRunner:
+    """Adds up the device's own timings."""
+
+    def __init__(self, runner: DeviceRunner) -> None:
+        self.drafters, self.lead = runner.drafters, runner.lead
+        self.target_seconds = self.drafting_seconds = 0.0
+        self._runner = runner
+
+    def launch(self, plan: Plan) -> None:
+        self._runner.launch(plan)
+
+    def collect(self) -> StepResult:
+        result = self._runner.collect()
+        self.target_seconds += result.timing.target
+        self.drafting_seconds += result.timing.following + result.timing.passes
+        return result
+
+
+def bench(
+    inputs: tuple[str, ...], input_len: int, text: TextSettings, speed: SpeedSettings
+) -> dict[str, Any]:
+    """Without `inputs`, the prompts are `input_len` random tokens."""
+    started, backend = time.perf_counter(), choose_backend(speed)
+    target = Checkpoint(text.model, text.revision, dummy=text.load_format == "dummy")
+    rows = text.max_examples or default_slots(backend.device)
+    if inputs:
+        workload = read_workload(inputs, replace(text, max_examples=rows), target)
+    else:
+        workload = random_workload(input_len, rows, text, target)
+    drafter, pause = open_drafter(speed, target), time.perf_counter()
+    machine = measure_machine(backend.device, backend.dtype)
+    started += time.perf_counter() - pause
+
+    models = load_models(target, drafter, backend)
+    runner = prepare_runner(models, speed, workload.context, workload.stops.end_tokens)
+    timed, requests = TimedRunner(runner), workload.requests
+    engine, start_up = Engine(timed, runner.stage.capacity, workload.stops), time.perf_counter()
+    seconds, steps, profile = _drain(engine, requests, backend.device)
+
+    tokens = sum(len(request.sample.tokens) for request in requests)
+    limit = sum(w.seconds(machine) for w in count_work(models.target, engine.capacity, requests))
+    busy = timed.target_seconds + timed.drafting_seconds
+    return {
+        "model": text.model,
+        "device": str(backend),
+        "bandwidth_gb_per_s": machine.bytes_per_second / 1e9,
+        "matrix_tflops": machine.flops / 1e12,
+        "start_up_seconds": start_up - started,
+        "graphs": len(runner.stage.graphs),
+        "samples": len(requests),
+        "prompt_tokens": sum(len(request.prompt) for request in requests),
+        "output_tokens": tokens,
+        "truncated_share": np.mean([r.sample.finish_reason == "length" for r in requests]),
+        "seconds": seconds,
+        "steps": steps,
+        "preemptions": engine.preemptions,
+        "output_tokens_per_s": tokens / seconds,
+        "limit_tokens_per_s": tokens / limit,
+        "share_of_limit": limit / seconds,
+        "busy_share": busy / seconds,
+        "drafting_share": timed.drafting_seconds / seconds,
+        "kernel_shares": profile.shares(),
+        "speculation": engine.record.summary(),
+    }
+
+
+def _drain(
+    engine: Engine, requests: list[Request], device: torch.device
+) -> tuple[float, int, Profile]:
+    """The seconds, without those that the profiler takes to start and stop, and the steps."""
+    every = CPU_PROFILE_STEPS if device.type == "cpu" else GPU_PROFILE_STEPS
+    waiting, profile, seconds = deque(requests), Profile(device), 0.0
+    for step in count(1):
+        watched = step % every == 4
+        with profile.watching() if watched else nullcontext():
+            started = time.perf_counter()
+            while waiting and engine.has_room:
+                engine.add(waiting.popleft())
+            engine.step()
+            if step % every in (3, 4):
+                wait_for(device)
+            seconds += time.perf_counter() - started
+        if engine.idle and not waiting:
+            break
+    return seconds, step, profile
+
+
+def describe(result: dict[str, Any]) -> str:
+    kernels = ", ".join(f"{kind} {share:.0%}" for kind, share in result["kernel_shares"].items())
+    lines = [
+        "{model} on {device}",
+        "The device: {bandwidth_gb_per_s:,.0f} GB/s, {matrix_tflops:,.2f} TFLOP/s",
+        "Start-up: {start_up_seconds:.0f} s, with {graphs} graphs",
+        "Work: {samples:,} samples, {prompt_tokens:,} prompt tokens, {output_tokens:,} output "
+        "tokens, in {seconds:.1f} s and {steps:,} steps, with {preemptions:,} preemptions",
+        "Speed: {output_tokens_per_s:,.0f} output tokens/s, which is {share_of_limit:.0%} of the "
+        "limit without speculation ({limit_tokens_per_s:,.0f})",
+        "Time: the device works for {busy_share:.1%} of it, and drafts for {drafting_share:.1%}",
+    ]
+    lines = [line.format(**result) for line in lines]
+    lines.append(f"Kernels: {kernels or 'too few steps to profile'}")
+    if summary := result["speculation"]:
+        lines.append(f"Speculation: {summary['tokens_per_step']:.2f} tokens a step")
+    return "\n".join(lines)

@@ -1,0 +1,101 @@
+"""Checks that this machine computes correctly, with no network and no model files."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from batchgen.assembly import Models, prepare_runner
+from batchgen.config import Sampling, SpeedSettings
+from batchgen.device.backend import Backend
+from batchgen.engine.loop import Engine
+from batchgen.engine.request import Request
+from batchgen.engine.stops import StopRules
+from batchgen.model.loading import make_paged
+from batchgen_kernels import TWINS
+from batchgen_kernels.checks import Checks
+
+# It returns a remark, or raises.
+Check = tuple[str, Callable[[], str | None]]
+
+# (fed, context): decoding, verification, an idle slot and a prompt chunk.
+REQUESTS = [(1, 1), (1, 700), (5, 900), (0, 7), (150, 300)]
+VOCAB, ROWS, NEW_TOKENS = 512, 16, 24
+TINY = LlamaConfig(
+    vocab_size=VOCAB,
+    hidden_size=64,
+    intermediate_size=96,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=128,
+    initializer_range=0.15,
+)
+SPEED = SpeedSettings(max_num_seqs=8, max_num_batched_tokens=64, kv_cache_memory_bytes=2**21)
+
+
+def list_checks(backend: Backend) -> Iterator[Check]:
+    checks = Checks(backend.kernels, backend.device, backend.dtype)
+    yield "device binding", partial(_binding, backend)
+    yield "attention", partial(checks.attention, 32, 8, 128, REQUESTS)
+    yield "attention over split contexts", partial(checks.attention, 32, 8, 128, REQUESTS[:4])
+    yield "attention with a window and a cap", partial(checks.attention, 8, 4, 64, REQUESTS, 99, 9)
+    yield "fused layers", partial(checks.layers, 20, 4096, 14336, 32, 8, 128)
+    yield "verification", partial(checks.sampling, 200, 32000)
+    yield "acceptance", partial(checks.acceptance, 64, 5)
+    yield "lookup", partial(checks.lookup, 16, 1500, 4)
+    yield "n-gram table", partial(checks.ngram_table, 6, 60, 4)
+    # In float32, so that near-ties are rare enough to compare tokens.
+    exact = replace(backend, dtype=torch.float32)
+    yield "tiny model without speculation", partial(_same_text, exact, drafts=0, graphs=False)
+    yield "tiny model with speculation", partial(_same_text, exact, drafts=4, graphs=False)
+    yield "graph replay", partial(_same_text, exact, drafts=4, graphs=True)
+
+
+def _binding(backend: Backend) -> str:
+    if (
+        backend.is_cpu
+        and (torch.version.hip or torch.version.cuda)
+        and not torch.cuda.is_available()
+    ):
+        raise AssertionError("this build of torch is for GPUs, and it sees none")
+    return str(backend)
+
+
+def _same_text(backend: Backend, drafts: int, graphs: bool) -> str | None:
+    if graphs and (backend.is_cpu or backend.kernels is TWINS):
+        return "not run: graphs need a GPU and the Triton kernels"
+    expected, _ = _generate(replace(backend, kernels=TWINS), 0, graphs=False)
+    found, engine = _generate(backend, drafts, graphs)
+    wrong = sum(ours != theirs for ours, theirs in zip(found, expected, strict=True))
+    if wrong > 1:
+        raise AssertionError(f"{wrong} of {ROWS} samples differ from the twins'")
+    # The drafter is the model itself, so a step should give several tokens.
+    if drafts and engine.counts.accepted < engine.counts.tokens / 2:
+        raise AssertionError(f"too few drafts were accepted: {engine.counts}")
+    return None
+
+
+def _generate(backend: Backend, drafts: int, graphs: bool) -> tuple[list[list[int]], Engine]:
+    copies = []
+    for _ in range(2 if drafts else 1):
+        torch.manual_seed(0)
+        module = AutoModelForCausalLM.from_config(TINY).to(backend.device, backend.dtype)
+        copies.append(make_paged(module, backend.kernels, VOCAB))
+    speed = replace(SPEED, num_speculative_tokens=drafts, enforce_eager=not graphs)
+    runner = prepare_runner(Models(*copies), speed, TINY.max_position_embeddings, ())
+    if graphs and not len(runner.stage.graphs):
+        raise AssertionError(f"{runner.stage.graphs.failure}. Runs go on without graphs, slower")
+
+    engine, random = Engine(runner, runner.stage.capacity, StopRules((), (), str)), np.random
+    prompts = [random.default_rng(row).integers(0, 9, 1 + 5 * row, np.int32) for row in range(ROWS)]
+    sampling = Sampling(temperature=0.8, top_p=0.9)
+    requests = [Request(i, 0, p, NEW_TOKENS, sampling, key=i) for i, p in enumerate(prompts)]
+    for request in requests:
+        engine.add(request)
+    while not engine.idle:
+        engine.step()
+    return [request.sample.tokens for request in requests], engine

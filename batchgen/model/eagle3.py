@@ -1,0 +1,133 @@
+"""An EAGLE-3 head: one decoder layer that reads the target's hidden states and the next token."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from batchgen.model.attention import Batch
+from batchgen.model.cache import KVCache
+from batchgen.model.eagle3_checkpoint import HeadCheckpoint
+from batchgen.model.fused import FusedLayer, rotation
+from batchgen.model.linear import merged
+from batchgen.model.paged import PagedModel
+from batchgen.model.support import LayerShape
+
+EMBEDDING = "embed_tokens.weight"
+COMPARED_ROWS = 4096
+# Between two embedding tables. Fine-tuning leaves it near 1, and unrelated models are near 0.
+LEAST_COSINE = 0.5
+
+
+class Eagle3Head:
+    """In a batch for this head, the token at a position is the one that follows that position."""
+
+    def __init__(self, checkpoint: HeadCheckpoint, target: PagedModel) -> None:
+        config, stored = checkpoint.layer, checkpoint.read_weights()
+        _check_shapes(checkpoint, stored)
+        offsets = stored.pop("d2t", torch.zeros(checkpoint.draft_vocab)).long()
+        ids = torch.arange(len(offsets)) + offsets
+        if not 0 <= ids.min() <= ids.max() < config.vocab_size:
+            raise checkpoint.unusable("its d2t table points outside the vocabulary")
+        weights = {name: w.to(target.device, target.dtype) for name, w in stored.items()}
+        self._embedding = _choose_embedding(checkpoint, weights.pop(EMBEDDING, None), target)
+
+        self.taps, self.width = checkpoint.taps, config.hidden_size
+        self.weights = sum(weight.numel() for weight in weights.values())
+        sliding = "sliding_attention" in (getattr(config, "layer_types", None) or ())
+        heads = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+        shape = LayerShape(*heads, config.sliding_window if sliding else 0, 0.0, heads[2] ** -0.5)
+        self.cache = KVCache([shape], target.kernels, target.dtype, target.device)
+        self._checkpoint, self._vocab, self._ids = checkpoint, target.vocab, ids.to(target.device)
+        self._norms = {name: w for name, w in weights.items() if "norm" in name}
+        self._rotary = LlamaRotaryEmbedding(config).to(target.device)
+        self._layer = FusedLayer(weights, config.rms_norm_eps, self.cache, 0)
+        self._mix, self._logits = merged(weights, "fc"), merged(weights, "lm_head")
+
+    def mix(self, tapped: Sequence[Tensor]) -> Tensor:  # [tokens, width]
+        """The head's hidden states, from the inputs of the target's tapped layers."""
+        joined = torch.cat(list(tapped), 1)
+        if self._checkpoint.norm_before_fc:
+            joined = self._normed("input_norm", joined)
+        if self._checkpoint.fc_norm:
+            parts = enumerate(joined.chunk(len(tapped), 1))
+            joined = torch.cat([self._normed(f"fc_norm.{i}", part) for i, part in parts], 1)
+        return self._mix(joined)
+
+    def store(self, batch: Batch, hidden: Tensor) -> None:
+        """Only write keys and values. With one layer, that needs no attention."""
+        inputs, _ = self._inputs(batch, hidden)
+        self._layer.store(inputs, rotation(self._rotary, batch.positions), batch)
+
+    def forward(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits in the target's token ids, and the hidden states for the next position."""
+        inputs, stream = self._inputs(batch, hidden)
+        attended = self._layer.attend(inputs, rotation(self._rotary, batch.positions), batch)
+        update, stream = self._layer.finish(attended, stream)
+        layer = self._checkpoint.layer
+        normed, stream = self.cache.kernels.add_norm(
+            update, stream, self._norms["norm.weight"], layer.rms_norm_eps
+        )
+        logits = normed.new_full((len(normed), layer.vocab_size), -torch.inf)
+        logits.index_copy_(1, self._ids, self._logits(normed))
+        return logits[:, : self._vocab], normed if self._checkpoint.norm_output else stream
+
+    def _inputs(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The attention's input, and the residual stream."""
+        embedded = self._normed("input_layernorm", self._embedding[batch.tokens.clamp(min=0)])
+        normed = self._normed("hidden_norm", hidden)
+        stream = normed if self._checkpoint.norm_before_residual else hidden
+        return torch.cat([embedded, normed], 1), stream
+
+    def _normed(self, name: str, x: Tensor) -> Tensor:
+        weight, eps = self._norms[f"{name}.weight"], self._checkpoint.layer.rms_norm_eps
+        return self.cache.kernels.add_norm(None, x, weight, eps)[0]
+
+
+def _choose_embedding(checkpoint: HeadCheckpoint, own: Tensor | None, target: PagedModel) -> Tensor:
+    shared = target.embedding.weight.detach()
+    if own is None or own.shape != shared.shape:
+        return shared if own is None else own
+    ours, theirs = (table[:COMPARED_ROWS].flatten().float() for table in (own, shared))
+    if not torch.cosine_similarity(ours, theirs, dim=0) >= LEAST_COSINE:
+        raise checkpoint.misfit("its copy of the token embeddings is unlike the model's")
+    return shared if torch.equal(own, shared) else own
+
+
+def _check_shapes(checkpoint: HeadCheckpoint, weights: dict[str, Tensor]) -> None:
+    config, taps = checkpoint.layer, len(checkpoint.taps)
+    width, inner = config.hidden_size, config.intermediate_size
+    queries = config.num_attention_heads * config.head_dim
+    keys = config.num_key_value_heads * config.head_dim
+    norms = ("norm", "hidden_norm", "input_layernorm", "post_attention_layernorm")
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(norms, (width,))
+    shapes |= {
+        "fc": (width, taps * checkpoint.target_width),
+        "lm_head": (checkpoint.draft_vocab, width),
+        "self_attn.q_proj": (queries, 2 * width),
+        "self_attn.k_proj": (keys, 2 * width),
+        "self_attn.v_proj": (keys, 2 * width),
+        "self_attn.o_proj": (width, queries),
+        "mlp.gate_proj": (inner, width),
+        "mlp.up_proj": (inner, width),
+        "mlp.down_proj": (width, inner),
+    }
+    if config.model_type == "qwen3":
+        shapes |= {f"self_attn.{name}_norm": (config.head_dim,) for name in "qk"}
+    if checkpoint.norm_before_fc:
+        shapes["input_norm"] = (taps * checkpoint.target_width,)
+    if checkpoint.fc_norm:
+        shapes |= {f"fc_norm.{tap}": (checkpoint.target_width,) for tap in range(taps)}
+    if EMBEDDING in weights or width != checkpoint.target_width:
+        shapes["embed_tokens"] = (config.vocab_size, width)
+
+    expected = {f"{name}.weight": shape for name, shape in shapes.items()}
+    expected |= {f"{n}.bias": shape[:1] for n, shape in shapes.items() if f"{n}.bias" in weights}
+    if "d2t" in weights or checkpoint.draft_vocab != config.vocab_size:
+        expected["d2t"] = (checkpoint.draft_vocab,)
+    for name in sorted(expected.keys() | weights.keys()):
+        found = list(weights[name].shape) if name in weights else "absent"
+        wanted = list(expected[name]) if name in expected else "absent"
+        if found != wanted:
+            raise checkpoint.unusable(f"{name} is {found}, and by its config should be {wanted}")

@@ -1,0 +1,150 @@
+"""The real engine and n-gram drafter on recorded tokens, timed by an MI300X's costs."""
+
+import zlib
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchgen.config import Sampling, SpeedSettings
+from batchgen.device.drafting import Drafter
+from batchgen.device.memory import plan_batch
+from batchgen.device.proposal import Proposal
+from batchgen.device.runner import DeviceRunner
+from batchgen.device.stage import Stage
+from batchgen.drafters.ngram import NgramDrafter
+from batchgen.engine.loop import Engine
+from batchgen.engine.plan import Plan, StepResult, Timing
+from batchgen.engine.request import Request, Tokens
+from batchgen.engine.stops import StopRules
+from batchgen.model.paged import PagedModel
+from batchgen_kernels.cpu import CPU_KERNELS
+
+CPU = torch.device("cpu")
+# Llama 3 8B in bfloat16, at 75% of the chip's bandwidth and half of its matrix rate.
+BANDWIDTH, FLOPS = 0.75 * 5.3e12, 0.5 * 1307e12
+BODY, HEAD, KV_BYTES, PAIR_FLOPS = 6.98e9, 0.525e9, 131072, 4 * 4096 * 32
+LAUNCH_SECONDS, NGRAM_SECONDS, JITTER = 1e-3, 1e-4, 0.03
+
+
+class Recording(NamedTuple):
+    prompt: Tokens
+    completion: Tokens
+
+
+def step_seconds(tokens: int, rows: int, context: int, pairs: int) -> float:
+    def products(weights: float, count: int) -> float:
+        """Reading and computing overlap, but not perfectly."""
+        return float(np.hypot(2 * weights / BANDWIDTH, 2 * weights * count / FLOPS))
+
+    attention = np.hypot(context * KV_BYTES / BANDWIDTH, pairs * PAIR_FLOPS / FLOPS)
+    return LAUNCH_SECONDS + products(BODY, tokens) + products(HEAD, rows) + float(attention)
+
+
+class Guesser(Drafter):
+    """Stands in for a draft model, each of whose drafts is right with a fixed chance."""
+
+    name = "draft"
+
+    def __init__(self, stage: Stage, script: Tensor, size: float, accuracy: float) -> None:
+        self.size, self.proposal = size, Proposal(stage, torch.tensor([0, 0.6]), 2.0)
+        unlucky = torch.rand(script.shape, generator=torch.Generator().manual_seed(0)) >= accuracy
+        self._stage, self._guesses = stage, script + unlucky
+
+    def run_passes(self, plan: Plan) -> tuple[tuple[int, int], ...]:
+        state, depth = self._stage.slots, plan.passes.depth
+        places = (state.length - state.prompt_length)[:, None] + torch.arange(depth)
+        self.proposal.tokens[:, :depth] = self._guesses[state.sampling.key[:, None], places]
+        chosen = state.decoding & (state.decoding.cumsum(0) <= plan.passes.slots)
+        self.proposal.kinds[:, :depth] = chosen[:, None]
+        rows = self._stage.size(min(plan.sampling_slots, plan.passes.slots), len(chosen))
+        return ((rows, rows),) * depth
+
+
+class SimulatedRunner:
+    """The budget learns the costs only from the timings in the results, as on a device."""
+
+    def __init__(self, runner: DeviceRunner) -> None:
+        self.drafters, self.lead = runner.drafters, runner.lead
+        self.seconds = 0.0
+        self.plans: list[Plan] = []
+        self._runner, self._random = runner, np.random.default_rng(0)
+        self._steps: deque[tuple[float, float]] = deque()
+
+    def launch(self, plan: Plan) -> None:
+        self.plans.append(plan)
+        self._runner.launch(plan)
+        stage = self._runner.stage
+        fed = stage.slots.fed.numpy().astype(int)
+        context = (stage.slots.first.numpy() + fed) * (fed > 0)
+        tokens, rows = stage.capacity.padded([plan.tokens, plan.logit_rows])
+        seconds = step_seconds(tokens, rows, context.sum(), fed @ (context - fed // 2))
+        self._steps.append((seconds, context.sum() / max(np.count_nonzero(fed), 1)))
+
+    def collect(self) -> StepResult:
+        result, (target, context) = self._runner.collect(), self._steps.popleft()
+        loads, size = result.timing.pass_loads, self.drafters.model_size or 0
+        passes = sum(
+            size * step_seconds(n, n, int(n * context), int(n * context)) for n, _ in loads
+        )
+        seconds = np.array([target, NGRAM_SECONDS * ("ngram" in self.drafters.names), passes])
+        seconds *= self._random.lognormal(0, JITTER)
+        self.seconds += seconds.sum()
+        return result._replace(timing=Timing(seconds[0], seconds[1], seconds[2], loads))
+
+
+def simulate(
+    recordings: Sequence[Recording],
+    speed: SpeedSettings,
+    guesser: tuple[float, float] | None = None,  # its size and accuracy
+) -> tuple[Engine, SimulatedRunner]:
+    longest = max(len(recording.completion) for recording in recordings)
+    script = torch.zeros((len(recordings), longest + 65), dtype=torch.int32)
+    for row, (_, completion) in zip(script, recordings, strict=True):
+        row[: len(completion)] = torch.tensor(completion)
+
+    def recite(logits: Tensor, slots: Tensor, positions: Tensor, table: Any) -> Tensor:
+        return script[table.key[slots], positions]
+
+    model = SimpleNamespace(
+        dtype=torch.float32,
+        decoder=SimpleNamespace(widths=()),
+        cache=SimpleNamespace(layers=[]),
+        body=lambda batch, taps: ([], []),
+        head=lambda carried: None,
+    )
+    context = max(len(prompt) + len(completion) for prompt, completion in recordings)
+    capacity = plan_batch(replace(speed, max_num_batched_tokens=8192), CPU, context, True, 0)
+    stage = Stage(capacity, replace(CPU_KERNELS, sample=recite), CPU, overlap=True)
+    drafters: list[Drafter] = []
+    if capacity.drafts and speed.speculate != "draft":
+        drafters.append(NgramDrafter(stage, speed.ngram_table_bytes))
+    if capacity.drafts and guesser:
+        drafters.append(Guesser(stage, script, *guesser))
+    fixed = speed.num_speculative_tokens is not None
+    runner = SimulatedRunner(DeviceRunner(stage, cast(PagedModel, model), drafters, (), fixed))
+    engine = Engine(runner, capacity, StopRules((), (), str))
+    for row, (prompt, completion) in enumerate(recordings):
+        engine.add(Request(row, 0, prompt, len(completion), Sampling(), key=row))
+    while not engine.idle:
+        engine.step()
+    return engine, runner
+
+
+def invented_recordings(count: int, prompt: int, length: int, copying: float) -> list[Recording]:
+    """Completions of about `length` tokens, in runs that either copy the prompt or are new."""
+    random, recordings = np.random.default_rng(zlib.crc32(b"recordings")), []
+    for _ in range(count):
+        source, runs, wanted = random.integers(0, 2000, prompt, np.int32), [], length // 2
+        wanted += random.integers(length)
+        while sum(map(len, runs)) < wanted:
+            size, start = random.geometric(0.1), random.integers(prompt)
+            copied = random.random() < copying
+            runs.append(source[start : start + size] if copied else random.integers(0, 2000, size))
+        recordings.append(Recording(source, np.concatenate(runs)[:wanted].astype(np.int32)))
+    return recordings

@@ -1,0 +1,151 @@
+"""Compare speculation settings on the same rows, each from a cold drafter.
+
+    python benchmarks/speculation.py chat.parquet --setting speculate=auto
+
+The first side is always speculate=off. All sides share one copy of the weights and take turns of
+a fraction of a second, so that a machine whose speed drifts slows them alike.
+"""
+
+import copy
+import json
+import time
+from collections import deque
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import click
+
+from batchgen.assembly import Models, load_models, prepare_runner
+from batchgen.config import SpeedSettings, TextSettings
+from batchgen.device.backend import choose_backend
+from batchgen.engine.loop import Engine
+from batchgen.engine.plan import Plan
+from batchgen.measure.bench import TimedRunner
+from batchgen.measure.machine import wait_for
+from batchgen.measure.workload import Workload, read_workload
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.draft_checkpoint import open_drafter
+from batchgen.model.eagle3 import Eagle3Head
+
+TURN_SECONDS = 0.3
+RANDOM = "random:"
+
+
+class WatchedRunner(TimedRunner):
+    prompt_tokens = 0
+    decoding = False  # in the latest step
+
+    def launch(self, plan: Plan) -> None:
+        self.prompt_tokens += int(plan.feed[plan.feed > 1].sum())
+        self.decoding = bool((plan.feed == 1).any())
+        super().launch(plan)
+
+
+class Side:
+    def __init__(self, models: Models, speed: SpeedSettings, workload: Workload) -> None:
+        runner = prepare_runner(models, speed, workload.context, workload.stops.end_tokens)
+        self._runner = WatchedRunner(runner)
+        self.engine = Engine(self._runner, runner.stage.capacity, workload.stops)
+        self.requests = copy.deepcopy(workload.requests)
+        self.seconds = self.prompt_seconds = 0.0
+        self._waiting, self._device = deque(self.requests), models.target.device
+        self._caches = [(cache, list(cache.layers)) for cache in models.caches]
+
+    @property
+    def done(self) -> bool:
+        return self.engine.idle and not self._waiting
+
+    @property
+    def progress(self) -> int:
+        return self._runner.prompt_tokens + self.engine.counts.tokens
+
+    def take_turn(self) -> None:
+        for shared, layers in self._caches:
+            shared.layers[:] = layers
+        started = now = time.perf_counter()
+        while now - started < TURN_SECONDS and not self.done:
+            while self._waiting and self.engine.has_room:
+                self.engine.add(self._waiting.popleft())
+            self.engine.step()
+            before, now = now, time.perf_counter()
+            self.prompt_seconds += 0 if self._runner.decoding else now - before
+        wait_for(self._device)
+        self.seconds += time.perf_counter() - started
+
+    def figures(self, plain: "Side") -> dict[str, Any]:
+        tokens, plain_tokens = (
+            sum(len(r.sample.tokens) for r in s.requests) for s in (self, plain)
+        )
+        decoding, plain_decoding = (s.seconds - s.prompt_seconds for s in (self, plain))
+        pairs = zip(self.requests, plain.requests, strict=True)
+        summary = self.engine.record.summary() or {}
+        return {
+            "tokens_per_s": tokens / self.seconds,
+            "ratio": tokens / self.seconds * plain.seconds / plain_tokens,
+            "decoding_ratio": tokens / decoding * plain_decoding / plain_tokens,
+            "different_samples": sum(a.sample.tokens != b.sample.tokens for a, b in pairs),
+            **{key: summary.get(key) for key in ("tokens_per_step", "estimated_gain")},
+            "drafts": {k: list(v.values()) for k, v in summary.get("by_drafter", {}).items()},
+        }
+
+
+def parse(setting: str, base: SpeedSettings) -> SpeedSettings:
+    pairs = (item.split("=") for item in setting.split(","))
+    values: dict[str, Any] = {key: int(text) if text.isdigit() else text for key, text in pairs}
+    return replace(base, **values)
+
+
+@click.command(help=__doc__)
+@click.argument("workloads", nargs=-1, required=True, type=click.Path(exists=True))
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True)
+@click.option("--rows", default=128, show_default=True)
+@click.option("--max-tokens", default=128, show_default=True)
+@click.option("--temperature", default=0.0, show_default=True)
+@click.option("--max-num-seqs", type=int)
+@click.option(
+    "--setting",
+    "settings",
+    multiple=True,
+    default=["speculate=auto"],
+    help=f"Speed settings as key=value,key=value. draft_model={RANDOM}NAME has random weights.",
+)
+def main(
+    workloads: list[str],
+    model: str,
+    rows: int,
+    max_tokens: int,
+    temperature: float,
+    max_num_seqs: int | None,
+    settings: list[str],
+) -> None:
+    base = SpeedSettings(max_num_seqs=max_num_seqs, kv_cache_memory_bytes=2**32)
+    text = TextSettings(max_examples=rows, max_tokens=max_tokens, temperature=temperature)
+    backend, target = choose_backend(base), Checkpoint(model)
+    plain = load_models(target, None, backend)
+
+    @cache
+    def models_with(name: str | None) -> Models:
+        if name is None:
+            return plain
+        drafter = open_drafter(replace(base, draft_model=name.removeprefix(RANDOM)), target)
+        assert drafter is not None
+        if not isinstance(drafter, Checkpoint):
+            return Models(plain.target, Eagle3Head(drafter, plain.target))
+        drafter.dummy = name.startswith(RANDOM)
+        return Models(plain.target, load_models(drafter, None, backend).target)
+
+    speeds = {setting: parse(setting, base) for setting in ("speculate=off", *settings)}
+    for path in workloads:
+        workload = read_workload((path,), text, target)
+        sides = {k: Side(models_with(s.draft_model), s, workload) for k, s in speeds.items()}
+        while going := [side for side in sides.values() if not side.done]:
+            min(going, key=lambda side: side.progress).take_turn()
+        for setting, side in sides.items():
+            figures = side.figures(sides["speculate=off"])
+            rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in figures.items()}
+            click.echo(json.dumps({"workload": path, "setting": setting} | rounded))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Launch settings for each chip. They follow from its data sheet: none has been tuned on one."""
+
+from functools import cache
+from typing import NamedTuple
+
+import triton
+from torch import Tensor
+
+
+class Chip(NamedTuple):
+    compute_units: int
+    shared_memory: int  # bytes for one program
+    key_bytes: int  # of a block of keys in attention. Values take as many, and so does each stage
+    prompt_warps: int
+    stages: int
+
+
+CHIPS = {
+    "gfx90a": Chip(110, 64 * 1024, key_bytes=16384, prompt_warps=4, stages=1),
+    "gfx942": Chip(304, 64 * 1024, key_bytes=16384, prompt_warps=4, stages=2),
+    "gfx950": Chip(256, 160 * 1024, key_bytes=16384, prompt_warps=4, stages=2),
+    # A warp has half the lanes of a wavefront, so a large tile needs twice as many.
+    "sm_90": Chip(132, 227 * 1024, key_bytes=16384, prompt_warps=8, stages=3),
+}
+OTHER_CHIP = Chip(64, 64 * 1024, key_bytes=8192, prompt_warps=4, stages=1)
+
+
+def chip_for(tensor: Tensor) -> Chip:
+    return OTHER_CHIP if tensor.is_cpu else CHIPS.get(chip_name(), OTHER_CHIP)
+
+
+@cache
+def chip_name() -> str:
+    """A process uses one GPU."""
+    target = triton.runtime.driver.active.get_current_target()
+    return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)

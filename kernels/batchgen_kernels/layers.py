@@ -1,0 +1,49 @@
+"""The twins of the fused layers. Each computes in float32 and rounds once."""
+
+import torch
+from torch import Tensor
+
+from batchgen_kernels.kv_cache import write_kv
+
+
+def add_norm(
+    update: Tensor | None,  # [tokens, width]
+    residual: Tensor,  # [tokens, width]
+    weight: Tensor,  # [width]
+    eps: float,
+) -> tuple[Tensor, Tensor]:  # [tokens, width] each
+    """Add to the residual stream. Return its RMSNorm, and the stream."""
+    stream = residual if update is None else residual + update
+    return _normed(stream.float(), weight, eps).to(stream.dtype), stream
+
+
+def silu_mul(
+    gate_up: Tensor,  # [tokens, 2 * width]
+) -> Tensor:  # [tokens, width]
+    gate, up = gate_up.float().chunk(2, 1)
+    return (torch.nn.functional.silu(gate) * up).to(gate_up.dtype)
+
+
+def rotate_and_store(
+    qkv: Tensor,  # [tokens, heads + 2 * kv_heads, head_dim]
+    rotation: Tensor,  # [tokens, head_dim] float32: cosines, then sines
+    norms: Tensor | None,  # [2, head_dim]: RMSNorm weights for each query and key head
+    eps: float,
+    key_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]
+    value_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]
+    cells: Tensor,  # [tokens] int64
+) -> Tensor:  # [tokens, heads, head_dim]
+    """Apply the rotary embedding, store the keys and values, and return the queries."""
+    kv_heads = key_cache.shape[1]
+    *heads, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    cos, sin = rotation[:, None].chunk(2, 2)
+    for which, x in enumerate(heads):
+        x = x.float() if norms is None else _normed(x.float(), norms[which], eps)
+        low, high = x.chunk(2, 2)
+        heads[which] = torch.cat([low * cos - high * sin, high * cos + low * sin], 2).to(qkv.dtype)
+    write_kv(heads[1], value, key_cache, value_cache, cells)
+    return heads[0]
+
+
+def _normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight

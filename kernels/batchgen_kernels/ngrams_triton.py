@@ -1,0 +1,138 @@
+"""The n-gram table in Triton. Its twins are in ngrams.py."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchgen_kernels import ngrams
+
+WINDOW = tl.constexpr(ngrams.WINDOW)
+FIELD = tl.constexpr(ngrams.FIELD)
+FIRST_MIXER = tl.constexpr(ngrams.MIXERS[0])
+SECOND_MIXER = tl.constexpr(ngrams.MIXERS[1])
+LOOKUP_WON = tl.constexpr(ngrams.LOOKUP_WON)
+TABLE_WON = tl.constexpr(ngrams.TABLE_WON)
+
+
+@triton.jit
+def context_lengths() -> tl.tensor:
+    """ngrams.ORDERS, a lane for each."""
+    lanes = tl.arange(0, 8)
+    return 1 + lanes + lanes * lanes * lanes // 42
+
+
+@triton.jit
+def load_window(row: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """The tokens before `end`, each in the lane of its position modulo WINDOW."""
+    places = end - 1 - ((end - 1 - tl.arange(0, WINDOW)) & (WINDOW - 1))
+    return tl.load(row + places, places >= 0, other=-1)
+
+
+@triton.jit
+def hash_contexts(window: tl.tensor, end: tl.tensor) -> tl.tensor:
+    ages = (end - 1 - tl.arange(0, WINDOW)) & (WINDOW - 1)
+    terms = ((window.to(tl.int64) + 2) * WINDOW + ages) * FIRST_MIXER
+    terms = (terms ^ (terms >> 32)) * SECOND_MIXER
+    terms ^= terms >> 29
+    return tl.sum(tl.where(ages[None, :] < context_lengths()[:, None], terms[None, :], 0), 1)
+
+
+@triton.jit
+def learn_kernel(
+    table: tl.tensor,
+    tokens: tl.tensor,
+    lengths: tl.tensor,
+    counts: tl.tensor,
+    tokens_stride: tl.tensor,
+    SIZE: tl.constexpr,
+) -> None:
+    """One program enters one slot's new tokens in turn, with a lane for each context length."""
+    slot = tl.program_id(0).to(tl.int64)
+    row = tokens + slot * tokens_stride
+    length = tl.load(lengths + slot)
+    for place in range(length - tl.load(counts + slot), length):
+        token = tl.load(row + place).to(tl.int64)
+        hashes = hash_contexts(load_window(row, place), place)
+        cells, tags = table + (hashes & (SIZE - 1)), (hashes >> 40) & FIELD
+        entries = tl.load(cells)
+        ours, right = entries >> 32 == tags, (entries >> 8) & FIELD == token
+        hits = ((entries >> 4) & 15) + tl.where(ours, right.to(tl.int64), -1)
+        misses = (entries & 15) + (ours & ~right).to(tl.int64)
+        replaced = (hits <= 0) | (ours & ~right & (misses > 2 * hits))
+        full = ((hits > 15) | (misses > 15)).to(tl.int64)
+        kept = entries >> 8 << 8 | (hits + full) >> full << 4 | misses >> full
+        fresh = tags << 32 | token << 8 | 16 | ours.to(tl.int64)
+        if token >= 0:
+            tl.store(cells, tl.where(replaced, fresh, kept))
+        tl.debug_barrier()
+
+
+@triton.jit
+def guess_kernel(
+    drafts: tl.tensor,
+    kinds: tl.tensor,
+    table: tl.tensor,
+    tokens: tl.tensor,
+    lengths: tl.tensor,
+    copied: tl.tensor,
+    matches: tl.tensor,
+    chance: tl.tensor,
+    tokens_stride: tl.tensor,
+    SIZE: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> None:
+    """One program drafts for one slot, token by token, with a lane for each context length."""
+    slot = tl.program_id(0).to(tl.int64)
+    length = tl.load(lengths + slot)
+    if length == 0:
+        return
+    match = tl.load(matches + slot)
+    window = load_window(tokens + slot * tokens_stride, length)
+    orders, lanes = context_lengths(), tl.arange(0, 8)
+    # ngrams.MATCH_LEVELS and ODDS_LEVELS, and an eighth level that nothing reaches.
+    match_levels = tl.where(lanes < 4, lanes + 1, tl.where(lanes == 4, 6, (lanes - 4) * 10))
+    odds_levels = tl.where(lanes == 0, 1, 16 << lanes)
+    going = length > 0
+    for step in range(COUNT):
+        hashes = hash_contexts(window, length + step)
+        entries = tl.load(table + (hashes & (SIZE - 1)))
+        low = entries.to(tl.int32)
+        odds = 64 * ((low >> 4) & 15) * orders // ((low & 15) * orders + 3)
+        ranks = tl.where(entries >> 32 == (hashes >> 40) & FIELD, odds, 0) * 32 + orders
+        best = tl.max(ranks)
+        recalled = tl.sum(tl.where(ranks == best, (low >> 8) & FIELD, 0))
+        strength = tl.sum(((best >> 5 >= odds_levels) & (lanes < 7)).to(tl.int32))
+        kind = 8 * tl.sum(((match >= match_levels) & (lanes < 7)).to(tl.int32)) + strength
+
+        copy = tl.load(copied + slot * COUNT + step)
+        conflict = (match > 0) & (strength > 0) & (recalled != copy)
+        table_chance = tl.load(chance + 64 * TABLE_WON + kind)
+        overruled = conflict & (table_chance > tl.load(chance + 64 * LOOKUP_WON + kind))
+        follows = (match > 0) & ~overruled
+        going &= kind > 0
+        draft = tl.where(follows, copy, recalled)
+        kind += 64 * tl.where(overruled, TABLE_WON, conflict.to(tl.int32))
+        tl.store(drafts + slot * COUNT + step, draft, going)
+        tl.store(kinds + slot * COUNT + step, kind, going)
+        match = tl.where(follows, match + 1, 0)
+        window = tl.where(tl.arange(0, WINDOW) == (length + step) % WINDOW, draft, window)
+
+
+def learn(table: Tensor, tokens: Tensor, length: Tensor, counts: Tensor) -> None:
+    learn_kernel[(len(length),)](
+        table, tokens, length, counts, tokens.stride(0), SIZE=len(table), num_warps=1
+    )
+
+
+def guess(
+    table: Tensor, tokens: Tensor, length: Tensor, copied: Tensor, match: Tensor, chance: Tensor
+) -> tuple[Tensor, Tensor]:
+    drafts, kinds = torch.zeros_like(copied), torch.zeros_like(copied)
+    guess_kernel[(len(length),)](
+        *(drafts, kinds, table, tokens, length, copied, match, chance, tokens.stride(0)),
+        SIZE=len(table),
+        COUNT=copied.shape[1],
+        num_warps=1,
+    )
+    return drafts, kinds

@@ -1,0 +1,113 @@
+"""The draft budget, on a simulated MI300X. All seconds here are simulated."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from batchgen.config import SpeedSettings
+from batchgen.engine.costs import Load, StepCosts
+from simulation import Recording, invented_recordings, simulate, step_seconds
+
+USELESS, GOOD = (0.12, 0.0), (0.12, 0.8)
+
+
+@cache
+def run(batch, prompt=300, copying=0.6, guesser=None, batches=1.5, **speed):
+    recordings = invented_recordings(
+        max(int(batch * batches), 4), prompt, 70 if batch > 64 else 250, copying
+    )
+    return simulate(recordings, SpeedSettings(max_num_seqs=batch, **speed), guesser)
+
+
+def seconds(*arguments, **options):
+    return run(*arguments, **options)[1].seconds
+
+
+@pytest.mark.parametrize("batch", [1, 4, 16, 64, 256, 1024])
+@pytest.mark.parametrize(("prompt", "copying"), [(40, 0.2), (300, 0.6)])
+def test_auto_is_within_5_percent_of_the_best_fixed_length(batch, prompt, copying):
+    fixed = [seconds(batch, prompt, copying, num_speculative_tokens=n) for n in (0, 2, 4, 8)]
+    assert min(fixed) / seconds(batch, prompt, copying) > 0.95
+    assert fixed[0] / seconds(batch, prompt, copying) > 0.97
+
+
+def test_a_small_batch_gets_long_runs_and_a_full_one_few_drafts():
+    small, full = (run(batch)[0].record.summary() for batch in (4, 1024))
+    assert len(small["by_position"]) > 8
+    assert small["by_position"][0]["accepted_tokens"] < small["by_position"][0]["draft_tokens"]
+    rates = [
+        s["by_drafter"]["ngram"]["accepted_tokens"] / s["by_drafter"]["ngram"]["draft_tokens"]
+        for s in (small, full)
+    ]
+    assert rates[1] > 2 * rates[0]
+
+
+@pytest.mark.parametrize("batch", [1, 128])
+def test_the_estimated_gain_is_near_the_real_one_in_a_job_of_many_batches(batch):
+    engine, runner = run(batch, batches=10)
+    real = seconds(batch, batches=10, num_speculative_tokens=0) / runner.seconds
+    assert engine.record.summary()["estimated_gain"] == pytest.approx(real, rel=0.1)
+
+
+@pytest.mark.parametrize("batch", [1, 16, 256])
+def test_a_useless_draft_model_is_paused_but_still_probed(batch):
+    _, runner = run(batch, copying=0.0, guesser=USELESS)
+    assert seconds(batch, copying=0.0, num_speculative_tokens=0) / runner.seconds > 0.97
+    working = [plan.passes.depth > 0 for plan in runner.plans]
+    assert 0 < np.mean(working) < 0.25
+
+
+@pytest.mark.parametrize("batch", [1, 16, 256])
+def test_a_good_draft_model_is_within_5_percent_of_its_best_depth(batch):
+    options = {"guesser": GOOD, "speculate": "draft"}
+    fixed = [seconds(batch, **options, num_speculative_tokens=n) for n in (0, 2, 4, 8)]
+    assert min(fixed) / seconds(batch, **options) > 0.95
+
+
+def test_a_draft_model_sits_out_a_full_batch_and_returns_as_it_drains():
+    recordings = invented_recordings(1024, 20, 40, 0) + invented_recordings(4, 20, 600, 0)
+    speed = SpeedSettings(max_num_seqs=1024, speculate="draft")
+    plans = simulate(recordings, speed, (0.25, 0.7))[1].plans
+
+    def share(least, most):
+        chosen = [plan for plan in plans if least <= plan.sampling_slots <= most]
+        return np.mean([p.passes.depth > 0 and p.passes.slots >= most for p in chosen])
+
+    assert share(800, 1024) == 0 and share(1, 4) > 0.9
+
+
+def test_the_table_learns_from_other_requests():
+    random = np.random.default_rng(0)
+    phrases = random.integers(0, 2000, (40, 12), np.int32)
+    recordings = [
+        Recording(random.integers(0, 2000, 9, np.int32), random.permutation(phrases)[:4].flatten())
+        for _ in range(100)
+    ]
+    settings = {"max_num_seqs": 8, "num_speculative_tokens": 4}
+    alone, both = (
+        simulate(recordings, SpeedSettings(**settings, ngram_table_bytes=size))[0].record.summary()
+        for size in (0, 2**20)
+    )
+    assert alone["tokens_per_step"] < 1.05 and both["tokens_per_step"] > 2.5
+
+
+def test_confidence_is_calibrated_to_what_is_accepted():
+    runner = run(64, guesser=GOOD, speculate="draft", num_speculative_tokens=2)[1]
+    (drafter,) = runner._runner._drafters
+    assert drafter.proposal.chance().tolist() == pytest.approx([0, GOOD[1]], abs=0.03)
+
+
+def test_costs_are_learned_from_noisy_steps_with_stalls():
+    random, costs = np.random.default_rng(0), StepCosts(8192)
+
+    def draw():
+        rows = int(2 ** random.uniform(0, 10))
+        tokens, context = rows + int(2 ** random.uniform(0, 12)), rows * random.integers(50, 2000)
+        return Load(tokens, rows, context, context + 200 * tokens)
+
+    for step in range(400):
+        load, stall = draw(), 30 if step % 50 == 0 else 1
+        costs.observe(load, step_seconds(*load) * random.lognormal(0, 0.05) * stall)
+    loads = [draw() for _ in range(50)]
+    assert [costs.of(x) for x in loads] == pytest.approx([step_seconds(*x) for x in loads], rel=0.1)

@@ -1,0 +1,88 @@
+"""`bench`, `doctor`, and random weights."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from batchgen.config import Sampling
+from batchgen.engine.capacity import Capacity
+from batchgen.engine.request import Request, Sample
+from batchgen.measure.limit import count_work
+from batchgen_kernels.cpu import CPU_KERNELS
+from command import ids, invoke, refused, run
+from engines import paged
+from random_models import random_model
+
+
+@pytest.fixture(autouse=True)
+def short_trials(monkeypatch):
+    monkeypatch.setattr("batchgen.measure.machine.TRIALS", 1)
+    monkeypatch.setattr("batchgen.measure.machine.CPU_BYTES", 2**22)
+
+
+def test_bench_generates_what_run_does(tiny, prompts, tmp_path):
+    rows = run(tiny, prompts, tmp_path)
+    flags = ("--model", tiny, "--input", prompts, "--max-tokens=24", "--dtype=float32")
+    result = json.loads(invoke("bench", *flags, "--json").stdout)
+    assert result["output_tokens"] == sum(row["completion_tokens"] for row in rows)
+    assert result["prompt_tokens"] == sum(row["prompt_tokens"] for row in rows)
+    shares = result["kernel_shares"]
+    assert sum(shares.values()) == pytest.approx(1)
+    assert all(
+        shares[kind] for kind in ("attention", "matrix products", "fused layers", "sampling")
+    )
+
+
+def test_bench_needs_only_a_config(tiny, tmp_path):
+    shutil.copy(Path(tiny) / "config.json", tmp_path)
+    flags = ("--model", tmp_path, "--load-format=dummy", "--max-examples=3", "--max-tokens=9")
+    report = invoke("bench", *flags, "--input-len=20").stdout
+    assert "3 samples, 60 prompt tokens, 27 output tokens" in report and "of the limit" in report
+    assert "at most 256" in invoke("bench", *flags, code=2).stderr
+
+
+def test_random_weights_are_never_mixed_into_a_real_job(tiny, prompts, tmp_path):
+    real = run(tiny, prompts, tmp_path / "real", "--max-examples=2")
+    assert "other weights" in refused(
+        tiny, prompts, tmp_path / "real", "--max-examples=2", "--load-format=dummy"
+    )
+    first, second = (
+        run(tiny, prompts, tmp_path / name, "--max-examples=2", "--load-format=dummy")
+        for name in "ab"
+    )
+    assert ids(first) == ids(second) and len(first) == len(real)
+
+
+def test_the_limit_counts_the_flops_that_torch_counts_and_the_bytes_by_hand():
+    module = random_model()
+    with FlopCounterMode(display=False) as counter:
+        module(torch.zeros((1, 40), dtype=torch.long), logits_to_keep=11)
+    # Eager attention also computes the half of the scores that is masked.
+    masked = 2 * 4 * 64 * (40 * 39 // 2)
+    request = Request(0, 0, np.zeros(30, np.int32), 11, Sampling(), 0, Sample([1] * 11))
+    capacity = Capacity(slots=4, step_tokens=64, pages=9, page_size=16, context=64, drafts=0)
+    prefill, decode = count_work(paged(module), capacity, [request])
+    assert prefill.flops + decode.flops == pytest.approx(counter.get_total_flops() - masked, 1e-3)
+    weights = 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 96) + 64 * 259
+    assert decode.bytes == 10 * 4 * weights + sum(range(31, 41)) * 2 * 2 * 32 * 4
+
+
+def test_doctor_passes_here_and_names_a_wrong_kernel(monkeypatch):
+    report = invoke("doctor").stdout
+    assert "computes correctly" in report and torch.__version__ in report
+
+    wrong = replace(CPU_KERNELS, silu_mul=lambda x: 1.2 * CPU_KERNELS.silu_mul(x))
+    monkeypatch.setattr("batchgen.device.backend.CPU_KERNELS", wrong)
+    report = invoke("doctor", code=1).stdout
+    assert "FAIL fused layers" in report and "ok   attention" in report
+    assert "FAIL tiny model" in report and report.count("```") == 2
+
+
+def test_doctor_reports_a_missing_gpu():
+    assert "FAIL device binding" in invoke("doctor", "--device=cuda:99", code=1).stdout
