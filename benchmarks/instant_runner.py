@@ -21,7 +21,7 @@ class InstantRunner:
         self.seconds, self.requests = 0.0, 0
         self._random, self._plans = np.random.default_rng(0), deque[Plan]()
         chance = self._random.random((capacity.slots, len(self.drafters.names), 1), np.float32)
-        self._confidence = chance ** np.arange(1, capacity.drafts + 1, dtype=np.float32)
+        self._confidence = (chance ** np.arange(1, capacity.drafts + 1)).astype(np.float32)
         self._left = np.zeros(capacity.slots, np.int32)
 
     def launch(self, plan: Plan) -> None:

@@ -140,8 +140,9 @@ def invented_recordings(count: int, prompt: int, length: int, copying: float) ->
     """Completions of about `length` tokens, in runs that either copy the prompt or are new."""
     random, recordings = np.random.default_rng(zlib.crc32(b"recordings")), []
     for _ in range(count):
-        source, runs, wanted = random.integers(0, 2000, prompt, np.int32), [], length // 2
-        wanted += random.integers(length)
+        source = random.integers(0, 2000, prompt, np.int32)
+        wanted = length // 2 + int(random.integers(length))
+        runs: list[np.ndarray] = []
         while sum(map(len, runs)) < wanted:
             size, start = random.geometric(0.1), random.integers(prompt)
             copied = random.random() < copying

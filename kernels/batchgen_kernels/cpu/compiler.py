@@ -51,7 +51,7 @@ def compile_library(source: str, **constants: int) -> ctypes.CDLL | None:
 
 def call(library: ctypes.CDLL, function: str, *arguments: Tensor | int | float | None) -> None:
     """Pass tensors as pointers, None as NULL, ints as int64_t and floats as double."""
-    with record_function(function) if torch.autograd._profiler_enabled() else nullcontext():
+    with record_function(function) if torch._C._autograd._profiler_enabled() else nullcontext():
         getattr(library, function)(*map(_convert, arguments))
 
 
