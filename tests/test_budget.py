@@ -111,3 +111,15 @@ def test_costs_are_learned_from_noisy_steps_with_stalls():
         costs.observe(load, step_seconds(*load) * random.lognormal(0, 0.05) * stall)
     loads = [draw() for _ in range(50)]
     assert [costs.of(x) for x in loads] == pytest.approx([step_seconds(*x) for x in loads], rel=0.1)
+
+
+@pytest.mark.parametrize("copying", [0.1, 0.6])
+def test_drafts_are_not_taken_for_free_while_prompts_fill_every_step(copying):
+    recordings = invented_recordings(512, 1000, 12, copying)
+    (engine, auto), (_, plain) = (
+        simulate(recordings, SpeedSettings(max_num_seqs=256, num_speculative_tokens=n))
+        for n in (None, 0)
+    )
+    real = plain.seconds / auto.seconds
+    assert real > 0.99
+    assert engine.record.summary()["estimated_gain"] == pytest.approx(real, rel=0.03)

@@ -12,7 +12,7 @@ from batchgen.errors import Refusal
 from batchgen_kernels import TWINS, Kernels, triton_kernels
 from batchgen_kernels.cpu import CPU_KERNELS
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ def choose_backend(speed: SpeedSettings) -> Backend:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     elif platform.libc_ver()[0] == "glibc":
-        # Left alone, malloc gives a step's activations back, and the next step faults them in.
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
+        # Left alone, malloc gives a step's tensors back, and the next step faults them in.
+        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**28)
     return backend
 

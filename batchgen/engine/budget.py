@@ -101,7 +101,11 @@ class Budget:
         accepted = result.counts[sampled] - 1
         self.record.add(result.source[sampled], result.verified[sampled], accepted)
         self.record.seconds += timing.target + timing.following + timing.passes
-        without = self._costs.of(plain) + token_seconds * int(accepted.sum())
+        without = self._costs.of(plain)
+        if demand.crowded:
+            shares = (load.tokens - demand.load.tokens) * self._costs.of_share
+            without = self._costs.of(plain._replace(tokens=load.tokens)) - shares
+        without += token_seconds * int(accepted.sum())
         self.record.plain_seconds += timing.target * without / self._costs.of(load)
 
         stride = 1 if self.drafters.fixed and not self._lead else len(going_on) // OUTLOOK_SLOTS + 1

@@ -7,7 +7,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 
-REFIT_STEPS = 16
+# A fit takes a fraction of a millisecond, so slow steps can afford one each.
+REFIT_STEPS, REFIT_SECONDS = 16, 0.2
 MEMORY_STEPS = 1000
 # How many steps of evidence it takes to put a sharp bend in the curve of tokens.
 STIFFNESS = 0.3
@@ -32,14 +33,15 @@ class StepCosts:
 
     def __init__(self, step_tokens: int) -> None:
         powers = np.arange(2 * np.log2(max(step_tokens, 2)) + 1) / 2
-        self._knots = np.unique(np.ceil(2**powers))
+        self._knots = np.unique(np.minimum(np.ceil(2**powers), max(step_tokens, 2)))
         self._widths = np.diff(self._knots)
         # The constant, the curve's slopes, and the three prices.
         self._prices = np.zeros(len(self._knots) + 3)
         self._gram = np.zeros((len(self._prices),) * 2)
         self._moments = np.zeros_like(self._prices)
         self._curve = np.zeros_like(self._knots)
-        self._steps = 0
+        self._steps = self._unfitted_steps = 0
+        self._unfitted_seconds = 0.0
 
     @property
     def known(self) -> bool:
@@ -51,12 +53,22 @@ class StepCosts:
         self._gram += np.outer(features, features)
         self._moments += features
         self._steps += 1
-        if self._steps <= 2 * REFIT_STEPS or self._steps % REFIT_STEPS == 0:
+        self._unfitted_steps += 1
+        self._unfitted_seconds += seconds
+        due = self._unfitted_steps >= REFIT_STEPS or self._unfitted_seconds >= REFIT_SECONDS
+        if due or self._steps <= 2 * REFIT_STEPS:
             self._fit(seconds)
 
+    @property
+    def of_share(self) -> float:
+        """One token's share of a full step."""
+        return float(self._curve[-1] / self._knots[-1])
+
     def of_tokens(self, tokens: ArrayLike) -> Floats:
-        """The constant and the curve."""
-        return np.interp(np.asarray(tokens, float), self._knots, self._curve)
+        """The constant and the curve. Tokens past a full step take their share of another."""
+        counts = np.asarray(tokens, float)
+        beyond = np.maximum(counts - self._knots[-1], 0)
+        return np.interp(counts, self._knots, self._curve) + beyond * self.of_share
 
     def of_rest(self, rows: float, context: float, pairs: float) -> float:
         return float(self._prices[-3:] @ (rows, context, pairs))
@@ -74,8 +86,9 @@ class StepCosts:
             self._gram + ridge + STIFFNESS * bends.T @ bends, self._moments
         )
         self._curve = np.cumsum(self._prices[:-3] * np.append(1, self._widths))
-        self._gram *= 1 - REFIT_STEPS / MEMORY_STEPS
-        self._moments *= 1 - REFIT_STEPS / MEMORY_STEPS
+        self._gram *= 1 - self._unfitted_steps / MEMORY_STEPS
+        self._moments *= 1 - self._unfitted_steps / MEMORY_STEPS
+        self._unfitted_steps, self._unfitted_seconds = 0, 0.0
 
 
 def _solve_nonnegative(matrix: Floats, vector: Floats) -> Floats:

@@ -19,6 +19,7 @@ class Demand(NamedTuple):
     load: Load
     decoding: int  # slots
     decoding_context: int
+    crowded: bool  # Whether each draft pushes a prompt token into a later step.
 
 
 class Outlook:
@@ -47,13 +48,18 @@ class Quote:
         totals = np.minimum(TOTALS[: TOTALS.searchsorted(most) + 1], most)
         rows = demand.load.rows
         filling = np.minimum(*(capacity.padded(size + totals) - size for size in (tokens, rows)))
-        self.totals = np.minimum(filling, most)
+        self.totals = totals if demand.crowded else np.minimum(filling, most)
         self._slots = slots
 
-        curve = costs.of_tokens(capacity.padded(tokens + self.totals))
-        alone, lower, here = costs.of_tokens([int(capacity.padded(slots)), 0.8 * tokens, tokens])
-        slope = (here - lower) / (0.2 * tokens)
-        decoding = min(max(curve[0] - (tokens - slots) * slope, slots * slope), alone)
+        if demand.crowded:
+            curve = (tokens + self.totals) * costs.of_share
+            decoding = slots * costs.of_share
+        else:
+            curve = costs.of_tokens(capacity.padded(tokens + self.totals))
+            sizes = [int(capacity.padded(slots)), 0.8 * tokens, tokens]
+            alone, lower, here = costs.of_tokens(sizes)
+            slope = (here - lower) / (0.2 * tokens)
+            decoding = min(max(curve[0] - (tokens - slots) * slope, slots * slope), alone)
         self.plain = decoding + costs.of_rest(slots, context, context)
         more_rows = capacity.padded(rows + self.totals) - capacity.padded(rows)
         self.extra = curve - curve[0] + more_rows * costs.of_rest(1, 0, 0)

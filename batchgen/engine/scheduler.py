@@ -119,7 +119,8 @@ class Scheduler:
         sampling = self._admission * (self._unfed == 0)
         rows, context = int(np.count_nonzero(sampling)), (self._length - self._unfed).astype(int)
         load = Load(int(feed.sum()), rows, int(context.sum()), int(feed @ (context - feed // 2)))
-        demand = Demand(load, count, int(context[decoding].sum()))
+        crowded = not room and load.tokens > count
+        demand = Demand(load, count, int(context[decoding].sum()), crowded)
         drafts, passes = self.budget.order(demand, reach, self._behind[decoding], self._reading)
         self._uncollected.append(Uncollected(sampling, reach))
         new_pages, self._new_pages = np.concatenate(self._new_pages), [NO_PAGES]
