@@ -1,7 +1,6 @@
 """Puts an engine together from models, drafters and a runner."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,11 +9,13 @@ from batchgen.device.backend import Backend, choose_backend
 from batchgen.device.drafting import Drafter
 from batchgen.device.graphs import Recorder, gpu_recorder
 from batchgen.device.memory import count_pages, plan_batch
+from batchgen.device.picking import Picker, Rules
 from batchgen.device.runner import DeviceRunner
 from batchgen.device.self_check import check_kernels
 from batchgen.device.stage import REHEARSAL_PAGES, Stage
 from batchgen.drafters.draft_model import ModelDrafter
 from batchgen.drafters.eagle3 import Eagle3Drafter
+from batchgen.drafters.forced import ForcedDrafter
 from batchgen.drafters.ngram import NgramDrafter
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.loop import Engine
@@ -54,9 +55,10 @@ def load_engine(
     speed: SpeedSettings,
     context: int,
     stops: StopRules,
+    rules: Rules,
 ) -> Engine:
     models = load_models(target, drafter, choose_backend(speed))
-    runner = prepare_runner(models, speed, context, stops.end_tokens)
+    runner = prepare_runner(models, speed, context, rules)
     return Engine(runner, runner.stage.capacity, stops)
 
 
@@ -77,7 +79,7 @@ def prepare_runner(
     models: Models,
     speed: SpeedSettings,
     context: int,
-    end_tokens: Sequence[int],
+    rules: Rules,
     launching: Launching | None = None,
 ) -> DeviceRunner:
     """A runner that is sized for the device, checked and warmed up."""
@@ -95,7 +97,7 @@ def prepare_runner(
         for cache in models.caches:
             cache.allocate(pages)
         how = launching or Launching(on_gpu, gpu_recorder(target.device) if graphs else None)
-        runner = build_runner(models, speed, capacity, end_tokens, how)
+        runner = build_runner(models, speed, capacity, rules, how)
         rehearse(runner)
         return runner
 
@@ -118,14 +120,17 @@ def build_runner(
     models: Models,
     speed: SpeedSettings,
     capacity: Capacity,
-    end_tokens: Sequence[int],
+    rules: Rules,
     launching: Launching,
 ) -> DeviceRunner:
     """The models' caches must be allocated."""
     target, drafter = models
     stage = Stage(capacity, target.kernels, target.device, *launching)
+    picker = Picker(stage, rules)
     drafters: list[Drafter] = []
     if capacity.drafts:
+        if picker.guide is not None:
+            drafters.append(ForcedDrafter(stage, picker.guide))
         if speed.speculate in ("auto", "ngram"):
             drafters.append(NgramDrafter(stage, speed.ngram_table_bytes))
         if isinstance(drafter, PagedModel):
@@ -133,4 +138,4 @@ def build_runner(
         elif drafter is not None:
             drafters.append(Eagle3Drafter(stage, drafter, target))
     fixed = speed.num_speculative_tokens is not None
-    return DeviceRunner(stage, target, drafters, end_tokens, fixed)
+    return DeviceRunner(stage, target, drafters, picker, fixed)

@@ -4,6 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# The memory of one device as torch sees it, which on an MI250X is one of its two dies.
+GPU_GIB = {
+    "mi210": 64,
+    "mi250x": 64,
+    "mi300x": 192,
+    "mi325x": 256,
+    "mi355x": 288,
+    "h100": 79,
+    "h200": 139,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,26 +27,61 @@ class Sampling:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Penalties:
+    """They are the same for all of a job's requests. Each default is off."""
+
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
 class TextSettings:
     """What decides the output. None leaves a value to the model or the input."""
 
     model: str = DEFAULT_MODEL
     revision: str | None = None
     load_format: str = "auto"
+    input_dataset_config: str | None = None
+    input_dataset_split: str | None = None
     prompt_column: str | None = None
+    prompt_template: str | None = None
+    system_prompt: str | None = None
     no_chat_template: bool = False
+    chat_template_kwargs: str | None = None
+    continue_final_message: bool = False
+    drop_final_message: bool = False
+    document_column: str | None = None
+    truncate_documents: bool = False
+    split_tokens: int | None = None
     max_tokens: int = 1024
     max_model_len: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    json_schema: str | None = None
+    regex: str | None = None
+    choice: tuple[str, ...] = ()
     seed: int = 0
     n: int = 1
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     max_examples: int | None = None
     token_ids: bool = False
+    min_tokens: int = 0
+    stop_on_loop: bool = False
+    max_tokens_column: str | None = None
+    temperature_column: str | None = None
+    seed_column: str | None = None
+    logprobs: bool = False
+    reasoning: bool = False
+    reasoning_start: str = "<think>"
+    reasoning_end: str = "</think>"
+    keep_columns: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +128,7 @@ class Recipe:
     A field's default must mean "off": it is what a manifest without that field is read as.
     """
 
-    prompt_column: str
+    prompt_column: str | None  # None with a template
     max_tokens: int
     max_model_len: int
     chat_template: str | None = None
@@ -98,9 +143,45 @@ class Recipe:
     end_tokens: tuple[int, ...] = ()
     max_examples: int | None = None
     token_ids: bool = False
+    min_tokens: int = 0
+    stop_on_loop: bool = False
+    max_tokens_column: str | None = None
+    temperature_column: str | None = None
+    seed_column: str | None = None
+    logprobs: bool = False
+    reasoning_tags: tuple[str, ...] = ()  # the start and the end
+    keep_columns: tuple[str, ...] | None = None
+    prompt_template: str | None = None
+    system_prompt: str | None = None
+    chat_template_kwargs: str | None = None  # JSON
+    continue_final_message: bool = False
+    drop_final_message: bool = False
+    document_column: str | None = None
+    truncate_documents: bool = False
+    split_tokens: int | None = None
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    json_schema: str | None = None  # JSON
+    regex: str | None = None
+    choice: tuple[str, ...] = ()
+    raised_max_tokens: int = 0  # by `retry`
+
+    @property
+    def constrained(self) -> bool:
+        return bool(self.json_schema or self.regex or self.choice)
+
+    @property
+    def setting_columns(self) -> list[str]:
+        named = (self.max_tokens_column, self.temperature_column, self.seed_column)
+        return [name for name in named if name is not None]
 
     @property
     def sampling(self) -> Sampling:
         return Sampling(
             temperature=self.temperature, top_k=self.top_k, top_p=self.top_p, min_p=self.min_p
         )
+
+    @property
+    def penalties(self) -> Penalties:
+        return Penalties(**{name: getattr(self, name) for name in vars(Penalties())})

@@ -18,6 +18,12 @@ class Refusal(Failure):
     exit_code = 2
 
 
+class Stopped(Failure):
+    """A signal came with work left. Running the job again resumes it."""
+
+    exit_code = EXIT_STOPPED
+
+
 @contextmanager
 def file_errors() -> Iterator[None]:
     try:

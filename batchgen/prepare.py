@@ -1,27 +1,41 @@
 """Checks a job against its input, its model and its output folder, without loading weights."""
 
 import logging
+from collections.abc import Callable, Sequence
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from batchgen.config import DEFAULT_MODEL, Job
+import pyarrow as pa
+
+from batchgen.config import DEFAULT_MODEL, Job, Penalties, TextSettings
+from batchgen.device.picking import Rules
+from batchgen.inputs.pieces import Splitter
+from batchgen.inputs.sources import find_shards
+from batchgen.inputs.staging import stage
 from batchgen.job import shards
 from batchgen.job.early import check_early_samples
 from batchgen.job.folder import OutputFolder
-from batchgen.job.manifest import (
-    Manifest,
-    check_new_output,
-    check_same_job,
-    choose_rows_per_part,
-    count_rows,
-    read_manifest,
-)
+from batchgen.job.joining import check_new_output, check_same_job
+from batchgen.job.manifest import Manifest, choose_rows_per_part, count_rows, read_manifest
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.draft_checkpoint import DraftCheckpoint, open_drafter
-from batchgen.recipe import identify, resolve_recipe
+from batchgen.recipe import (
+    identify,
+    identify_tokenizer,
+    resolve_prompt,
+    resolve_recipe,
+    token_rules,
+)
 
 log = logging.getLogger(__name__)
+
+
+class Input(NamedTuple):
+    paths: list[Path]
+    shards: list[shards.Shard]
+    schema: pa.Schema
 
 
 class Prepared(NamedTuple):
@@ -29,28 +43,31 @@ class Prepared(NamedTuple):
     paths: list[Path]
     target: Checkpoint
     drafter: DraftCheckpoint | None
-    manifest: Manifest
+    manifest: Manifest  # as this command describes the job
+    rules: Rules
 
 
 def prepare(job: Job, workers: int) -> Prepared:
-    """Nothing is written. `workers` sizes the chunks of a job that has yet to begin."""
-    folder = OutputFolder(job.output)
-    paths = shards.find_files(job.inputs, job.output)
+    """Only converted input is written. `workers` sizes the chunks of a new job."""
+    folder, text = OutputFolder(job.output), job.text
     check_new_output(folder)
-    stored, revision = read_manifest(folder), job.text.revision
-    if stored is None:
-        found, schema = shards.scan(paths)
-    else:
-        shards.check_unchanged(paths, stored.shards)
-        found, schema = stored.shards, stored.schema
-        if revision is None and job.text.model == stored.model.name:
-            revision = stored.model.commit
+    stored, revision = read_manifest(folder), text.revision
+    if stored is not None and revision is None and text.model == stored.model.name:
+        revision = stored.model.commit
 
-    default = " (the default; choose another with --model)" * (job.text.model == DEFAULT_MODEL)
-    log.info("Model: %s%s", job.text.model, default)
-    checkpoint = Checkpoint(job.text.model, revision, dummy=job.text.load_format == "dummy")
-    recipe = resolve_recipe(job.text, checkpoint, schema)
-    rows = count_rows(found, recipe)
+    @cache
+    def open_model() -> Checkpoint:
+        default = " (the default; choose another with --model)" * (text.model == DEFAULT_MODEL)
+        log.info("Model: %s%s", text.model, default)
+        return Checkpoint(text.model, revision, dummy=text.load_format == "dummy", weights=False)
+
+    paths, found, schema = open_input(
+        job.inputs, text, open_model, folder.staging, job.output, stored
+    )
+    checkpoint = open_model()
+    recipe = resolve_recipe(text, checkpoint, schema)
+    rules, rows = token_rules(recipe, checkpoint), count_rows(found, recipe)
+    checkpoint.fetch_weights()
     manifest = Manifest(
         created=datetime.now(),
         model=identify(checkpoint),
@@ -64,8 +81,41 @@ def prepare(job: Job, workers: int) -> Prepared:
         check_early_samples(folder, stored, job.safeguards)
         if job.speed.rows_per_part not in (None, stored.rows_per_part):
             log.warning("--rows-per-part stays %d, as when the job began", stored.rows_per_part)
-    log.info("Prompts: %s rows of column %r", f"{rows:,}", recipe.prompt_column)
-    log.info("Sampling: %s", ", ".join(f"{k} {v}" for k, v in vars(recipe.sampling).items()))
-    return Prepared(
-        folder, paths, checkpoint, open_drafter(job.speed, checkpoint), stored or manifest
+    source = (
+        f"of column {recipe.prompt_column!r}" if recipe.prompt_column else "through the template"
     )
+    log.info("Prompts: %s rows %s", f"{rows:,}", source)
+    penalties = vars(recipe.penalties).items() - vars(Penalties()).items()
+    settings = (*vars(recipe.sampling).items(), *sorted(penalties))
+    log.info("Sampling: %s", ", ".join(f"{name} {value}" for name, value in settings))
+    return Prepared(folder, paths, checkpoint, open_drafter(job.speed, checkpoint), manifest, rules)
+
+
+def open_input(
+    patterns: Sequence[str],
+    text: TextSettings,
+    open_model: Callable[[], Checkpoint],
+    staging: Path,
+    output: Path | None = None,
+    stored: Manifest | None = None,
+) -> Input:
+    """The input as Parquet. What must be converted or split for that goes into `staging`."""
+    files = find_shards(patterns, text, staging, output)
+    if text.split_tokens:
+        whole, model = _describe(files, None), open_model()
+        column = resolve_prompt(text, whole.schema)["document_column"]
+        splitter = Splitter(
+            model.tokenizer, identify_tokenizer(model), column, text.split_tokens, whole.schema
+        )
+        sources = list(map(splitter.source, whole.paths, whole.shards))
+        files = stage(sources, staging, text.max_examples)
+    return _describe(files, stored)
+
+
+def _describe(files: list[tuple[Path, shards.Partition]], stored: Manifest | None) -> Input:
+    paths = [path for path, _ in files]
+    if stored is not None:
+        shards.check_unchanged(paths, stored.shards)
+        if len(paths) == len(stored.shards):
+            return Input(paths, stored.shards, stored.schema)
+    return Input(paths, *shards.scan(paths, [partition for _, partition in files]))

@@ -24,6 +24,7 @@ from transformers import LlamaConfig
 
 from batchgen.assembly import Models, prepare_runner
 from batchgen.config import Sampling, SpeedSettings
+from batchgen.device.picking import Rules
 from batchgen.engine.loop import Engine
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
@@ -64,6 +65,10 @@ def kernel_steps(checks: Checks, small: bool) -> Iterator[Step]:
         far = partial(checks.attention, 32, 8, 128, requests, skipped_pages=2**31 // (8 * 16 * 128))
         yield "attention past 2**31 elements", far
     yield "verification", partial(checks.sampling, *((8, 600) if small else (1024, 128256)))
+    yield (
+        "penalties and masks",
+        partial(checks.shaping, *((4, 600, 50) if small else (256, 128256, 4096))),
+    )
     for most in (1, 17):
         yield (
             f"acceptance of {most - 1} drafts",
@@ -119,7 +124,7 @@ def no_waiting() -> None:
     """torch raises if a step makes the host wait. Waiting on `collect`'s event is not counted."""
     models = [make_paged(random_model().cuda(), triton_kernels(), VOCAB) for _ in range(2)]
     speed = SpeedSettings(kv_cache_memory_bytes=2**24)
-    runner = prepare_runner(Models(*models), speed, 256, ())
+    runner = prepare_runner(Models(*models), speed, 256, Rules())
     engine = Engine(runner, runner.stage.capacity, StopRules((), (), str))
     for row in range(32):
         engine.add(Request(row, 0, np.full(row + 1, 7, np.int32), 40, Sampling(top_p=0.9), row))

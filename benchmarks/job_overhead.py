@@ -26,7 +26,8 @@ from batchgen.engine.capacity import Capacity
 from batchgen.engine.loop import Engine
 from batchgen.engine.stops import StopRules
 from batchgen.job.folder import OutputFolder
-from batchgen.job.manifest import join_job, require_manifest
+from batchgen.job.joining import join_job
+from batchgen.job.manifest import require_manifest
 from batchgen.job.prompts import Prompter
 from batchgen.job.seat import Seat
 from batchgen.job.worker import Worker
@@ -46,6 +47,9 @@ class BareTokenizer:
 
     def encode(self, text: str, **options: Any) -> list[int]:
         return self.backend.encode(text).ids
+
+    def decode(self, tokens: list[int], **options: Any) -> str:
+        return self.backend.decode(tokens)
 
     def apply_chat_template(self, conversation: Any, **options: Any) -> str:
         raise TypeError("this job has no chat template")

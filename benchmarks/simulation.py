@@ -14,6 +14,7 @@ from torch import Tensor
 from batchgen.config import Sampling, SpeedSettings
 from batchgen.device.drafting import Drafter
 from batchgen.device.memory import plan_batch
+from batchgen.device.picking import Picker, Rules
 from batchgen.device.proposal import Proposal
 from batchgen.device.runner import DeviceRunner
 from batchgen.device.stage import Stage
@@ -127,7 +128,9 @@ def simulate(
     if capacity.drafts and guesser:
         drafters.append(Guesser(stage, script, *guesser))
     fixed = speed.num_speculative_tokens is not None
-    runner = SimulatedRunner(DeviceRunner(stage, cast(PagedModel, model), drafters, (), fixed))
+    runner = SimulatedRunner(
+        DeviceRunner(stage, cast(PagedModel, model), drafters, Picker(stage, Rules()), fixed)
+    )
     engine = Engine(runner, capacity, StopRules((), (), str))
     for row, (prompt, completion) in enumerate(recordings):
         engine.add(Request(row, 0, prompt, len(completion), Sampling(), key=row))

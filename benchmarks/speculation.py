@@ -44,7 +44,7 @@ class WatchedRunner(TimedRunner):
 
 class Side:
     def __init__(self, models: Models, speed: SpeedSettings, workload: Workload) -> None:
-        runner = prepare_runner(models, speed, workload.context, workload.stops.end_tokens)
+        runner = prepare_runner(models, speed, workload.context, workload.rules)
         self._runner = WatchedRunner(runner)
         self.engine = Engine(self._runner, runner.stage.capacity, workload.stops)
         self.requests = copy.deepcopy(workload.requests)
@@ -88,6 +88,11 @@ class Side:
             **{key: summary.get(key) for key in ("tokens_per_step", "estimated_gain")},
             "drafts": {k: list(v.values()) for k, v in summary.get("by_drafter", {}).items()},
         }
+
+
+def race(sides: list[Side]) -> None:
+    while going := [side for side in sides if not side.done]:
+        min(going, key=lambda side: side.progress).take_turn()
 
 
 def parse(setting: str, base: SpeedSettings) -> SpeedSettings:
@@ -139,8 +144,7 @@ def main(
     for path in workloads:
         workload = read_workload((path,), text, target)
         sides = {k: Side(models_with(s.draft_model), s, workload) for k, s in speeds.items()}
-        while going := [side for side in sides.values() if not side.done]:
-            min(going, key=lambda side: side.progress).take_turn()
+        race(list(sides.values()))
         for setting, side in sides.items():
             figures = side.figures(sides["speculate=off"])
             rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in figures.items()}

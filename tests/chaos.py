@@ -14,6 +14,8 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -21,7 +23,9 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from batchgen.engine.request import noise_key
-from batchgen.job import claims, folder, journal, manifest, worker
+from batchgen.errors import Failure, Refusal
+from batchgen.job import claims, folder, journal, rounds, worker
+from batchgen.job.manifest import read_manifest, require_manifest
 from batchgen.job.status import read_status
 from batchgen.job.verify import find_problems
 from fake_job import FakeJob
@@ -34,7 +38,7 @@ def checksum(key, tokens):
     return hash((key, *tokens)) % MODULUS
 
 
-def doomed_worker(job, salt, seed, log):
+def doomed_worker(job, salt, seed, log, limit):
     rng, events = random.Random(seed), count()
     doom, stall = rng.randrange(rng.choice([25, 100, 300])), rng.randrange(400)
     claims.SURVEY_SECONDS = 0.1
@@ -61,15 +65,23 @@ def doomed_worker(job, salt, seed, log):
         file.flush()
         trip("sync", (file, max(file.tell() - 600, 0)))
 
-    folder.sync = journal.sync = manifest.sync = torn_sync
+    folder.sync = journal.sync = torn_sync
     sys.addaudithook(trip)
-    job.work(
-        model=lambda key, tokens: salt * MODULUS + checksum(key, tokens),
-        drafts=rng.choice([0, 2]),
-        lead=rng.randrange(2),
-        rank=rng.randrange(4),
-        workers=4,
-    )
+    if limit > TOKENS:
+        # Every worker tries the retry, so that kills and stalls fall inside it too.
+        with suppress(Failure):
+            rounds.retry(job.folder, False, limit)
+    try:
+        job.work(
+            model=lambda key, tokens: salt * MODULUS + checksum(key, tokens),
+            drafts=rng.choice([0, 2]),
+            lead=rng.randrange(2),
+            rank=rng.randrange(4),
+            workers=4,
+        )
+    except Refusal as refusal:
+        # This worker was started before the job grew.
+        assert f"--max-examples was {ROWS}" in str(refusal)
 
 
 def fork(function, *arguments):
@@ -83,36 +95,52 @@ def fork(function, *arguments):
         os._exit(1)
 
 
-def check(job, log):
-    assert not list(find_problems(job.folder, job.manifest))
-    assert read_status(job.folder).totals.samples_done == ROWS * N
+def check(job, log, limit):
+    assert not list(find_problems(job.folder, require_manifest(job.folder)))
+    assert read_status(job.folder).totals.samples_done == job.manifest.rows * N
     rows = pq.read_table(job.folder.root).to_pylist()
     places = [(row["row_index"], row["sample_index"], row["prompt"]) for row in rows]
-    assert places == [(r, s, f"prompt {r}") for r in range(ROWS) for s in range(N)]
+    assert places == [(r, s, f"prompt {r}") for r in range(job.manifest.rows) for s in range(N)]
     for row in rows:
         prompt, tokens = list(row["prompt"].encode()), row["completion_token_ids"]
         key = noise_key(0, row["row_index"], row["sample_index"], np.array(prompt))
-        assert len(tokens) == TOKENS
+        assert len(tokens) == limit
         for place, token in enumerate(tokens):
             assert token % MODULUS == checksum(key, prompt + tokens[:place]), "spliced"
         if len({token // MODULUS for token in tokens}) > 1:
             os.write(log, b"sample continued by another worker\n")
 
 
+def is_done(job, limit):
+    stored = read_manifest(job.folder)
+    if stored is None or stored.rows < job.manifest.rows:
+        return False
+    return max(stored.recipe.raised_max_tokens, TOKENS) == limit and stored.is_complete(job.folder)
+
+
 def trial(seed, root, log):
+    """Every third job then grows, and is continued to a higher limit, among its old workers."""
     rng, salts = random.Random(seed), count(1)
     job = FakeJob(root, ROWS, rng.choice([2, 5, 12]), N, TOKENS, begin=False)
+    phases = [(ROWS, TOKENS)]
+    if seed % 3 == 1:
+        phases = [(ROWS - 7, TOKENS), (ROWS, TOKENS), (ROWS, TOKENS + 3), (ROWS, TOKENS + 6)]
     width, running = 1 + seed % 16, set()
-    while True:
-        complete = job.folder.state.exists() and job.manifest.is_complete(job.folder)
-        while len(running) < width and not complete:
-            running.add(fork(doomed_worker, job, next(salts), rng.random(), log))
-        if not running:
-            break
+
+    def reap():
         pid, code = os.wait()
         running.remove(pid)
         assert os.waitstatus_to_exitcode(code) in (0, -signal.SIGKILL), f"seed {seed}"
-    assert os.waitpid(fork(check, job, log), 0)[1] == 0, f"seed {seed}"
+
+    for rows, limit in phases:
+        job.manifest = replace(job.manifest, recipe=replace(job.manifest.recipe, max_examples=rows))
+        while not is_done(job, limit):
+            while len(running) < width:
+                running.add(fork(doomed_worker, job, next(salts), rng.random(), log, limit))
+            reap()
+    while running:
+        reap()
+    assert os.waitpid(fork(check, job, log, limit), 0)[1] == 0, f"seed {seed}"
 
 
 def main(trials):

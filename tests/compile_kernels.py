@@ -18,8 +18,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from batchgen.assembly import Launching, Models, build_runner
-from batchgen.config import Sampling, SpeedSettings
+from batchgen.config import Penalties, Sampling, SpeedSettings
 from batchgen.device.memory import plan_batch
+from batchgen.device.picking import Rules
 from batchgen.engine.budget import Budget
 from batchgen.engine.completions import Completions
 from batchgen.engine.request import Request
@@ -37,6 +38,7 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
 }
 GEMMA_2_9B = LLAMA_3_8B | {"num_attention_heads": 16, "head_dim": 256, "sliding_window": 4096}
+RULES = Rules((1, 2), 4, Penalties(repetition_penalty=1.1, frequency_penalty=0.1), logprobs=True)
 
 
 class AbsentDriver:
@@ -66,7 +68,7 @@ def launch_steps(models, sizes=None):
     """A step with both drafters at work, padded to each of a GPU's sizes."""
     speed = SpeedSettings()
     capacity = replace(plan_batch(speed, torch.device("cuda"), 8192, True, 0), pages=24000)
-    runner = build_runner(models, speed, capacity, [1, 2], Launching(overlap=True))
+    runner = build_runner(models, speed, capacity, RULES, Launching(overlap=True))
     budget = Budget(capacity, replace(runner.drafters, fixed=True), lead=1)
     scheduler = Scheduler(capacity, Completions(1024, 16, StopRules((), (), str)), budget)
     scheduler.add(Request(0, 0, np.ones(5, np.int32), 99, Sampling(), 0))
@@ -109,6 +111,8 @@ def main(target):
     launch_steps(Models(small))
     launch_steps(Models(large, small))
     launch_steps(Models(meta_model("gemma2", GEMMA_2_9B, torch.bfloat16)), sizes=[2048])
+    logits = torch.empty((64, 128256), dtype=torch.bfloat16, device="meta")
+    triton_kernels().restrict(logits, logits.new_empty((64, 4008), dtype=torch.int32))
     print(json.dumps([describe(kernel) for kernel in compiled.values()]))
 
 

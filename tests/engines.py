@@ -7,6 +7,7 @@ import torch
 
 from batchgen.assembly import Launching, Models, prepare_runner
 from batchgen.config import Sampling, SpeedSettings
+from batchgen.device.picking import Rules
 from batchgen.engine.loop import Engine
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
@@ -14,6 +15,8 @@ from batchgen.model.loading import make_paged
 from batchgen_kernels.cpu import CPU_KERNELS
 from fake_runner import drain
 from random_models import END, VOCAB
+
+RULES = Rules((END,))
 
 
 def random_prompts(*lengths):
@@ -27,9 +30,9 @@ def paged(module, kernels=CPU_KERNELS):
     return make_paged(copy.deepcopy(module), kernels, VOCAB)
 
 
-def real_runner(models, context=256, overlap=False, recorder=None, **speed):
+def real_runner(models, context=256, overlap=False, recorder=None, rules=RULES, **speed):
     settings = SpeedSettings(**{"max_num_seqs": 8} | speed)
-    return prepare_runner(models, settings, context, (END,), Launching(overlap, recorder))
+    return prepare_runner(models, settings, context, rules, Launching(overlap, recorder))
 
 
 def engine_on(runner):

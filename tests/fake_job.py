@@ -7,7 +7,8 @@ import pyarrow.parquet as pq
 
 from batchgen.config import Recipe, Safeguards
 from batchgen.job.folder import OutputFolder
-from batchgen.job.manifest import Manifest, ModelIdentity, join_job
+from batchgen.job.joining import join_job
+from batchgen.job.manifest import Manifest, ModelIdentity
 from batchgen.job.prompts import Prompter
 from batchgen.job.seat import Seat
 from batchgen.job.shards import scan

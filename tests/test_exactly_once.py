@@ -9,14 +9,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchgen.errors import Refusal
-from batchgen.job import manifest
-from batchgen.job.manifest import join_job
+from batchgen.job import folder
+from batchgen.job.joining import join_job
 from command import invoke
 from fake_job import FakeJob
 
 
 def test_no_kill_or_stall_loses_doubles_or_splices_a_sample():
-    command = [sys.executable, Path(__file__).with_name("chaos.py"), "32"]
+    command = [sys.executable, Path(__file__).with_name("chaos.py"), "18"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout)
@@ -24,6 +24,7 @@ def test_no_kill_or_stall_loses_doubles_or_splices_a_sample():
     assert sum(seen.values()) >= 500
     points = {"open .tmp", "sync .tmp", "os.link .parquet", "os.link journal", "os.remove .tmp"}
     assert points | {"open journal", "sync journal", "os.remove journal"} <= seen.keys()
+    assert {"os.rename .parquet", "open .done", "os.rename .tmp"} <= seen.keys()
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -31,11 +32,11 @@ def test_of_two_workers_that_begin_a_job_at_once_the_first_wins(tmp_path, monkey
     job = FakeJob(tmp_path, begin=False)
     rival = replace(job.manifest, rows_per_part=3, recipe=replace(job.manifest.recipe, seed=seed))
 
-    def rival_gets_in_first(folder):
+    def rival_gets_in_first(path):
         monkeypatch.undo()
         join_job(job.folder, rival)
 
-    monkeypatch.setattr(manifest, "sync_folder", rival_gets_in_first)
+    monkeypatch.setattr(folder, "sync_folder", rival_gets_in_first)
     if seed:
         with pytest.raises(Refusal, match="--seed was 1 and is now 0"):
             join_job(job.folder, job.manifest)

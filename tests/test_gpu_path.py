@@ -21,7 +21,8 @@ SHARED_MEMORY = {"gfx90a": 65536, "gfx942": 65536, "gfx950": 163840, "sm_90": 23
 
 
 def python(*arguments, **environment):
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "benchmarks")} | environment
+    paths = os.pathsep.join(str(ROOT / name) for name in ("", "kernels", "benchmarks"))
+    environment = os.environ | {"PYTHONPATH": paths} | environment
     done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True)
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
     return done.stdout.decode()
@@ -33,6 +34,8 @@ def test_a_step_never_waits_on_the_host_and_its_kernels_compile(target):
     assert {kernel["name"] for kernel in kernels} == {
         "write_kv_kernel",
         "paged_attention_kernel",
+        "penalize_kernel",
+        "restrict_kernel",
         "sample_kernel",
         "accept_kernel",
         "lookup_kernel",

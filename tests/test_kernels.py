@@ -51,6 +51,10 @@ def test_sampling_matches_its_twin(checks):
     checks.sampling(rows=48, vocab=4500)
 
 
+def test_penalties_and_masks_match_their_twins(checks):
+    checks.shaping(rows=9, vocab=4500, width=1200)
+
+
 @pytest.mark.parametrize("most", [1, 4, 5])
 def test_acceptance_matches_its_twin(most):
     Checks(TRITON, CPU, torch.float32).acceptance(slots=60, most=most)

@@ -47,7 +47,7 @@ def test_a_killed_run_resumes_to_the_same_tokens(tiny, prompts, undisturbed, tmp
 
 def test_three_workers_killed_at_random_give_the_same_tokens(tiny, prompts, undisturbed, tmp_path):
     arguments = run_arguments(
-        tiny, prompts, tmp_path, *LONG, "--rows-per-part=1", "--max-num-seqs=2"
+        tiny, prompts, tmp_path, *LONG, "--rows-per-part=1", "--max-num-seqs=8"
     )
     rng, environment = random.Random(0), os.environ | {"OMP_NUM_THREADS": "1"}
     workers = [spawn(*arguments, env=environment) for _ in range(3)]
@@ -125,9 +125,8 @@ def test_other_weights_or_another_input_are_refused(tiny, prompts, tmp_path):
     changed = [prompt.replace("rivers", "livers") for prompt in PROMPTS]
     pq.write_table(pa.table({"id": range(6), "prompt": changed}), edited)
     assert "other content" in refused(tiny, edited, tmp_path / "out")
-    assert "had 1 files and now has 2" in refused(
-        tiny, prompts, tmp_path / "out", "--input", edited
-    )
+    run(tiny, prompts, tmp_path / "two", "--input", edited)
+    assert "had 2 files and now has 1" in refused(tiny, prompts, tmp_path / "two")
 
 
 def test_moving_the_input_the_model_and_the_output_is_no_change(tiny, prompts, tmp_path):

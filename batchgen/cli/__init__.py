@@ -5,6 +5,10 @@ import click
 from batchgen.cli.bench import bench
 from batchgen.cli.cancel import cancel
 from batchgen.cli.doctor import doctor
+from batchgen.cli.export import export
+from batchgen.cli.plan import plan
+from batchgen.cli.report import report
+from batchgen.cli.retry import retry
 from batchgen.cli.run import run
 from batchgen.cli.status import progress, status
 from batchgen.cli.submit import submit
@@ -12,7 +16,20 @@ from batchgen.cli.verify import verify
 
 
 @click.group(
-    commands=[run, status, verify, submit, cancel, bench, doctor, progress],
+    commands=[
+        plan,
+        run,
+        submit,
+        status,
+        cancel,
+        verify,
+        retry,
+        report,
+        export,
+        bench,
+        doctor,
+        progress,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="batchgen")

@@ -7,7 +7,15 @@ from typing import Any
 import click
 
 from batchgen.cli.console import reporting
-from batchgen.cli.options import COUNT, SPEED_OPTIONS, TEXT_OPTIONS, gather, options, speed_settings
+from batchgen.cli.options import (
+    COUNT,
+    JOB_FILE_OPTION,
+    SPEED_OPTIONS,
+    TEXT_OPTIONS,
+    gather,
+    options,
+    speed_settings,
+)
 from batchgen.cluster.placement import reconcile_visible_devices
 from batchgen.config import TextSettings
 
@@ -23,7 +31,7 @@ from batchgen.config import TextSettings
     help="Without --input, each prompt is this many random tokens.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@options(TEXT_OPTIONS + SPEED_OPTIONS)
+@options([JOB_FILE_OPTION, *TEXT_OPTIONS, *SPEED_OPTIONS])
 def bench(inputs: tuple[str, ...], input_len: int, as_json: bool, **flags: Any) -> None:
     """Measure one device, and a model's speed on it. Nothing is written.
 

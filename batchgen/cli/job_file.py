@@ -13,7 +13,7 @@ def load_job_file(context: click.Context, option: click.Parameter, path: Path | 
     from batchgen.errors import Refusal
     from batchgen.yaml_file import read_mapping
 
-    # One file serves both `run` and `submit`, so each passes over the other's keys.
+    # One file serves several commands, so each passes over the others' keys.
     root = context.find_root().command
     commands = root.commands.values() if isinstance(root, click.Group) else [root]
     options = {

@@ -12,6 +12,7 @@ import click
 
 from batchgen.cli.job_file import load_job_file
 from batchgen.config import Job, Safeguards, SpeedSettings, TextSettings
+from batchgen.inputs.kinds import FILE_KINDS, uncompressed
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Settings = TypeVar("Settings", TextSettings, SpeedSettings, Safeguards)
@@ -70,15 +71,16 @@ def flag(name: str, kind: Any, description: str, **more: Any) -> Callable[[Comma
 
 
 FROM_MODEL = "Default: the model's generation_config.json, else"
+JOB_FILE_OPTION = click.option(
+    "--job",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    is_eager=True,
+    expose_value=False,
+    callback=load_job_file,
+    help="A YAML file with flags as its keys. The command line wins.",
+)
 PLACE_OPTIONS = [
-    click.option(
-        "--job",
-        type=click.Path(exists=True, dir_okay=False, path_type=Path),
-        is_eager=True,
-        expose_value=False,
-        callback=load_job_file,
-        help="A YAML file with flags as its keys. The command line wins.",
-    ),
+    JOB_FILE_OPTION,
     click.option(
         "--input",
         "inputs",
@@ -86,7 +88,8 @@ PLACE_OPTIONS = [
         multiple=True,
         required=True,
         metavar="PATH",
-        help="A Parquet file, a folder or a glob. May be repeated.",
+        help="Parquet, JSONL, CSV, TSV or documents, as a file, a folder or a glob; a save_to_disk "
+        "folder; or a Hub dataset. May be repeated.",
     ),
     click.option(
         "--output",
@@ -98,23 +101,49 @@ TEXT_OPTIONS = [
     flag("--model", text, "A Hugging Face model's name, or a folder."),
     flag("--revision", text, "The model's branch, tag or commit."),
     flag("--load-format", choice("auto", "dummy"), "dummy makes random weights, for timing."),
+    flag("--input-dataset-config", text, "The config of a Hub dataset."),
+    flag("--input-dataset-split", text, "Of a Hub or save_to_disk dataset. Default: train."),
     flag(
         "--prompt-column",
         text,
         "Default: the first of messages, conversations, prompt, instruction, question and text.",
     ),
+    flag("--prompt-template", text, "Jinja over the row's columns, or a file that holds it."),
+    flag("--system-prompt", text, "For each chat that has no system turn."),
     flag("--no-chat-template", bool, "Feed text as it is, not as a user's turn."),
+    flag("--chat-template-kwargs", text, "Values for the chat template.", metavar="JSON"),
+    flag("--continue-final-message", bool, "Continue a chat's final assistant turn."),
+    flag("--drop-final-message", bool, "Write a chat's final assistant turn anew."),
+    flag("--truncate-documents", bool, "Cut a long document to leave room for --max-tokens."),
+    flag("--split-tokens", COUNT, "Split documents into pieces of at most N tokens.", metavar="N"),
+    flag("--document-column", text, "The column to cut or split, if the template has several."),
     flag("--max-tokens", COUNT, "The longest completion.", metavar="N"),
     flag("--temperature", FiniteRange(0), f"0 is greedy. {FROM_MODEL} 1."),
     flag("--top-p", FiniteRange(0, 1, min_open=True), f"{FROM_MODEL} 1."),
     flag("--top-k", click.IntRange(-1), f"0 or -1 is off. {FROM_MODEL} off.", metavar="N"),
     flag("--min-p", FiniteRange(0, 1), f"{FROM_MODEL} 0."),
+    flag("--repetition-penalty", FiniteRange(0, min_open=True), f"{FROM_MODEL} 1."),
+    flag("--presence-penalty", FiniteRange(-2, 2), f"{FROM_MODEL} 0."),
+    flag("--frequency-penalty", FiniteRange(-2, 2), f"{FROM_MODEL} 0."),
+    flag("--min-tokens", click.IntRange(0, 2**31 - 1), "The shortest completion.", metavar="N"),
+    flag("--json-schema", text, "Write JSON under this schema: a file, or the JSON itself."),
+    flag("--regex", text, "Write text that matches this."),
+    flag("--choice", text, "Write one of these. May be repeated.", multiple=True),
     flag("--seed", click.IntRange(-(2**63), 2**63 - 1), "Changes every sample.", metavar="N"),
     flag("--n", COUNT, "Samples for each row.", metavar="N"),
     flag("--stop", text, "End a sample at this string. May be repeated.", multiple=True),
     flag("--ignore-eos", bool, "Go on past the model's end tokens."),
+    flag("--stop-on-loop", bool, "End a sample that keeps repeating itself."),
+    flag("--max-tokens-column", text, "A column with each row's own --max-tokens."),
+    flag("--temperature-column", text, "A column with each row's own --temperature."),
+    flag("--seed-column", text, "A column with each row's own seed."),
     flag("--max-examples", click.IntRange(1), "Use only the first N rows.", metavar="N"),
     flag("--token-ids", bool, "Add the column completion_token_ids."),
+    flag("--logprobs", bool, "Add the tokens and their log probabilities as columns."),
+    flag("--reasoning", bool, "Put the model's thinking in the column reasoning."),
+    flag("--reasoning-start", text, "The tag before the thinking."),
+    flag("--reasoning-end", text, "The tag after it."),
+    flag("--keep-columns", str, "The input's columns to keep. Default: all.", metavar="A,B"),
     flag("--max-model-len", size, "The longest prompt plus completion. Default: the model's."),
 ]
 BACKEND_OPTIONS = [
@@ -211,4 +240,5 @@ def default_output(first_input: str) -> Path:
     path = Path(os.path.abspath(first_input))  # noqa: PTH100 (`resolve` would follow links)
     while not path.exists() and re.search(r"[*?[]", str(path)):
         path = path.parent
-    return Path(f"{path.name if path.is_dir() else path.stem}-completions")
+    is_file = path.is_file() or path.suffix.lower() in FILE_KINDS
+    return Path(f"{uncompressed(path).stem if is_file else path.name}-completions")

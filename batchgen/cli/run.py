@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -10,12 +11,12 @@ from batchgen.cli.console import reporting
 from batchgen.cli.options import build_job, job_options
 from batchgen.cluster.placement import Task, reconcile_visible_devices
 from batchgen.config import Job
-from batchgen.errors import EXIT_STOPPED, Failure, Refusal
+from batchgen.errors import Refusal, Stopped
 from batchgen.process.child import Assignment
 from batchgen.process.signals import StopSignal
 from batchgen.process.supervisor import Supervisor
 
-ENTRY = "batchgen.run:run_job"
+ENTRY = "batchgen.wiring:run_job"
 
 
 @click.command()
@@ -26,32 +27,43 @@ def run(**flags: Any) -> None:
     The same command again resumes, and several at once share the work.
     """
     job, stop = build_job(**flags), StopSignal()
-    reconcile_visible_devices(os.environ)
-    task = Task.from_environment(os.environ)
     with stop.installed(), reporting():
-        failures = Supervisor(Assignment(ENTRY, job, task), stop).run()
-        _conclude(job, task, failures)
+        try:
+            complete_job(job, stop, click.echo)
+        except Stopped as stopped:
+            click.echo(stopped)
+            sys.exit(stopped.exit_code)
 
 
-def _conclude(job: Job, task: Task, failures: list[Failure]) -> None:
+def complete_job(job: Job, stop: StopSignal, show: Callable[[str], None]) -> None:
     """Only the files decide whether the job is complete: other workers may have finished it."""
     from batchgen.job.early import check_early_samples
     from batchgen.job.folder import OutputFolder
     from batchgen.job.manifest import read_manifest
     from batchgen.job.status import read_status
 
+    reconcile_visible_devices(os.environ)
+    task, folder = Task.from_environment(os.environ), OutputFolder(job.output)
+    before = read_manifest(folder)
+    finished_round = before.round if before and before.is_complete(folder) else None
+    failures = Supervisor(Assignment(ENTRY, job, task), stop).run()
     if refusals := [failure for failure in failures if isinstance(failure, Refusal)]:
         raise refusals[0]
-    folder = OutputFolder(job.output)
+
     manifest = read_manifest(folder)
-    if manifest is not None and manifest.is_complete(folder):
+    # A finished job may have been meant to grow, which only an engine that got far enough knows.
+    unsure = manifest and manifest.round == finished_round and (failures or stop.received)
+    if manifest is not None and manifest.is_complete(folder) and not unsure:
         if task.rank == 0:
-            click.echo(f"{read_status(folder)}\nOutput: {job.output}")
+            show(f"{read_status(folder)}\nOutput: {job.output}")
         check_early_samples(folder, manifest, job.safeguards)
     elif failures:
         raise failures[0]
     else:
         # No full summary: it reads every part's footer, and a signal leaves only seconds.
-        done = f"{len(folder.parts()):,} of {manifest.chunks:,}" if manifest else "no"
-        click.echo(f"Stopped with {done} parts written. Run the same command again to resume.")
-        sys.exit(EXIT_STOPPED)
+        done = (
+            f"{len(manifest.bind(folder).finished()):,} of {manifest.chunks:,}"
+            if manifest
+            else "no"
+        )
+        raise Stopped(f"Stopped with {done} parts written. Run the same command again to resume.")

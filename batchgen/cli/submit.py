@@ -119,7 +119,7 @@ def _begin(job: Job, workers: int) -> bool:
     """Fetch the models, check the input and write the manifest. False if no work is left."""
     from transformers.utils.logging import disable_progress_bar
 
-    from batchgen.job.manifest import join_job
+    from batchgen.job.joining import join_job
     from batchgen.prepare import prepare
 
     if not sys.stderr.isatty():

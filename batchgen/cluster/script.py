@@ -122,8 +122,10 @@ def _needed_folders(job: Job) -> list[str]:
     """The outermost folders that hold the job's files. A bind can't name a comma or a colon."""
     caches = [os.environ.get(name) for name in CACHE_VARIABLES]
     models = [m for m in (job.text.model, job.speed.draft_model) if m and Path(m).is_dir()]
+    named = (job.text.prompt_template, job.text.json_schema, job.text.chat_template_kwargs)
+    files = [name for name in named if name and os.path.isfile(name)]  # noqa: PTH113
     folders = set()
-    for name in (".", str(job.output), *job.inputs, *models, *filter(None, caches)):
+    for name in (".", str(job.output), *job.inputs, *models, *files, *filter(None, caches)):
         path = Path(name).absolute()
         while not path.is_dir() or re.search("[,:]", str(path)):
             path = path.parent

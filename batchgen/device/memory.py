@@ -1,6 +1,7 @@
 """Sizes the batch and the KV pool for the device."""
 
 import gc
+import resource
 from collections.abc import Callable
 
 import psutil
@@ -59,7 +60,7 @@ def count_pages(
     if speed.kv_cache_memory_bytes is not None:
         budget = speed.kv_cache_memory_bytes
     elif device.type == "cpu":
-        budget = min(CPU_POOL_BYTES, psutil.virtual_memory().available // 2)
+        budget = min(CPU_POOL_BYTES, _free_host_bytes() // 2)
     else:
         free, total = _left_after(trial, device)
         budget = free - int((1 - speed.gpu_memory_utilization) * total)
@@ -70,6 +71,14 @@ def count_pages(
             "--gpu-memory-utilization, or lower --max-num-batched-tokens."
         )
     return budget // page_bytes
+
+
+def _free_host_bytes() -> int:
+    """Login nodes often limit a process's address space, which even an unused pool takes up."""
+    free, (limit, _) = psutil.virtual_memory().available, resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return free
+    return min(free, (limit - psutil.Process().memory_info().vms) // 2)
 
 
 def _left_after(trial: Callable[[], object], device: torch.device) -> tuple[int, int]:

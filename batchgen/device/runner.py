@@ -8,6 +8,7 @@ import torch
 
 from batchgen.device.batch import last_tokens, pack
 from batchgen.device.drafting import Drafter, choose_drafts, grant_drafts
+from batchgen.device.picking import Picker
 from batchgen.device.stage import Stage
 from batchgen.device.transfer import Download, Stopwatch, upload
 from batchgen.engine.plan import Drafters, OutOfMemory, Plan, StepResult, Timing
@@ -25,7 +26,7 @@ class DeviceRunner:
         stage: Stage,
         model: PagedModel,
         drafters: Sequence[Drafter],
-        end_tokens: Sequence[int],
+        picker: Picker,
         fixed: bool,
     ) -> None:
         capacity = stage.capacity
@@ -37,10 +38,10 @@ class DeviceRunner:
             model_size=drafters[-1].size if drafters else None,
             model_reads=any(drafter.reads_lazily for drafter in drafters),
         )
-        self._model = model
+        self._model, self._picker = model, picker
         self._drafters = drafters
         self._taps = drafters[-1].taps if drafters else ()
-        self._end_tokens = stage.slots.length.new_tensor([NO_TOKEN, *end_tokens])
+        self._end_tokens = stage.slots.length.new_tensor([NO_TOKEN, *picker.rules.end_tokens])
         self._carried = stage.token_buffers(model.decoder.widths, model.dtype)
         self._report = stage.buffers.zeros(capacity.slots, COLUMNS + capacity.drafts + 1)
         shape = (capacity.slots, len(drafters), capacity.drafts)
@@ -57,18 +58,25 @@ class DeviceRunner:
 
     def collect(self) -> StepResult:
         download, stopwatch, pass_loads = self._results.popleft()
-        report, confidence = download.wait()
+        report, confidence, *logprobs = download.wait()
         verified, source, behind, counts = np.ascontiguousarray(report[:, :COLUMNS].T)
         target, following, passes, choosing = stopwatch.laps()
         timing = Timing(target, following + choosing, passes, pass_loads)
-        return StepResult(counts, report[:, COLUMNS:], verified, source, behind, confidence, timing)
+        tokens = report[:, COLUMNS:]
+        return StepResult(counts, tokens, verified, source, behind, confidence, timing, *logprobs)
 
     def _launch(self, plan: Plan) -> None:
         stage, capacity = self.stage, self.stage.capacity
         stopwatch = Stopwatch(stage.device)
         self._take_in(plan)
         tokens = stage.size(plan.tokens, capacity.step_tokens)
-        stage.run(self._feed, tokens)
+        stage.run(self._grant)
+        if (guide := self._picker.guide) is None:
+            stage.run(self._feed, tokens)
+        else:
+            seen = guide.look()
+            stage.run(self._feed, tokens)
+            guide.post(seen)
         stage.run(self._verify, stage.size(plan.logit_rows, capacity.step_rows))
         stopwatch.lap()
         for drafter in self._drafters:
@@ -79,11 +87,15 @@ class DeviceRunner:
         if self._drafters:
             stage.run(self._choose)
         stopwatch.lap()
-        self._results.append((Download(self._report, self._confidence), stopwatch, pass_loads))
+        results = (self._report, self._confidence, self._picker.logprobs)
+        download = Download(*(result for result in results if result is not None))
+        self._results.append((download, stopwatch, pass_loads))
 
     def _take_in(self, plan: Plan) -> None:
         state = self.stage.slots
         self.stage.post(plan)
+        if self._picker.guide is not None and plan.admissions is not None:
+            self._picker.guide.admit(plan.admissions)
         # Every admission comes with pages.
         if len(plan.new_pages):
             new_pages = upload(plan.new_pages, state.device).long()
@@ -93,7 +105,7 @@ class DeviceRunner:
                 drafter.proposal.kinds.index_fill_(0, admitted, 0)
                 drafter.admit(admitted, new_pages)
 
-    def _feed(self, tokens: int) -> None:
+    def _grant(self) -> None:
         stage, state = self.stage, self.stage.slots
         # A slot that finished in a step that the host has yet to collect sits this one out.
         feed = stage.feed * (state.length < state.limit)
@@ -109,6 +121,8 @@ class DeviceRunner:
         state.first.copy_(state.computed)
         state.computed += feed
 
+    def _feed(self, tokens: int) -> None:
+        stage, state = self.stage, self.stage.slots
         batch = pack(state, state.first, stage.spread(state.fed, tokens))
         carried, tapped = self._model.body(batch, self._taps)
         for buffer, tensor in zip(self._carried, carried, strict=True):
@@ -121,8 +135,7 @@ class DeviceRunner:
         rows = stage.spread(state.rows, size)
         picked = last_tokens(state.fed, rows)
         logits = self._model.head([buffer[picked] for buffer in self._carried])
-        positions = (state.length - state.prompt_length)[rows.slots] + rows.offsets
-        sampled = stage.kernels.sample(logits, rows.slots, positions, state.sampling)
+        sampled = self._picker.pick(logits, rows)
         accepted = stage.kernels.accept(
             sampled, rows.start, self._end_tokens, state.sequences, stage.capacity.drafts + 1
         )

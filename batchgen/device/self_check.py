@@ -18,6 +18,7 @@ def check_kernels(model: PagedModel, capacity: Capacity) -> None:
                 checks.attention(heads, kv_heads, head_dim, some[: capacity.slots], window, softcap)
         checks.layers(20, model.decoder.widths[-1], 1000, heads, kv_heads, head_dim)
         checks.sampling(rows=200, vocab=model.vocab)
+        checks.shaping(rows=8, vocab=model.vocab, width=600)
         checks.acceptance(slots=64, most=capacity.drafts + 1)
         if capacity.drafts:
             checks.lookup(slots=16, width=1500, count=capacity.drafts)

@@ -72,6 +72,7 @@ class StepResult(NamedTuple):
     behind: NDArray[np.int32]  # [slots]: known tokens that the draft model has yet to read
     confidence: NDArray[np.float32]  # [slots, drafters, drafts], for the next step
     timing: Timing
+    logprobs: NDArray[np.float32] | None = None  # [slots, drafts + 1]
 
 
 @dataclass(frozen=True)

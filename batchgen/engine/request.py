@@ -24,6 +24,9 @@ class Sample:
     decode_steps: int = 0
     first_token_seconds: float = 0.0
     seconds: float = 0.0
+    logprobs: list[float] = field(default_factory=list)  # one for each token, or none
+    cut_characters: int = 0
+    begins_thinking: bool = False  # because its prompt ends inside the reasoning tags
 
     @property
     def accepted_tokens(self) -> int:
@@ -32,7 +35,7 @@ class Sample:
 
     def fail(self, error: str) -> None:
         self.finish_reason, self.error = "error", error
-        self.tokens = []
+        self.tokens, self.logprobs = [], []
         self.decode_steps = self.draft_tokens = 0
 
 

@@ -11,6 +11,10 @@ SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 class BadPrompt(Exception):
     """This row can't be generated. The message goes in its `error` column."""
 
+    def __init__(self, message: str, tokens: int = 0) -> None:
+        super().__init__(message)
+        self.tokens = tokens  # of a prompt that was counted and is too long
+
 
 def read_prompt(cell: Any) -> str | Chat:
     if isinstance(cell, bytes):
@@ -27,8 +31,6 @@ def read_prompt(cell: Any) -> str | Chat:
     chat = [_message(turn) for turn in (_turns_of(cell) if isinstance(cell, dict) else cell)]
     if not any(message["content"].strip() for message in chat):
         raise BadPrompt("the prompt is blank")
-    if chat[-1]["role"] == "assistant":
-        raise BadPrompt("the chat ends with an assistant turn; remove that turn to have it written")
     return chat
 
 

@@ -5,11 +5,13 @@ from contextlib import AbstractContextManager
 
 import pyarrow as pa
 
-from batchgen.engine.request import Request, Sample, Tokens
+from batchgen.engine.request import Request, Sample
 from batchgen.job.chats import BadPrompt
 from batchgen.job.crashes import Suspicion
 from batchgen.job.journal import Journal
-from batchgen.job.prompts import Prompter
+from batchgen.job.parts import build_part
+from batchgen.job.prompts import Prompt, Prompter, Row
+from batchgen.job.reopened import Earlier, continue_from
 from batchgen.job.totals import Totals
 
 
@@ -21,12 +23,15 @@ class Chunk:
         prompter: Prompter,
         journal: Journal,
         inherited: dict[int, Sample],
+        earlier: Earlier,
         suspects: dict[int, Suspicion],
         working_on: Callable[[int], AbstractContextManager[None]],
     ) -> None:
         self.rows = rows
-        self.inputs = inputs
+        self._inputs = inputs
         self.suspects = suspects
+        self._kept = {i: written for i, written in earlier.kept.items() if i not in inherited}
+        self._continued = earlier.continued
         self._prompter = prompter
         self._recipe = prompter.recipe
         self._journal = journal
@@ -39,26 +44,28 @@ class Chunk:
 
     @property
     def done(self) -> int:
-        return self._totals.samples_done + len(self._unsaved)
+        return len(self._kept) + self._totals.samples_done + len(self._unsaved)
 
     @property
     def complete(self) -> bool:
         return self.done == len(self.samples)
-
-    @property
-    def totals(self) -> Totals:
-        return self._totals + Totals.of(self._unsaved, self._first)
 
     def finish(self, request: Request) -> None:
         number = (request.row_index - self.rows.start) * self._recipe.n + request.sample_index
         self._in_engine.remove(number)
         self._unsaved[number] = request.sample
 
+    def to_part(self, text_of: Callable[[list[int]], str]) -> pa.Table:
+        # A sample that fails while it is continued keeps the text that it had.
+        failed = {i: written for i, written in self._continued.items() if self.samples[i].error}
+        kept = self._kept | failed
+        return build_part(self._inputs, self.rows, self.samples, self._recipe, text_of, kept)
+
     def save(self, release: bool = False) -> bool:
         """Journal what has changed. False if the chunk is no longer ours."""
         begun = {i: self.samples[i] for i in self._in_engine if self.samples[i].tokens}
         changed = begun | self._unsaved
-        self._totals, self._unsaved = self.totals, {}
+        self._totals, self._unsaved = self._totals + Totals.of(self._unsaved, self._first), {}
         return self._journal.append(changed, self._totals, release)
 
     def _requests(
@@ -66,33 +73,40 @@ class Chunk:
     ) -> Iterator[Request | None]:
         """A request for each unfinished sample, tokenized on demand. A failed row gives None."""
         recipe = self._recipe
-        for offset, cell in enumerate(self.inputs[recipe.prompt_column]):
-            numbers = range(offset * recipe.n, (offset + 1) * recipe.n)
+        for offset, cells in enumerate(self._prompter.rows(self._inputs)):
+            numbers = (
+                i for i in range(offset * recipe.n, (offset + 1) * recipe.n) if i not in self._kept
+            )
             unfinished = {i: self.samples[i] for i in numbers if not self.samples[i].finish_reason}
             if not unfinished:
                 continue
             row = self.rows[offset]
             with working_on(row):
-                prompt = self._prompt(row, cell, list(unfinished.values()))
+                prompt = self._prompt(row, cells, list(unfinished.values()))
             if prompt is None:
                 self._unsaved |= unfinished
                 yield None
                 continue
             for number, sample in unfinished.items():
                 self._in_engine.add(number)
-                yield self._prompter.request(row, number % recipe.n, prompt, sample)
+                request = self._prompter.request(row, number % recipe.n, prompt, sample)
+                if number in self._continued and not sample.tokens:
+                    continue_from(
+                        self._continued[number], request, recipe, self._prompter.tokenizer
+                    )
+                if sample.finish_reason:
+                    self.finish(request)
+                else:
+                    yield request
 
-    def _prompt(self, row: int, cell: pa.Scalar, samples: list[Sample]) -> Tokens | None:
+    def _prompt(self, row: int, cells: Row, samples: list[Sample]) -> Prompt | None:
         """None if the row can't be generated, and its samples have then failed."""
         try:
             if row in self.suspects and (verdict := self.suspects[row].verdict):
                 raise BadPrompt(verdict)
-            prompt = self._prompter.encode(cell)
-            for sample in samples:
-                sample.prompt_tokens = len(prompt)
-            self._prompter.check_length(prompt)
+            return self._prompter.prompt(cells)
         except BadPrompt as error:
             for sample in samples:
+                sample.prompt_tokens = error.tokens
                 sample.fail(str(error))
             return None
-        return prompt

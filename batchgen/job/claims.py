@@ -44,7 +44,7 @@ class Claims:
         return len(self.finished) == self._chunks
 
     def refresh(self) -> None:
-        self.finished = {chunk for chunk in self._folder.parts() if chunk < self._chunks}
+        self.finished = {chunk for chunk in self._folder.finished() if chunk < self._chunks}
         self._folder.clear_work(self.finished)
 
     def claim(self, held: Collection[int]) -> tuple[Journal, dict[int, Sample]] | None:
@@ -96,4 +96,4 @@ class Claims:
         )
         totals = Totals.of(samples, self._manifest.first_sample(chunk))
         won = journal.begin(self._owner, samples, totals)
-        return (journal, samples) if won and not self._folder.part(chunk).exists() else None
+        return (journal, samples) if won and not self._folder.is_finished(chunk) else None

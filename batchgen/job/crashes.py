@@ -32,7 +32,8 @@ def record_crash(folder: OutputFolder, rows_per_part: int, rows: Sequence[int], 
         by_chunk[row // rows_per_part].append(row)
     for chunk, ours in by_chunk.items():
         record = json.dumps({"rows": ours, "in_flight": len(rows), "cause": cause})
-        (folder.work / f"{chunk:06d}.{uuid.uuid4().hex}.crash").write_text(record)
+        with unless_gone():
+            (folder.work / f"{chunk:06d}.{uuid.uuid4().hex}.crash").write_text(record)
 
 
 def read_suspects(folder: OutputFolder, chunk: int) -> dict[int, Suspicion]:

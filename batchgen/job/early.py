@@ -22,7 +22,7 @@ def check_early_samples(folder: OutputFolder, manifest: Manifest, safeguards: Sa
 
     It reads only the files, so every worker reaches the same verdict without being told.
     """
-    chunks = manifest.early_chunks
+    folder, chunks = manifest.bind(folder), manifest.early_chunks
     totals, parts = sum_chunks(folder, manifest, chunks)
     among = f"of the first {min(EARLY_SAMPLES, manifest.samples):,} samples"
     if totals.early_errors > safeguards.max_error_share * EARLY_SAMPLES:
@@ -45,7 +45,7 @@ def _commonest_error(folder: OutputFolder, chunks: range) -> str:
     for chunk, attempts in folder.attempts().items():
         if chunk in chunks:
             errors += [sample.error for sample in replay(folder, chunk, attempts).values()]
-    for chunk in folder.parts().intersection(chunks):
+    for chunk in folder.finished().intersection(chunks):
         errors += pq.read_table(folder.part(chunk), columns=["error"])["error"].to_pylist()
     counts = Counter(filter(None, errors))
     return max(counts, key=counts.__getitem__, default="see the `error` column")

@@ -18,7 +18,7 @@ from batchgen.job.owner import Owner
 from batchgen.job.totals import Totals
 
 TAIL_BYTES = 1024
-STATISTICS = [field.name for field in fields(Sample) if field.name != "tokens"]
+STATISTICS = [field.name for field in fields(Sample) if field.name not in ("tokens", "logprobs")]
 
 
 class Journal:
@@ -38,7 +38,7 @@ class Journal:
 
     def append(self, changed: dict[int, Sample], totals: Totals, release: bool = False) -> bool:
         """Save, unless the chunk has passed to another worker or been finished by one."""
-        if self._next_attempt.exists() or self._folder.part(self.chunk).exists():
+        if self._next_attempt.exists() or self._folder.is_finished(self.chunk):
             return False
         # Not mode "a", which would bring a deleted journal back without its beginning.
         with unless_gone(), self._path.open("r+b") as file:
@@ -53,6 +53,8 @@ class Journal:
         for number, sample in changed.items():
             kept = min(self._saved_tokens.get(number, 0), len(sample.tokens))
             entry = {name: value for name in STATISTICS if (value := getattr(sample, name))}
+            if sample.logprobs:
+                entry["logprobs"] = sample.logprobs[kept:]
             entries.append({"number": number, "kept": kept, "tokens": sample.tokens[kept:]} | entry)
             self._saved_tokens[number] = len(sample.tokens)
         tokens = sum(self._saved_tokens.values())
@@ -106,9 +108,10 @@ def replay(folder: OutputFolder, chunk: int, attempts: list[int]) -> dict[int, S
             whole |= "totals" in record
             for entry in record.get("samples", ()):
                 number, kept = entry.pop("number"), entry.pop("kept")
-                tokens = samples[number].tokens if number in samples else []
-                tokens[kept:] = entry.pop("tokens")
-                samples[number] = Sample(tokens, **entry)
+                before = samples.get(number) or Sample()
+                before.tokens[kept:] = entry.pop("tokens")
+                before.logprobs[kept:] = entry.pop("logprobs", [])
+                samples[number] = Sample(before.tokens, logprobs=before.logprobs, **entry)
         if whole:
             return samples
     return {}

@@ -3,9 +3,7 @@
 import base64
 import json
 import math
-import shutil
-import uuid
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from datetime import datetime
 from functools import cached_property
 from typing import Any, Self
@@ -14,9 +12,9 @@ import pyarrow as pa
 
 from batchgen.config import Recipe
 from batchgen.errors import Refusal
-from batchgen.job.folder import MOST_CHUNKS, STATE, OutputFolder, sync, sync_folder
-from batchgen.job.shards import Shard, changed_input
-from batchgen.job.totals import EARLY_SAMPLES
+from batchgen.job.folder import MOST_CHUNKS, OutputFolder
+from batchgen.job.shards import Shard
+from batchgen.job.totals import EARLY_SAMPLES, Totals
 
 FORMAT = 1
 FEWEST_CHUNK_SAMPLES = 256
@@ -38,6 +36,15 @@ class ModelIdentity:
 
 
 @dataclass(frozen=True)
+class Reopening:
+    """What a round does again, in chunks that already have a part."""
+
+    kept: dict[int, Totals] = field(default_factory=dict)  # of each such chunk's other samples
+    errors: bool = False
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
 class Manifest:
     created: datetime
     model: ModelIdentity
@@ -45,6 +52,8 @@ class Manifest:
     shards: list[Shard]
     schema: pa.Schema
     rows_per_part: int
+    round: int = 0
+    reopening: Reopening = field(default_factory=Reopening)
 
     @cached_property
     def rows(self) -> int:
@@ -68,8 +77,12 @@ class Manifest:
     def first_sample(self, chunk: int) -> int:
         return chunk * self.rows_per_part * self.recipe.n
 
+    def bind(self, folder: OutputFolder) -> OutputFolder:
+        """The folder as this round sees it."""
+        return OutputFolder(folder.root, self.round, frozenset(self.reopening.kept))
+
     def is_complete(self, folder: OutputFolder) -> bool:
-        return folder.parts().issuperset(range(self.chunks))
+        return self.bind(folder).finished().issuperset(range(self.chunks))
 
     def to_json(self) -> bytes:
         record = {
@@ -80,6 +93,8 @@ class Manifest:
             "rows_per_part": self.rows_per_part,
             "schema": base64.b64encode(self.schema.serialize()).decode(),
             "shards": [asdict(shard) for shard in self.shards],
+            "round": self.round,
+            "reopening": asdict(self.reopening),
         }
         return json.dumps(record, indent=1).encode()
 
@@ -88,6 +103,8 @@ class Manifest:
         recipe: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in record["recipe"].items()
         }
+        reopening = record.get("reopening", {"kept": {}})
+        reopening["kept"] = {int(c): Totals(**totals) for c, totals in reopening["kept"].items()}
         return cls(
             created=datetime.fromisoformat(record["created"]),
             model=ModelIdentity(**record["model"]),
@@ -95,6 +112,8 @@ class Manifest:
             shards=[Shard(**shard) for shard in record["shards"]],
             schema=pa.ipc.read_schema(pa.py_buffer(base64.b64decode(record["schema"]))),
             rows_per_part=record["rows_per_part"],
+            round=record.get("round", 0),
+            reopening=Reopening(**reopening),
         )
 
 
@@ -119,9 +138,10 @@ def choose_rows_per_part(rows: int, recipe: Recipe, wanted: int | None, workers:
 
 
 def read_manifest(folder: OutputFolder) -> Manifest | None:
-    """None if no job has begun in this folder."""
+    """That of the latest round. None if no job has begun in this folder."""
     if not folder.state.exists():
         return None
+    folder = OutputFolder(folder.root, folder.latest_round())
     try:
         record = json.loads(folder.manifest.read_bytes())
         if record["format"] > FORMAT or record["recipe"].keys() - {f.name for f in fields(Recipe)}:
@@ -138,81 +158,3 @@ def require_manifest(folder: OutputFolder) -> Manifest:
     if manifest is None:
         raise Refusal(f"No job has begun in {folder.root}. Name the --output folder of a run.")
     return manifest
-
-
-def check_new_output(folder: OutputFolder) -> None:
-    """Other files would be read as part of the dataset, or be taken for finished parts."""
-    if not folder.root.exists():
-        return
-    if not folder.root.is_dir():
-        raise Refusal(f"--output {folder.root} is a file. Name a folder.")
-    visible = sorted(p.name for p in folder.root.iterdir() if not p.name.startswith((".", "_")))
-    if visible and not folder.state.exists():
-        raise Refusal(
-            f"--output {folder.root} holds other files, such as {visible[0]}. "
-            "Name a new or empty folder."
-        )
-
-
-def join_job(folder: OutputFolder, wanted: Manifest) -> Manifest:
-    """Begin the job unless it has begun, and return the manifest that all its workers share."""
-    if not folder.state.exists():
-        _create(folder, wanted)
-    stored = read_manifest(folder)
-    assert stored is not None
-    check_same_job(folder, stored, wanted)
-    return stored
-
-
-def _create(folder: OutputFolder, wanted: Manifest) -> None:
-    """Of several workers that do this at once, the first to rename wins."""
-    draft = OutputFolder(folder.root, f"{STATE}-{uuid.uuid4().hex}")
-    try:
-        draft.work.mkdir(parents=True)
-        draft.workers.mkdir()
-        with draft.manifest.open("xb") as file:
-            file.write(wanted.to_json())
-            sync(file)
-        sync_folder(draft.state)
-        draft.state.rename(folder.state)
-    except OSError:
-        if not folder.state.exists():
-            raise
-    finally:
-        shutil.rmtree(draft.state, ignore_errors=True)
-
-
-def check_same_job(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> None:
-    if [s.fingerprint for s in stored.shards] != [s.fingerprint for s in wanted.shards]:
-        raise changed_input("another worker began it with other files")
-    differences = []
-    if stored.model.weights != wanted.model.weights:
-        differences.append(
-            f"--model was {stored.model}; {wanted.model} has other weights or config"
-        )
-    if stored.model.tokenizer != wanted.model.tokenizer:
-        differences.append(
-            f"the tokenizer of {wanted.model} is not the one that the job began with"
-        )
-    then, now = asdict(stored.recipe), asdict(wanted.recipe)
-    differences += [_describe(k, then[k], now[k]) for k in then if then[k] != now[k]]
-    if differences:
-        raise Refusal(
-            f"{folder.root} was begun with other settings:\n"
-            + "".join(f"  {difference}\n" for difference in differences)
-            + "Use the earlier settings to resume, or choose a new --output."
-        )
-
-
-def _describe(setting: str, then: Any, now: Any) -> str:
-    if setting == "chat_template":
-        if then and now:
-            return "the model's chat template has changed"
-        was, it_is = ("in use", "off") if then else ("off", "in use")
-        return f"the chat template was {was} and is now {it_is} (see --no-chat-template)"
-
-    def show(value: Any) -> str:
-        return "not set" if value in (None, ()) else json.dumps(value, ensure_ascii=False)
-
-    name = "the list of end tokens" if setting == "end_tokens" else "--" + setting.replace("_", "-")
-    return f"{name} was {show(then)} and is now {show(now)}"

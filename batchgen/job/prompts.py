@@ -1,64 +1,33 @@
-"""Chooses the prompt column, and turns its cells into tokens."""
+"""Turns rows into tokens and requests."""
 
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 import pyarrow as pa
 
 from batchgen.config import Recipe
+from batchgen.engine.reasoning import opens_thinking
 from batchgen.engine.request import Request, Sample, Tokens, noise_key
-from batchgen.errors import Refusal
-from batchgen.job.chats import BadPrompt, Chat, read_prompt
+from batchgen.job.chats import BadPrompt, Chat
+from batchgen.job.documents import MOST_CELL_BYTES, Tokenizer, fitting_length, leading_tokens
+from batchgen.job.row_settings import RowSettings, read_settings
+from batchgen.job.wording import Wording
 
-PROMPT_COLUMNS = ("messages", "conversations", "prompt", "instruction", "question", "text")
 DATE_LETTERS = "aAbBcdDeFHIjmMpRSTuUwWxXyYzZ"
-TEXT_TYPES = {
-    *(pa.string(), pa.large_string(), pa.string_view()),
-    *(pa.binary(), pa.large_binary(), pa.binary_view()),
-}
+
+Row = dict[str, pa.Scalar]
 
 
-class Tokenizer(Protocol):
-    def encode(self, text: str, **options: Any) -> list[int]: ...
-
-    def apply_chat_template(self, conversation: Chat, **options: Any) -> str: ...
-
-
-def choose_column(schema: pa.Schema, wanted: str | None) -> str:
-    if wanted in schema.names:
-        return str(wanted)
-    for candidate in PROMPT_COLUMNS if wanted is None else [wanted.lower()]:
-        names = [name for name in schema.names if name.lower() == candidate]
-        if len(names) > 1:
-            raise Refusal(f"The input has {' and '.join(names)}. Choose one with --prompt-column.")
-        if names:
-            return names[0]
-    missing = f"no column {wanted!r}" if wanted else f"none of {', '.join(PROMPT_COLUMNS)}"
-    raise Refusal(
-        f"The input has {missing}. Its columns are {', '.join(schema.names)}; "
-        "name one with --prompt-column."
-    )
-
-
-def check_column(column: pa.Field, has_template: bool) -> None:
-    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-    kind = getattr(kind, "storage_type", kind)
-    if kind in TEXT_TYPES:
-        return
-    if not pa.types.is_struct(getattr(kind, "value_type", kind)):
-        raise Refusal(
-            f"Column {column.name!r} holds {kind}, which is neither text nor a chat. "
-            "Name another with --prompt-column."
-        )
-    if not has_template:
-        raise Refusal(
-            f"Column {column.name!r} holds chats, which need a chat template. Use a model that has "
-            "one, without --no-chat-template, or name a text column with --prompt-column."
-        )
+class Prompt(NamedTuple):
+    tokens: Tokens
+    settings: RowSettings
+    cut_characters: int
 
 
 @dataclass(frozen=True)
@@ -68,43 +37,72 @@ class Prompter:
     date: datetime  # what the chat template is told, so that a later run builds the same prompt
     vocab: int
 
-    def encode(self, cell: pa.Scalar) -> Tokens:
-        """Raises BadPrompt for a cell that can't be a prompt."""
+    def rows(self, table: pa.Table) -> Iterator[Row]:
+        names = [*self._wording.columns, *self.recipe.setting_columns]
+        for cells in zip(*(table[name] for name in names), strict=True):
+            yield dict(zip(names, cells, strict=True))
+
+    def prompt(self, row: Row) -> Prompt:
+        """Raises BadPrompt for a row that can't be generated."""
+        context = self.recipe.max_model_len
         try:
-            prompt = read_prompt(cell.as_py())
-            if self.recipe.chat_template is not None:
-                chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-                text = self._render(chat)
-            elif isinstance(prompt, str):
-                text = prompt
-            else:
-                raise BadPrompt("the prompt is a chat, and there is no chat template")
-            text.encode()  # JSON can hold half of a surrogate pair, which no tokenizer takes.
+            cells = {name: _value(name, cell) for name, cell in row.items()}
+            settings = read_settings(self.recipe, cells)
+            (tokens, whole), cut = self._encode(cells), 0
+            if self.recipe.truncate_documents and len(tokens) > context - settings.max_tokens:
+                tokens, cut = self._shorten(cells, context - settings.max_tokens)
         except UnicodeError as error:
             raise BadPrompt(f"the prompt is not valid UTF-8: {error}") from error
-
-        # A template writes its own start token.
-        special = self.recipe.chat_template is None
-        ids = self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
-        tokens = np.array(ids, np.int32)
         if not len(tokens):
             raise BadPrompt("the prompt has no tokens")
+        if len(tokens) >= context:
+            raise BadPrompt(
+                f"the prompt has {len(tokens) if whole else f'over {context}'} tokens, which "
+                f"leaves no room in a context of {context} (--max-model-len)",
+                tokens=len(tokens) if whole else 0,
+            )
         if tokens.max() >= self.vocab:
             raise BadPrompt(f"the prompt has token {tokens.max()}, which the model lacks")
-        return tokens
+        return Prompt(tokens, settings, cut)
 
-    def check_length(self, prompt: Tokens) -> None:
-        if len(prompt) >= self.recipe.max_model_len:
-            raise BadPrompt(
-                f"the prompt has {len(prompt)} tokens, which leaves no room in a context of "
-                f"{self.recipe.max_model_len} (--max-model-len)"
-            )
+    def request(self, row: int, sample_index: int, prompt: Prompt, sample: Sample) -> Request:
+        recipe, (tokens, settings, sample.cut_characters) = self.recipe, prompt
+        sample.prompt_tokens = len(tokens)
+        if tags := recipe.reasoning_tags:
+            sample.begins_thinking = opens_thinking(tokens.tolist(), tags, self.tokenizer.decode)
+        limit = max(settings.max_tokens, recipe.raised_max_tokens)
+        limit = min(limit, recipe.max_model_len - len(tokens))
+        # A row's own seed stands in for its place, so that it gives the same text anywhere.
+        place = row if settings.seed is None else settings.seed
+        key = noise_key(recipe.seed, place, sample_index, tokens)
+        return Request(row, sample_index, tokens, limit, settings.sampling, key, sample)
 
-    def request(self, row: int, sample_index: int, prompt: Tokens, sample: Sample) -> Request:
-        recipe = self.recipe
-        max_tokens = min(recipe.max_tokens, recipe.max_model_len - len(prompt))
-        key = noise_key(recipe.seed, row, sample_index, prompt)
-        return Request(row, sample_index, prompt, max_tokens, recipe.sampling, key, sample)
+    def _encode(self, cells: dict[str, Any], cut: int = 0) -> tuple[Tokens, bool]:
+        """The tokens, and whether they are all: a prompt far past the context is not read whole."""
+        prompt, templated = self._wording.prompt(cells, cut), self.recipe.chat_template is not None
+        if templated:
+            prompt = self._render(self._wording.chat(prompt))
+        elif not isinstance(prompt, str):
+            raise BadPrompt("the prompt is a chat, and there is no chat template")
+        prompt.encode()  # JSON can hold half of a surrogate pair, which no tokenizer takes.
+        # A template writes its own start token.
+        context = self.recipe.max_model_len
+        ids, whole = leading_tokens(self.tokenizer, prompt, context, special=not templated)
+        return np.array(ids, np.int32), whole
+
+    def _shorten(self, cells: dict[str, Any], room: int) -> tuple[Tokens, int]:
+        """The prompt with as much of its document as fits, and the characters that were cut."""
+        document, budget = self._wording.document(cells), room
+        while budget > 0 and (kept := fitting_length(self.tokenizer, document, budget)):
+            tokens, _ = self._encode(cells, len(document) - kept)
+            if len(tokens) <= room:
+                return tokens, len(document) - kept
+            budget = max(budget - (len(tokens) - room), budget // 2)
+        raise BadPrompt("even without its document, the prompt leaves no room for --max-tokens")
+
+    @cached_property
+    def _wording(self) -> Wording:
+        return Wording(self.recipe)
 
     @cached_property
     def _template(self) -> str | None:
@@ -122,12 +120,33 @@ class Prompter:
         )
 
     def _render(self, chat: Chat) -> str:
+        begun = chat[-1]["role"] == "assistant"
         try:
             return self.tokenizer.apply_chat_template(
                 chat,
                 chat_template=self._template,
-                add_generation_prompt=True,
+                add_generation_prompt=not begun,
+                continue_final_message=begun,
                 tokenize=False,
+                **json.loads(self.recipe.chat_template_kwargs or "{}"),
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise BadPrompt(f"the chat template rejects this chat: {error}") from error
+
+
+def _value(name: str, cell: pa.Scalar) -> Any:
+    if cell_bytes(cell) > MOST_CELL_BYTES:
+        raise BadPrompt(f"column {name!r} holds over {MOST_CELL_BYTES >> 20} MiB, the limit")
+    return cell.as_py()
+
+
+def cell_bytes(cell: pa.Scalar) -> int:
+    if not cell.is_valid:
+        return 0
+    if isinstance(cell, pa.BinaryScalar):
+        return cell.as_buffer().size
+    if isinstance(cell, pa.StructScalar):
+        return sum(map(cell_bytes, cell.values()))
+    if isinstance(cell, pa.DictionaryScalar | pa.ExtensionScalar):
+        return cell_bytes(cell.value)
+    return cell.values.nbytes if isinstance(cell, pa.ListScalar) else 0

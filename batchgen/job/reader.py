@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from batchgen.job.shards import Shard, open_unchanged, reading
+from batchgen.job.shards import Partition, Shard, open_unchanged, reading
 
 BATCH_ROWS = 256
 # Decoding this many rows to skip them is cheaper than opening the file again.
@@ -48,13 +48,15 @@ class RowReader:
                         first += size
                         continue
                     for batch in file.iter_batches(BATCH_ROWS, [group], use_threads=False):
-                        yield first, self._conform(batch)
+                        yield first, self._conform(batch, self._shards[number].partition)
                         first += len(batch)
 
-    def _conform(self, batch: pa.RecordBatch) -> pa.Table:
+    def _conform(self, batch: pa.RecordBatch, partition: Partition) -> pa.Table:
+        def missing(field: pa.Field) -> pa.Array:
+            if (value := partition.get(field.name)) is None:
+                return pa.nulls(len(batch), field.type)
+            return pa.repeat(value, len(batch)).cast(field.type)
+
         names = set(batch.schema.names)
-        columns = [
-            batch[field.name] if field.name in names else pa.nulls(len(batch), field.type)
-            for field in self._schema
-        ]
+        columns = [batch[f.name] if f.name in names else missing(f) for f in self._schema]
         return pa.Table.from_arrays(columns, schema=self._schema)

@@ -1,11 +1,10 @@
-"""Finds the input's Parquet files, and recognises them again."""
+"""Describes the input's Parquet files, and recognises them again."""
 
 import errno
-import glob
-import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,10 +12,13 @@ import pyarrow.parquet as pq
 
 from batchgen.errors import Refusal
 from batchgen.job.fingerprint import fingerprint
+from batchgen.job.folder import STAGING
 
-SUFFIXES = (".parquet", ".parq", ".pq")
+SOURCE_KEY = b"batchgen-source"  # in the footer of a file that was converted
 # On resuming, this many shards are hashed at once. The others are hashed when they are opened.
 CHECKED_AT_START = 64
+
+Partition = dict[str, str | None]  # the keys and values in a file's Hive folder names
 
 
 @dataclass(frozen=True)
@@ -25,38 +27,7 @@ class Shard:
     size: int
     rows: int
     fingerprint: str
-
-
-def find_files(patterns: Sequence[str], output: Path) -> list[Path]:
-    """Every file that the patterns name, once each, in sorted order."""
-    files: set[Path] = set()
-    for pattern in patterns:
-        # Path.glob takes no absolute pattern.
-        names = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
-        if not names:
-            raise Refusal(f"--input {pattern}: no such file or folder, and it matches nothing.")
-        found: list[Path] = []
-        for path in (Path(os.path.abspath(name)) for name in names):  # noqa: PTH100
-            if path.is_dir():
-                found += _files_under(path)
-            elif names == [pattern] or not path.name.startswith(("_", ".")):
-                found.append(path)
-        found = [path for path in found if path.parent.resolve() != output.resolve()]
-        if not found:
-            raise Refusal(f"--input {pattern} holds no Parquet file outside the output folder.")
-        files.update(found)
-    return sorted(files)
-
-
-def _files_under(folder: Path) -> Iterator[Path]:
-    """As Arrow does, pass over names that start with _ or a dot, such as _SUCCESS."""
-    for path in folder.iterdir():
-        if path.name.startswith(("_", ".")):
-            continue
-        if path.is_dir():
-            yield from _files_under(path)
-        elif path.suffix.lower() in SUFFIXES:
-            yield path
+    partition: Partition = field(default_factory=dict)
 
 
 @contextmanager
@@ -74,16 +45,22 @@ def open_shard(path: Path) -> tuple[pq.ParquetFile, Shard]:
     with reading(path):
         # A buffer makes Arrow stream a row group, rather than load each column of it whole.
         file = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20)
-        digest = fingerprint(path, file.metadata.serialized_size + 8)
+        if path.parent.name == STAGING:
+            # Another version of Arrow may write other bytes for the same rows.
+            digest = file.metadata.metadata[SOURCE_KEY].decode()
+        else:
+            digest = fingerprint(path, file.metadata.serialized_size + 8)
         return file, Shard(path.name, path.stat().st_size, file.metadata.num_rows, digest)
 
 
-def scan(paths: Sequence[Path]) -> tuple[list[Shard], pa.Schema]:
+def scan(
+    paths: Sequence[Path], partitions: Sequence[Partition] = ()
+) -> tuple[list[Shard], pa.Schema]:
     """Describe each file, and find one schema that holds the rows of all."""
     shards, schema = [], pa.schema([])
-    for path in paths:
+    for path, partition in zip(paths, partitions or [{}] * len(paths), strict=True):
         file, shard = open_shard(path)
-        shards.append(shard)
+        shards.append(replace(shard, partition=partition))
         with file:
             if not shard.rows:
                 continue
@@ -97,6 +74,11 @@ def scan(paths: Sequence[Path]) -> tuple[list[Shard], pa.Schema]:
             ) from error
     if not any(shard.rows for shard in shards):
         raise Refusal(f"The input has no rows: {paths[0]}")
+    for key in dict.fromkeys(key for partition in partitions for key in partition):
+        if key not in schema.names:
+            values = {partition.get(key) or "0" for partition in partitions}
+            whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value) for value in values)
+            schema = schema.append(pa.field(key, pa.int64() if whole else pa.string()))
     return shards, schema
 
 
@@ -112,14 +94,22 @@ def open_unchanged(path: Path, expected: Shard) -> pq.ParquetFile:
 
 
 def check_unchanged(paths: Sequence[Path], shards: Sequence[Shard]) -> None:
-    if len(paths) != len(shards):
+    """More files may follow the job's."""
+    first = [path.name for path in paths[: len(shards)]]
+    if len(paths) < len(shards) or (len(paths) > len(shards) and _displaced(first, shards)):
         names = sorted({path.name for path in paths} ^ {shard.name for shard in shards})
         detail = f", and they differ in {', '.join(names[:3])}" if names else ""
         raise changed_input(f"it had {len(shards)} files and now has {len(paths)}{detail}")
     every = -(-len(paths) // CHECKED_AT_START)
-    for number, (path, shard) in enumerate(zip(paths, shards, strict=True)):
+    for number, (path, shard) in enumerate(zip(paths, shards, strict=False)):
         if number % every == 0 or path.stat().st_size != shard.size:
             open_unchanged(path, shard).close()
+
+
+def _displaced(names: list[str], shards: Sequence[Shard]) -> bool:
+    """Whether a new file sorts among the earlier ones, rather than all having been renamed."""
+    earlier = [shard.name for shard in shards]
+    return names != earlier and not set(names).isdisjoint(earlier)
 
 
 def changed_input(how: str) -> Refusal:

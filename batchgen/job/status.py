@@ -91,6 +91,8 @@ class Status:
             f"Completion tokens: {totals.completion_tokens:,} "
             f"in {self.engine_seconds:,.1f} engine seconds",
         ]
+        if totals.loops:
+            lines.insert(3, f"Ended in a loop: {_share(totals.loops, totals.samples_done)}")
         if totals.draft_tokens:
             accepted = _share(totals.accepted_tokens, totals.draft_tokens)
             lines.append(f"Drafts: {totals.draft_tokens:,}, of which {accepted} were accepted")

@@ -11,10 +11,13 @@ from batchgen.job.totals import Totals
 
 
 def sum_chunks(folder: OutputFolder, manifest: Manifest, chunks: range) -> tuple[Totals, int]:
-    """The totals of these chunks, and how many of them have a part."""
+    """The totals of these chunks, and how many of them are finished."""
+    folder = manifest.bind(folder)
     # Journals go first: one that is deleted meanwhile then has its part in the listing.
     unfinished = {chunk: totals for chunk, totals, _ in _journals(folder, manifest, chunks)}
-    parts = {chunk for chunk in folder.parts() if chunk in chunks}
+    parts = {chunk for chunk in folder.finished() if chunk in chunks}
+    for chunk in folder.reopened.intersection(folder.parts() if folder.reopened else (), chunks):
+        unfinished[chunk] = unfinished.get(chunk, Totals()) + manifest.reopening.kept[chunk]
     # On a cluster's file system the time goes to waiting for each footer.
     with ThreadPoolExecutor(16) as pool:
         totals = sum(pool.map(read_totals, map(folder.part, sorted(parts))), Totals())
@@ -23,7 +26,8 @@ def sum_chunks(folder: OutputFolder, manifest: Manifest, chunks: range) -> tuple
 
 def saved_work(folder: OutputFolder, manifest: Manifest) -> str:
     """A word that changes when, and only when, work has been saved. It reads no part."""
-    journals, parts = list(_journals(folder, manifest, range(manifest.chunks))), folder.parts()
+    folder = manifest.bind(folder)
+    journals, parts = list(_journals(folder, manifest, range(manifest.chunks))), folder.finished()
     saved = sum(t.samples_done + tokens for chunk, t, tokens in journals if chunk not in parts)
     return f"{len(parts)}-{saved}"
 

@@ -22,6 +22,7 @@ class Totals:
     accepted_tokens: int = 0
     early_errors: int = 0
     early_truncated: int = 0
+    loops: int = 0
 
     @classmethod
     def of(cls, numbered: Mapping[int, Sample], first: int) -> Self:
@@ -39,6 +40,7 @@ class Totals:
             accepted_tokens=sum(s.accepted_tokens for s in samples),
             early_errors=early.count("error"),
             early_truncated=early.count("length"),
+            loops=sum(s.finish_reason == "loop" for s in samples),
         )
 
     def __add__(self, other: "Totals") -> "Totals":

@@ -1,6 +1,7 @@
 """Reads every part, to show that each sample is there exactly once."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -9,23 +10,31 @@ import pyarrow.parquet as pq
 from batchgen.errors import Failure
 from batchgen.job.folder import OutputFolder
 from batchgen.job.manifest import Manifest
-from batchgen.job.parts import part_columns, read_totals
+from batchgen.job.parts import part_columns, read_round, read_totals
 
 
 def find_problems(folder: OutputFolder, manifest: Manifest) -> Iterator[str]:
     """One line for each, with what to do about it."""
-    parts = folder.parts()
+    folder, parts = manifest.bind(folder), folder.parts()
     for chunk in range(manifest.chunks):
         rows = manifest.chunk_rows(chunk)
         name = f"{folder.part(chunk)} (rows {rows[0]} to {rows[-1]})"
         if chunk not in parts:
             yield f"{name} is missing. Run the job again to generate it."
+        elif _is_outdated(folder, chunk):
+            yield f"{name} is reopened. Run the job again to finish it."
         elif damage := _damage(folder, manifest, chunk):
             yield f"{name} is damaged: {damage}. Delete it and run the job again."
     expected = {folder.part(chunk) for chunk in range(manifest.chunks)}
     for path in sorted(set(folder.root.iterdir()) - expected):
         if not path.name.startswith((".", "_")):
             yield f"{path} is not a part of this job, but would be read as one. Move it away."
+
+
+def _is_outdated(folder: OutputFolder, chunk: int) -> bool:
+    with suppress(Failure):
+        return chunk in folder.reopened and read_round(folder.part(chunk)) < folder.round
+    return False
 
 
 def _damage(folder: OutputFolder, manifest: Manifest, chunk: int) -> str | None:

@@ -18,10 +18,7 @@ def find_witness(
         if row in avoid:
             continue
         try:
-            prompt = prompter.encode(
-                reader.read(range(row, row + 1))[prompter.recipe.prompt_column][0]
-            )
-            prompter.check_length(prompt)
+            prompt = prompter.prompt(next(prompter.rows(reader.read(range(row, row + 1)))))
         except BadPrompt:
             continue
         return prompter.request(row, 0, prompt, Sample())

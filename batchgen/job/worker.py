@@ -19,10 +19,11 @@ from batchgen.job.flight import Flight
 from batchgen.job.folder import OutputFolder
 from batchgen.job.manifest import Manifest
 from batchgen.job.owner import Owner
-from batchgen.job.parts import build_part, write_part
+from batchgen.job.parts import write_part
 from batchgen.job.progress import Progress
 from batchgen.job.prompts import Prompter
 from batchgen.job.reader import RowReader
+from batchgen.job.reopened import read_earlier
 from batchgen.job.seat import Seat
 from batchgen.job.witness import find_witness
 
@@ -46,7 +47,7 @@ class Worker:
         seat: Seat,
     ) -> None:
         owner = Owner.this_process()
-        self._folder = folder
+        self._folder = folder = manifest.bind(folder)
         self._manifest = manifest
         self._prompter = prompter
         self._engine = engine
@@ -150,7 +151,10 @@ class Worker:
         rows = self._manifest.chunk_rows(journal.chunk)
         suspects = read_suspects(self._folder, journal.chunk)
         inputs = self._reader.read(rows)
-        chunk = Chunk(rows, inputs, self._prompter, journal, inherited, suspects, self._announced)
+        earlier = read_earlier(self._folder, self._manifest, journal.chunk)
+        chunk = Chunk(
+            rows, inputs, self._prompter, journal, inherited, earlier, suspects, self._announced
+        )
         self._chunks[journal.chunk] = chunk
         self._progress.inherit(chunk.done)
         return chunk
@@ -162,9 +166,8 @@ class Worker:
 
     def _write_parts(self) -> None:
         for number, chunk in [item for item in self._chunks.items() if item[1].complete]:
-            recipe, text_of = self._manifest.recipe, self._engine.stops.text
-            table = build_part(chunk.inputs, chunk.rows, chunk.samples, recipe, text_of)
-            write = partial(write_part, table=table, totals=chunk.totals)
+            table, manifest = chunk.to_part(self._engine.stops.text), self._manifest
+            write = partial(write_part, table=table, n=manifest.recipe.n, round=manifest.round)
             self._folder.publish(number, self._folder.part(number), write)
             self._claims.finished.add(number)
             self._forget(number)

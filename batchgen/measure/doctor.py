@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from batchgen.assembly import Models, prepare_runner
 from batchgen.config import Sampling, SpeedSettings
 from batchgen.device.backend import Backend
+from batchgen.device.picking import Rules
 from batchgen.engine.loop import Engine
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
@@ -45,6 +46,7 @@ def list_checks(backend: Backend) -> Iterator[Check]:
     yield "attention with a window and a cap", partial(checks.attention, 8, 4, 64, REQUESTS, 99, 9)
     yield "fused layers", partial(checks.layers, 20, 4096, 14336, 32, 8, 128)
     yield "verification", partial(checks.sampling, 200, 32000)
+    yield "penalties and masks", partial(checks.shaping, 16, 32000, 600)
     yield "acceptance", partial(checks.acceptance, 64, 5)
     yield "lookup", partial(checks.lookup, 16, 1500, 4)
     yield "n-gram table", partial(checks.ngram_table, 6, 60, 4)
@@ -86,7 +88,7 @@ def _generate(backend: Backend, drafts: int, graphs: bool) -> tuple[list[list[in
         module = AutoModelForCausalLM.from_config(TINY).to(backend.device, backend.dtype)
         copies.append(make_paged(module, backend.kernels, VOCAB))
     speed = replace(SPEED, num_speculative_tokens=drafts, enforce_eager=not graphs)
-    runner = prepare_runner(Models(*copies), speed, TINY.max_position_embeddings, ())
+    runner = prepare_runner(Models(*copies), speed, TINY.max_position_embeddings, Rules())
     if graphs and not len(runner.stage.graphs):
         raise AssertionError(f"{runner.stage.graphs.failure}. Runs go on without graphs, slower")
 

@@ -2,47 +2,52 @@
 
 from datetime import datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
 
 from batchgen.config import TextSettings
+from batchgen.device.picking import Rules
 from batchgen.engine.request import Request, Sample
 from batchgen.engine.stops import StopRules
 from batchgen.errors import Refusal
-from batchgen.job import shards
 from batchgen.job.chats import BadPrompt
+from batchgen.job.folder import STAGING
 from batchgen.job.manifest import count_rows
 from batchgen.job.prompts import Prompter
 from batchgen.job.reader import RowReader
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.support import context_limit
-from batchgen.recipe import resolve_recipe, resolve_sampling, stop_rules
+from batchgen.prepare import open_input
+from batchgen.recipe import resolve_recipe, resolve_sampling, stop_rules, token_rules
 
 
 class Workload(NamedTuple):
     requests: list[Request]
     context: int
     stops: StopRules
+    rules: Rules
 
 
 def read_workload(inputs: tuple[str, ...], text: TextSettings, target: Checkpoint) -> Workload:
     """Rows that can't be generated are left out."""
-    paths = shards.find_files(inputs, Path("/no output"))
-    found, schema = shards.scan(paths)
-    recipe = resolve_recipe(text, target, schema)
+    with TemporaryDirectory() as temporary:
+        found = open_input(inputs, text, lambda: target, Path(temporary, STAGING))
+        recipe = resolve_recipe(text, target, found.schema)
+        table = RowReader(*found).read(range(count_rows(found.shards, recipe)))
     prompter = Prompter(target.tokenizer, recipe, datetime.now(), target.vocab)
-    table, requests = RowReader(paths, found, schema).read(range(count_rows(found, recipe))), []
-    problem = None
-    for row, cell in enumerate(table[recipe.prompt_column]):
+    requests, problem = [], None
+    for row, cells in enumerate(prompter.rows(table)):
         try:
-            prompter.check_length(prompt := prompter.encode(cell))
+            prompt = prompter.prompt(cells)
             requests += [prompter.request(row, n, prompt, Sample()) for n in range(recipe.n)]
         except BadPrompt as error:
             problem = error
     if not requests:
         raise Refusal(f"None of the first {len(table):,} rows can be generated: {problem}.")
-    return Workload(requests, recipe.max_model_len, stop_rules(recipe, target))
+    stops, rules = stop_rules(recipe, target), token_rules(recipe, target)
+    return Workload(requests, recipe.max_model_len, stops, rules)
 
 
 def random_workload(length: int, rows: int, text: TextSettings, target: Checkpoint) -> Workload:
@@ -53,4 +58,4 @@ def random_workload(length: int, rows: int, text: TextSettings, target: Checkpoi
     random, sampling = np.random.default_rng(0), resolve_sampling(text, target)
     prompts = random.integers(0, target.vocab, (rows, length), np.int32)
     requests = [Request(i, 0, p, text.max_tokens, sampling, key=i) for i, p in enumerate(prompts)]
-    return Workload(requests, context, StopRules((), (), str))
+    return Workload(requests, context, StopRules((), (), str), Rules())

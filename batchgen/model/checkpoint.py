@@ -53,17 +53,30 @@ class Checkpoint:
     """A local folder, or one commit of a Hub repository. A `dummy` one has random weights."""
 
     def __init__(
-        self, name: str, revision: str | None = None, flag: str = "--model", dummy: bool = False
+        self,
+        name: str,
+        revision: str | None = None,
+        flag: str = "--model",
+        dummy: bool = False,
+        weights: bool = True,
     ) -> None:
+        """Without `weights`, they are not downloaded until `fetch_weights` is called."""
         self.name = name
         self.dummy = dummy
-        self.folder = fetch(name, revision, flag, SMALL_FILES + ["*.safetensors"] * (not dummy))
+        self.folder = fetch(name, revision, flag, SMALL_FILES)
         self.commit = None if Path(name).is_dir() else self.folder.name
         with opening(name, flag):
             self.config: PreTrainedConfig = AutoConfig.from_pretrained(
                 self.folder, trust_remote_code=False
             )
         check_config(self.config)
+        self._flag = flag
+        if weights:
+            self.fetch_weights()
+
+    def fetch_weights(self) -> None:
+        if not self.dummy:
+            fetch(self.name, self.commit, self._flag, ["*.safetensors"])
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:

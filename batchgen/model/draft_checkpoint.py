@@ -14,7 +14,10 @@ FLAG = "--draft-model"
 DraftCheckpoint = Checkpoint | HeadCheckpoint
 
 
-def open_drafter(speed: SpeedSettings, target: Checkpoint) -> DraftCheckpoint | None:
+def open_drafter(
+    speed: SpeedSettings, target: Checkpoint, weights: bool = True
+) -> DraftCheckpoint | None:
+    """Without `weights` nothing large is downloaded, and an EAGLE-3 head gives None."""
     name = speed.draft_model
     if name is None:
         return None
@@ -28,8 +31,8 @@ def open_drafter(speed: SpeedSettings, target: Checkpoint) -> DraftCheckpoint | 
         what = "an EAGLE-3 head" if kind == "eagle3" else "a whole model, not an EAGLE-3 head"
         raise Refusal(f"{FLAG} {name} is {what}. Use --speculate {kind} or auto.")
     if kind == "eagle3":
-        return HeadCheckpoint(name, config, target)
-    draft = Checkpoint(name, flag=FLAG, dummy=target.dummy)
+        return HeadCheckpoint(name, config, target) if weights else None
+    draft = Checkpoint(name, flag=FLAG, dummy=target.dummy, weights=weights)
     if not target.dummy:
         _check_tokenizer(draft, target)
     return draft

@@ -1,6 +1,7 @@
 """The parent's handle on one engine process."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from batchgen.process.child import Assignment, Crash, Devices
 from batchgen.process.signals import signals_held
 
 STUCK_SECONDS = 30.0
+# For a limited address space, of which the usual allocators reserve gigabytes.
+FRUGAL_ALLOCATORS = {"ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "2"}
 
 # Not multiprocessing's spawn, whose helper process would be killed by Slurm's signals.
 BOOTSTRAP = (
@@ -26,10 +29,12 @@ class EngineProcess:
         self.assignment = assignment
         self.connection, theirs = Pipe()
         arguments = [str(theirs.fileno()), str(os.getpid()), *sys.path]
+        limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
         with theirs, signals_held():
             self.process = subprocess.Popen(
                 [sys.executable, "-c", BOOTSTRAP, *arguments],
                 stdin=subprocess.DEVNULL,
+                env=(FRUGAL_ALLOCATORS if limited else {}) | dict(os.environ),
                 pass_fds=[theirs.fileno()],
             )
         self.connection.send(assignment)

@@ -100,7 +100,8 @@ class Supervisor:
             return
         if step is not None and step.rows and step.proven:
             folder = OutputFolder(assignment.job.output)
-            record_crash(folder, _manifest(folder).rows_per_part, step.rows, cause)
+            manifest = _manifest(folder)
+            record_crash(manifest.bind(folder), manifest.rows_per_part, step.rows, cause)
             self._fruitless[assignment.index] = 0
         elif step is None and time.monotonic() - engine.working_since > FRUITFUL_SECONDS:
             self._fruitless[assignment.index] = 1

@@ -15,6 +15,7 @@ from batchgen_kernels.kv_cache import allocate_kv, write_kv
 from batchgen_kernels.layers import add_norm, rotate_and_store, silu_mul
 from batchgen_kernels.lookup import lookup
 from batchgen_kernels.ngrams import guess, learn
+from batchgen_kernels.shaping import penalize, restrict
 from batchgen_kernels.verification import sample
 
 
@@ -26,6 +27,8 @@ class Kernels:
     allocate_kv: Callable[..., tuple[Tensor, Tensor]] = allocate_kv
     write_kv: Callable[..., None] = write_kv
     paged_attention: Callable[..., Tensor] = paged_attention
+    penalize: Callable[..., Tensor] = penalize
+    restrict: Callable[..., None] = restrict
     sample: Callable[..., Tensor] = sample
     accept: Callable[..., Tensor] = accept
     lookup: Callable[..., tuple[Tensor, Tensor]] = lookup
@@ -50,6 +53,7 @@ def triton_kernels() -> Kernels:
         layers_triton,
         lookup_triton,
         ngrams_triton,
+        shaping_triton,
         verification_triton,
     )
 
@@ -57,6 +61,8 @@ def triton_kernels() -> Kernels:
         name="triton",
         write_kv=kv_cache_triton.write_kv,
         paged_attention=attention_triton.paged_attention,
+        penalize=shaping_triton.penalize,
+        restrict=shaping_triton.restrict,
         sample=verification_triton.sample,
         accept=acceptance_triton.accept,
         lookup=lookup_triton.lookup,

@@ -11,6 +11,7 @@ from batchgen_kernels import TWINS, Kernels
 from batchgen_kernels.acceptance import Sequences
 from batchgen_kernels.kv_cache import PAGE_SIZE
 from batchgen_kernels.ngrams import KINDS
+from batchgen_kernels.shaping import WORD_BITS, Penalties
 from batchgen_kernels.verification import SamplingTable
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -85,6 +86,22 @@ class Checks:
         wrong = int((self.kernels.sample(*inputs) != TWINS.sample(*inputs)).sum())
         if wrong > rows // 200:
             raise AssertionError(f"sampling differs from its twin in {wrong} of {rows} rows")
+
+    def shaping(self, rows: int, vocab: int, width: int) -> None:
+        """Check each penalty alone and all at once, on tokens that repeat, and then a mask."""
+        logits = (3 * self._normal(rows, vocab + 16))[:, :vocab]
+        tokens = (vocab - 1 - self._integers(0, min(vocab, width // 2), 3, width)).int()
+        starts, ends = self._integers(0, width + 1, 2, rows).sort(0).values
+        inputs = (logits, tokens, self._integers(0, 3, rows), starts, ends)
+        for numbers in ((1.3, 0, 0), (1, 0.5, 0), (1, 0, -0.3), (0.8, 1.5, 0.1)):
+            assert_close(*(k.penalize(*inputs, Penalties(*numbers)) for k in (self.kernels, TWINS)))
+
+        allowed = self._integers(-(2**31), 2**31, rows + 1, vocab // WORD_BITS + 2).int()
+        allowed[:, 1::3], allowed[:, 2::3] = -1, 0
+        expected = logits.clone()
+        TWINS.restrict(expected, allowed)
+        self.kernels.restrict(logits, allowed)
+        assert_close(logits, expected, rtol=0, atol=0)
 
     def acceptance(self, slots: int, most: int) -> None:
         """Check with mostly right drafts, frequent end tokens and near limits."""

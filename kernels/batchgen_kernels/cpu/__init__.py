@@ -92,6 +92,14 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTabl
     return output
 
 
+def restrict(logits: Tensor, allowed: Tensor) -> None:
+    if (library := _library("shaping.c", logits.dtype)) is None:
+        return TWINS.restrict(logits, allowed)
+    assert logits.stride(1) == 1 and allowed.dtype == torch.int32
+    sizes = (*logits.shape, logits.stride(0), allowed.stride(0))
+    call(library, "restrict_logits", logits, allowed, *sizes)
+
+
 def _ngram_library() -> ctypes.CDLL | None:
     return compile_library(
         "ngrams.c",
@@ -178,6 +186,7 @@ CPU_KERNELS = Kernels(
     allocate_kv=allocate_kv,
     write_kv=write_kv,
     paged_attention=paged_attention,
+    restrict=restrict,
     sample=sample,
     lookup=lookup,
     learn=learn,

@@ -7,7 +7,7 @@ import torch
 from transformers.utils.logging import disable_progress_bar
 
 from batchgen.assembly import load_engine
-from batchgen.job.manifest import join_job
+from batchgen.job.joining import join_job
 from batchgen.job.prompts import Prompter
 from batchgen.job.worker import Worker
 from batchgen.prepare import prepare
@@ -20,16 +20,15 @@ def run_job(assignment: Assignment, link: Link) -> None:
     job, seat = assignment.job, link.take_seat(assignment, torch.cuda.device_count())
     if seat.rank or not sys.stderr.isatty():
         disable_progress_bar()
-    folder, paths, target, drafter, manifest = prepare(job, seat.workers)
-    if folder.state.exists() and join_job(folder, manifest).is_complete(folder):
-        folder.clear_work(folder.parts())
+    folder, paths, target, drafter, wanted, rules = prepare(job, seat.workers)
+    if folder.state.exists() and (manifest := join_job(folder, wanted)).is_complete(folder):
+        manifest.bind(folder).clear_work(folder.parts())
         return
 
-    recipe = manifest.recipe
-    speed = replace(job.speed, device=seat.device)
-    engine = load_engine(target, drafter, speed, recipe.max_model_len, stop_rules(recipe, target))
+    speed, stops = replace(job.speed, device=seat.device), stop_rules(wanted.recipe, target)
+    engine = load_engine(target, drafter, speed, wanted.recipe.max_model_len, stops, rules)
     link.stop.defer()
     # Only now, so that a model that is refused leaves no job behind.
-    manifest = join_job(folder, manifest)
-    prompter = Prompter(target.tokenizer, recipe, manifest.created, target.vocab)
+    manifest = join_job(folder, wanted)
+    prompter = Prompter(target.tokenizer, manifest.recipe, manifest.created, target.vocab)
     Worker(folder, manifest, paths, prompter, engine, job.safeguards, seat).run()

@@ -1,0 +1,83 @@
+"""Reads CSV and TSV. Every cell stays text: a guessed type would turn 007 into 7."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import chain, dropwhile
+from pathlib import Path
+
+import pyarrow as pa
+
+from batchgen.errors import Refusal
+from batchgen.inputs.staging import Block, in_blocks
+from batchgen.inputs.text_files import MOST_CHARACTERS, open_text, read_lines
+
+
+def read_delimited(path: Path, usual: str) -> Iterator[Block]:
+    """`usual` is the delimiter that the suffix promises."""
+    with open_text(path) as file:
+        records = _records(read_lines(file, path), path, usual)
+        if (first := next(records, None)) is None:
+            return
+        names = _column_names(first[1], path)
+
+        def convert(rows: list[list[str]]) -> pa.Table:
+            return pa.table(
+                [pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)], names
+            )
+
+        rows = _rows(records, len(names), path)
+        yield from in_blocks(rows, lambda row: sum(map(len, row)), convert)
+
+
+def _records(lines: Iterator[str], path: Path, usual: str) -> Iterator[tuple[int, list[str]]]:
+    """Each with the line that it starts on."""
+    skipped, header = next(dropwhile(lambda pair: pair[1].isspace(), enumerate(lines)), (0, ""))
+    if hint := re.fullmatch(r"sep=(.)\n", header):
+        delimiter, skipped = hint[1], skipped + 1
+    else:
+        # Spreadsheets save with semicolons where the decimal mark is a comma.
+        bare = re.sub(r'"[^"]*"', "", header)
+        delimiter = max((usual, ";", "\t", ","), key=bare.count) if usual == "," else usual
+        lines = chain([header], lines)
+    csv.field_size_limit(MOST_CHARACTERS)
+    reader, line = csv.reader(lines, delimiter=delimiter, strict=True), skipped + 1
+    try:
+        for record in reader:
+            if len(record) > 1 or (record and not record[0].isspace()):
+                yield line, record
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise Refusal(
+            f"{path}, line {line}: a quoted cell is not closed properly ({error}). A cell that "
+            "starts with a quote must be in quotes, with those inside it doubled."
+        ) from error
+
+
+def _column_names(header: list[str], path: Path) -> list[str]:
+    names = [name.strip() for name in header]
+    while names and not names[-1]:
+        names.pop()
+    # pandas leaves its index without a name.
+    names = [name or f"column_{number}" for number, name in enumerate(names)]
+    if not names or len(set(names)) < len(names):
+        raise Refusal(f"The first line of {path} must give each column a name of its own.")
+    return names
+
+
+def _rows(records: Iterator[tuple[int, list[str]]], width: int, path: Path) -> Iterator[list[str]]:
+    """A spreadsheet can add empty cells to the right and empty rows at the end."""
+    empty = 0
+    for line, cells in records:
+        if not any(cells):
+            empty += 1
+            continue
+        if len(cells) < width or any(cells[width:]):
+            raise Refusal(
+                f"{path}, line {line}: the row has {len(cells)} cells, and the header {width}. "
+                "The first line must name the columns, with no title or comment above it, and a "
+                "cell that holds the delimiter must be in quotes."
+            )
+        yield from ([""] * width for _ in range(empty))
+        yield cells[:width]
+        empty = 0

@@ -1,0 +1,110 @@
+"""Finds the files that a pattern of `--input` names."""
+
+import glob
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from batchgen.errors import Refusal
+from batchgen.inputs.kinds import kind_of
+from batchgen.job.folder import OutputFolder
+from batchgen.job.manifest import read_manifest
+from batchgen.job.shards import Partition
+
+log = logging.getLogger(__name__)
+
+HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+class Found(NamedTuple):
+    path: Path
+    kind: str
+    root: Path  # the folder that was named, or that a glob starts from
+
+    @property
+    def partition(self) -> Partition:
+        folders = self.path.parent.relative_to(self.root).parts
+        pairs = (name.split("=", 1) for name in folders if "=" in name[1:])
+        return {unquote(k): None if v == HIVE_NULL else unquote(v) for k, v in pairs}
+
+
+def find_files(pattern: str, output: Path | None) -> list[Found]:
+    exact = Path(pattern).exists()
+    # Path.glob takes no absolute pattern.
+    names = [pattern] if exact else glob.glob(pattern, recursive=True)  # noqa: PTH207
+    if not names:
+        raise Refusal(f"--input {pattern}: no such file or folder, and it matches nothing.")
+    root = _absolute(pattern)
+    while not root.is_dir() or (not exact and re.search(r"[*?[]", root.name)):
+        root = root.parent
+    found: list[Found] = []
+    for path in map(_absolute, names):
+        if _is_saved_dataset(path):
+            found.append(Found(path, "saved", path.parent))
+        elif path.is_dir():
+            found += _choose(path, root)
+        elif exact or not path.name.startswith(("_", ".")):
+            found.append(Found(path, kind_of(path) or "Parquet", root))
+    folders = {file.path.parent for file in found}
+    ours = {folder for folder in folders if output and folder.resolve() == output.resolve()}
+    if folders == ours:
+        raise Refusal(
+            f"--input {pattern} holds no Parquet file outside the output folder, and no JSONL, "
+            "CSV, TSV, .txt or .md file."
+        )
+    if not Path(pattern).is_file():
+        for folder in map(OutputFolder, folders - ours):
+            if (manifest := read_manifest(folder)) and not manifest.is_complete(folder):
+                raise Refusal(f"--input {folder.root} is the output of a job that is unfinished.")
+    return [file for file in found if file.path.parent not in ours]
+
+
+def _absolute(name: str) -> Path:
+    return Path(os.path.abspath(name))  # noqa: PTH100 (`resolve` would follow links)
+
+
+def _is_saved_dataset(path: Path) -> bool:
+    marks = ("state.json", "dataset_info.json")
+    return (path / "dataset_dict.json").exists() or all((path / m).exists() for m in marks)
+
+
+def _choose(folder: Path, root: Path) -> list[Found]:
+    """A folder's files of one kind."""
+    by_kind = defaultdict(list)
+    for path in _files_under(folder):
+        if kind := kind_of(path):
+            by_kind[kind].append(Found(path, kind, root))
+    notes = (file.path.stem.upper() in ("README", "LICENSE") for file in by_kind["documents"])
+    if not by_kind["documents"] or (len(by_kind) > 1 and all(notes)):
+        del by_kind["documents"]
+    # A job's parts must not hide the files that it was made from.
+    jobs = {p for p in {f.path.parent for f in by_kind.get("Parquet", [])} if _is_output(p)}
+    if (
+        len(by_kind) > 1
+        and jobs
+        and all(f.path.parent in jobs - {folder} for f in by_kind["Parquet"])
+    ):
+        del by_kind["Parquet"]
+    if len(by_kind) > 1:
+        kinds = " and ".join(f"{kind} ({files[0].path.name})" for kind, files in by_kind.items())
+        if "Parquet" not in by_kind:
+            raise Refusal(f"--input {folder} holds {kinds}. Choose with a glob, as in 'DIR/*.csv'.")
+        log.warning("%s holds %s. Only the Parquet files are read", folder, kinds)
+        return by_kind["Parquet"]
+    return next(iter(by_kind.values()), [])
+
+
+def _is_output(folder: Path) -> bool:
+    return OutputFolder(folder).state.exists()
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    """As Arrow does, pass over names that start with _ or a dot, such as _SUCCESS."""
+    for path in folder.iterdir():
+        if not path.name.startswith(("_", ".")):
+            yield from _files_under(path) if path.is_dir() else [path]

@@ -1,0 +1,124 @@
+"""Converts sources to Parquet once, a shard at a time, so that a killed run goes on from there."""
+
+import hashlib
+import json
+import logging
+import os
+import random
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import pyarrow as pa
+
+from batchgen.errors import Refusal
+from batchgen.job.folder import sync
+from batchgen.job.parts import open_writer
+from batchgen.job.shards import SOURCE_KEY, Partition, open_shard
+
+log = logging.getLogger(__name__)
+
+# Stored jobs depend on where their shards end.
+SHARD_BYTES, SHARD_ROWS = 2**26, 2**17
+GROUP_ROWS = 2**13
+
+Item = TypeVar("Item")
+# The rows of one shard. It is not called if that shard is already there.
+Block = Callable[[], pa.Table]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    identify: Callable[[], Any]  # gives all that decides its rows, and nothing of where it is
+    blocks: Callable[[], Iterator[Block]]
+    partition: Partition = field(default_factory=dict)
+
+    @cached_property
+    def key(self) -> str:
+        return hashlib.blake2b(json.dumps(self.identify()).encode(), digest_size=12).hexdigest()
+
+
+def in_blocks(
+    items: Iterable[Item], size_of: Callable[[Item], int], convert: Callable[[list[Item]], pa.Table]
+) -> Iterator[Block]:
+    block, size = [], 0
+    for item in items:
+        block.append(item)
+        size += size_of(item)
+        if size >= SHARD_BYTES or len(block) == SHARD_ROWS:
+            yield partial(convert, block)
+            block, size = [], 0
+    if block:
+        yield partial(convert, block)
+
+
+def stage(
+    sources: Sequence[Source | tuple[Path, Partition]], folder: Path, most_rows: int | None
+) -> list[tuple[Path, Partition]]:
+    """The shards in order. With `most_rows`, sources are converted only until they give as many."""
+    if most_rows is None:
+        # Workers that start together then mostly convert different sources.
+        for source in random.sample(sources, len(sources)):
+            if isinstance(source, Source):
+                list(_shards_of(source, folder))
+    counted = most_rows is not None and any(isinstance(source, Source) for source in sources)
+    shards, rows = [], 0
+    for source in sources:
+        paths = _shards_of(source, folder) if isinstance(source, Source) else [source[0]]
+        for path in paths:
+            shards.append((path, source.partition if isinstance(source, Source) else source[1]))
+            rows += open_shard(path)[1].rows if counted else 0
+            if most_rows is not None and rows >= most_rows:
+                return shards
+    return shards
+
+
+def _shards_of(source: Source, folder: Path) -> Iterator[Path]:
+    def shard(number: int) -> Path:
+        return folder / f"{source.name[:40]}.{source.key}.{number:05d}.parquet"
+
+    count, number = shard(0).with_suffix(".count"), 0
+    while shard(number).exists():
+        yield shard(number)
+        number += 1
+    if count.exists() and int(count.read_bytes()) == number:
+        return
+    log.info("Converting %s", source.name)
+    total = 0
+    for total, block in enumerate(source.blocks(), 1):
+        if total > number:
+            if not (path := shard(total - 1)).exists():
+                key = f"{source.key}.{total - 1}"
+                write_once(path, partial(_write, table=block(), key=key, name=source.name))
+            yield path
+    if total:
+        write_once(count, lambda file: file.write(b"%d" % total))
+
+
+def _write(file: BinaryIO, table: pa.Table, key: str, name: str) -> None:
+    table = table.replace_schema_metadata()
+    try:
+        with open_writer(file, table) as writer:
+            writer.write_table(table, GROUP_ROWS)
+            writer.add_key_value_metadata({SOURCE_KEY: key})
+    except pa.ArrowNotImplementedError as error:
+        raise Refusal(f"{name} has a column that Parquet can't hold: {error}") from error
+
+
+def write_once(path: Path, write: Callable[[BinaryIO], object]) -> None:
+    """The file appears whole, and the first writer wins."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f"{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            write(file)
+            sync(file)
+        with suppress(FileExistsError):
+            os.link(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,83 @@
+"""Chooses and checks the input columns that a job reads."""
+
+import difflib
+from collections.abc import Iterable
+
+import pyarrow as pa
+
+from batchgen.errors import Refusal
+
+PROMPT_COLUMNS = ("messages", "conversations", "prompt", "instruction", "question", "text")
+PIECE_COLUMNS = ("piece_index", "piece_count")
+TEXT_TYPES = {
+    *(pa.string(), pa.large_string(), pa.string_view()),
+    *(pa.binary(), pa.large_binary(), pa.binary_view()),
+}
+
+
+def choose_column(schema: pa.Schema, wanted: str | None) -> str:
+    if wanted in schema.names:
+        return str(wanted)
+    for candidate in PROMPT_COLUMNS if wanted is None else [wanted.lower()]:
+        names = [name for name in schema.names if name.lower() == candidate]
+        if len(names) > 1:
+            raise Refusal(f"The input has {' and '.join(names)}. Choose one with --prompt-column.")
+        if names:
+            return names[0]
+    missing = f"no column {wanted!r}" if wanted else f"none of {', '.join(PROMPT_COLUMNS)}"
+    raise Refusal(
+        f"The input has {missing}. Its columns are {', '.join(schema.names)}; "
+        "name one with --prompt-column."
+    )
+
+
+def require_columns(schema: pa.Schema, names: Iterable[str], flag: str) -> None:
+    for name in names:
+        if name not in schema.names:
+            nearest = difflib.get_close_matches(name, schema.names, n=1, cutoff=0)[0]
+            raise Refusal(
+                f"{flag} names {name!r}, and the input has no such column. The nearest is "
+                f"{nearest!r}; its columns are {', '.join(schema.names)}."
+            )
+
+
+def stored_type(column: pa.Field) -> pa.DataType:
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    return getattr(kind, "storage_type", kind)
+
+
+def holds_text(column: pa.Field) -> bool:
+    return stored_type(column) in TEXT_TYPES
+
+
+def check_column(column: pa.Field, has_template: bool) -> None:
+    kind = stored_type(column)
+    if holds_text(column):
+        return
+    if not pa.types.is_struct(getattr(kind, "value_type", kind)):
+        raise Refusal(
+            f"Column {column.name!r} holds {kind}, which is neither text nor a chat. "
+            "Name another with --prompt-column."
+        )
+    if not has_template:
+        raise Refusal(
+            f"Column {column.name!r} holds chats, which need a chat template. Use a model that has "
+            "one, without --no-chat-template, or name a text column with --prompt-column."
+        )
+
+
+def choose_document(schema: pa.Schema, used: list[str], wanted: str | None) -> str:
+    """The column to cut or split, among those that the prompt is made from."""
+    texts = [name for name in used if name in schema.names and holds_text(schema.field(name))]
+    if wanted in texts:
+        return str(wanted)
+    if wanted is None and len(texts) == 1:
+        return texts[0]
+    if wanted is None and "text" in texts:
+        return "text"
+    if not texts:
+        raise Refusal("Only a text column can be cut or split, and the prompt is made from none.")
+    raise Refusal(
+        f"The prompt is made from the text columns {', '.join(texts)}. "
+        "Name the one to cut or split with --document-column."
+    )

@@ -1,0 +1,151 @@
+"""What a job would do and cost, found without its model's weights."""
+
+import json
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from tqdm import tqdm
+
+from batchgen.config import GPU_GIB, Job, Recipe
+from batchgen.errors import Refusal
+from batchgen.inputs.text_files import read_text
+from batchgen.job.chats import BadPrompt
+from batchgen.job.folder import STAGING, OutputFolder
+from batchgen.job.joining import check_new_output
+from batchgen.job.manifest import count_rows
+from batchgen.job.parts import kept_names
+from batchgen.job.prompts import Prompter
+from batchgen.job.reader import RowReader
+from batchgen.measure.survey import Survey, survey_rows
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.draft_checkpoint import open_drafter
+from batchgen.model.footprint import measure_footprint
+from batchgen.prepare import open_input
+from batchgen.recipe import resolve_recipe, token_rules
+
+SHOWN_CHARACTERS = 2000
+# Activations, logits and graphs. A run measures this.
+WORKING_BYTES = 4 * 2**30
+# In a part, after compression.
+TEXT_BYTES, ID_BYTES, LOGPROB_BYTES, STATISTICS_BYTES = 1.5, 1.5, 4.5, 25
+
+
+def plan_job(job: Job, gpu: str | None, bench: Path | None, shown: int) -> Iterator[str]:
+    """Paragraphs for the user. Raises Refusal where a run would be refused."""
+    text, folder = job.text, OutputFolder(job.output)
+    check_new_output(folder)
+    target = Checkpoint(text.model, text.revision, weights=False)
+    with TemporaryDirectory() as temporary:
+        found = open_input(job.inputs, text, lambda: target, Path(temporary, STAGING), job.output)
+        recipe = resolve_recipe(text, target, found.schema)
+        token_rules(recipe, target)
+        prompter = Prompter(target.tokenizer, recipe, datetime.now(), target.vocab)
+        rows, kept = count_rows(found.shards, recipe), list(kept_names(found.schema, recipe))
+        survey = survey_rows(RowReader(*found), prompter, rows, kept, shown)
+
+    for row, prompt in enumerate(survey.first):
+        if isinstance(prompt, BadPrompt):
+            yield f"--- Row {row} would be an error: {prompt}"
+        else:
+            words = target.tokenizer.decode(
+                prompt.tokens.tolist(), clean_up_tokenization_spaces=False
+            )
+            yield f"--- Row {row}, {len(prompt.tokens):,} tokens\n{_abridge(words)}"
+    yield "\n".join(_describe_rows(survey, rows, recipe))
+    if not survey.lengths:
+        raise Refusal("None of these rows can be generated.")
+    if gpu is not None:
+        yield _describe_fit(job, target, survey, gpu)
+    if bench is not None:
+        yield "\n".join(_describe_cost(bench, job, recipe, survey, rows))
+
+
+def _abridge(text: str) -> str:
+    """A row's control characters must not reach the terminal."""
+    if len(text) > SHOWN_CHARACTERS:
+        half = SHOWN_CHARACTERS // 2
+        text = f"{text[:half]}\n[... {len(text) - 2 * half:,} characters ...]\n{text[-half:]}"
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def _describe_rows(survey: Survey, rows: int, recipe: Recipe) -> Iterator[str]:
+    def share(count: int) -> str:
+        about = "" if survey.rows == rows or not count else "about "
+        return f"{about}{round(count * rows / survey.rows):,} ({count / survey.rows:.1%})"
+
+    checked = "all" if survey.rows == rows else f"{survey.rows:,} evenly spaced"
+    yield f"Rows: {rows:,}, for {rows * recipe.n:,} samples; {checked} rows were checked"
+    yield "Sampling: " + ", ".join(f"{k} {v}" for k, v in vars(recipe.sampling).items())
+    if survey.lengths:
+        low, middle, high, most = np.percentile(survey.lengths, (0, 50, 99, 100))
+        yield (
+            f"Prompt tokens: least {low:,.0f}, median {middle:,.0f}, 99th percentile {high:,.0f}, "
+            f"most {most:,.0f}, in a context of {recipe.max_model_len:,}"
+        )
+    if recipe.truncate_documents:
+        yield f"Rows whose document is cut: {share(survey.cut)}"
+    yield f"Rows with less room than --max-tokens: {share(survey.cramped)}"
+    yield f"Rows that would be errors: {share(survey.failures.total())}"
+    for kind, count in survey.failures.most_common(5):
+        yield f"  {share(count)}, such as {survey.examples[kind]}"
+
+
+def _describe_fit(job: Job, target: Checkpoint, survey: Survey, gpu: str) -> str:
+    speed, drafter = job.speed, open_drafter(job.speed, target, weights=False)
+    # An EAGLE-3 head is one layer, which the working memory covers.
+    footprints = [
+        measure_footprint(m.config) for m in (target, drafter) if isinstance(m, Checkpoint)
+    ]
+    size = 4 if speed.dtype == "float32" else 2
+    weights, token = (size * sum(values) for values in zip(*footprints, strict=True))
+    pool = GPU_GIB[gpu] * 2**30 * speed.gpu_memory_utilization - weights - WORKING_BYTES
+    needs = np.add(survey.lengths, survey.limits)
+    facts = f"{gpu.upper()} ({GPU_GIB[gpu]} GiB): the weights take {weights / 2**30:,.1f} GiB"
+    if pool < needs.max() * token:
+        raise Refusal(
+            f"The model does not fit one {facts}, and the longest sample's KV cache "
+            f"{needs.max() * token / 2**30:,.1f} GiB."
+        )
+    tokens = int(min(pool, speed.kv_cache_memory_bytes or pool) // token)
+    return (
+        f"The model fits one {facts}. The KV cache would hold about {tokens:,} tokens, which is "
+        f"{tokens / needs.mean():,.0f} samples at their full length."
+    )
+
+
+def _describe_cost(
+    bench: Path, job: Job, recipe: Recipe, survey: Survey, rows: int
+) -> Iterator[str]:
+    try:
+        result = json.loads(read_text(bench))
+        speed, model, device = result["output_tokens_per_s"], result["model"], result["device"]
+        prompt, length = (
+            result[f"{kind}_tokens"] / result["samples"] for kind in ("prompt", "output")
+        )
+        seconds_a_token = 1 / speed
+    except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
+        raise Refusal(f"{bench} is not the output of `batchgen bench --json`: {error!r}") from error
+    samples = rows * recipe.n * len(survey.lengths) / survey.rows
+    tokens, most = (samples * np.minimum(survey.limits, top).mean() for top in (length, np.inf))
+    yield (
+        f"GPU hours: about {_hours(tokens * seconds_a_token)} for {tokens:,.0f} output tokens, at "
+        f"{speed:,.0f} tokens/s on {device}; {_hours(most * seconds_a_token)} if every sample ran "
+        "to its limit at that speed"
+    )
+    token_bytes = TEXT_BYTES + ID_BYTES * recipe.token_ids + LOGPROB_BYTES * recipe.logprobs
+    size = (
+        tokens * token_bytes + samples * STATISTICS_BYTES + survey.kept_bytes * rows / survey.rows
+    )
+    yield f"Output size: roughly {tqdm.format_sizeof(size, 'B')}"
+    if model != job.text.model:
+        yield f"Warning: the benchmark ran another model, {model}."
+    if not 2 / 3 < prompt / np.mean(survey.lengths) < 3 / 2:
+        yield f"Warning: the benchmark's prompts had {prompt:,.0f} tokens. Run it on this input."
+
+
+def _hours(seconds: float) -> str:
+    return f"{seconds / 3600:,.0f}" if seconds > 360_000 else f"{seconds / 3600:.3g}"

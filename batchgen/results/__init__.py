@@ -1,0 +1,1 @@
+"""What is made from a job's parts: the report and the exported dataset."""

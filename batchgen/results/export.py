@@ -1,0 +1,94 @@
+"""Writes a dataset's files and its card. The folder appears whole or not at all."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchgen import __version__
+from batchgen.errors import Refusal
+from batchgen.job.folder import OutputFolder
+from batchgen.job.manifest import require_manifest
+from batchgen.results.pages import describe_settings, render
+from batchgen.results.records import Counts, Records, Selection
+
+GROUP_BYTES = 2**25
+
+
+def export_dataset(folder: OutputFolder, destination: Path, selection: Selection) -> Counts:
+    manifest, destination = require_manifest(folder), destination.resolve()
+    complete = manifest.is_complete(folder)
+    if not (complete or selection.partial):
+        raise Refusal(f"{folder.root} is unfinished. Run the job to its end, or use --partial.")
+    if destination.is_relative_to(folder.root.resolve()):
+        raise Refusal(f"{destination} is inside the job's output. Name a folder outside it.")
+    if destination.exists() and any(destination.iterdir()):
+        raise Refusal(f"{destination} holds other files. Name a new or empty folder.")
+
+    records = Records(folder, manifest, selection)
+    draft = destination.with_name(f".{destination.name}-{uuid.uuid4().hex}")
+    (draft / "data").mkdir(parents=True)
+    try:
+        (_write_parquet if selection.format == "parquet" else _write_jsonl)(
+            records, draft, selection
+        )
+        if not records.counts.written:
+            raise Refusal(f"No record is left to export. {records.counts.describe_dropped()}")
+        card = render(
+            "card.md.jinja",
+            version=__version__,
+            manifest=manifest,
+            complete=complete,
+            selection=selection,
+            counts=records.counts,
+            settings=json.dumps(describe_settings(manifest), indent=1, ensure_ascii=False),
+        )
+        (draft / "README.md").write_text(card, encoding="utf-8")
+        draft.rename(destination)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return records.counts
+
+
+def _in_runs(
+    items: Iterator[Any], size_of: Callable[[Any], int], most: int
+) -> Iterator[tuple[int, Iterator[Any]]]:
+    """Numbered runs, each of which ends with the item that brings it to `most`."""
+    number = filled = 0
+
+    def place(item: Any) -> int:
+        nonlocal number, filled
+        if filled >= most:
+            number, filled = number + 1, 0
+        filled += size_of(item)
+        return number
+
+    return groupby(items, place)
+
+
+def _write_parquet(records: Records, draft: Path, selection: Selection) -> None:
+    tables = (pa.Table.from_pylist(batch, records.schema) for batch in records.batches() if batch)
+    size_of = attrgetter("nbytes")
+    for number, shard in _in_runs(tables, size_of, selection.max_shard_size):
+        path = draft / "data" / f"train-{number:05d}.parquet"
+        with pq.ParquetWriter(path, records.schema, compression="zstd") as writer:
+            for _, group in _in_runs(shard, size_of, GROUP_BYTES):
+                writer.write_table(pa.concat_tables(group))
+
+
+def _write_jsonl(records: Records, draft: Path, selection: Selection) -> None:
+    lines = (
+        json.dumps(record, ensure_ascii=False, default=str).encode() + b"\n"
+        for batch in records.batches()
+        for record in batch
+    )
+    for number, shard in _in_runs(lines, len, selection.max_shard_size):
+        with (draft / "data" / f"train-{number:05d}.jsonl").open("wb") as file:
+            file.writelines(shard)

@@ -1,0 +1,40 @@
+"""What the report and the dataset card share."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
+
+from batchgen.job.manifest import Manifest
+
+ALWAYS_SHOWN = ("temperature", "top_p", "seed", "n")
+
+
+def render(template: str, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("batchgen.results"),
+        autoescape=select_autoescape(["html.jinja"]),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["grouped"] = "{:,.0f}".format
+    return environment.get_template(template).render(values)
+
+
+def describe_settings(manifest: Manifest) -> dict[str, Any]:
+    """The model and the settings that are in use. A local model's path would name its owner."""
+    model, recipe = manifest.model, manifest.recipe
+    settings = {
+        "model": model.name if model.commit else Path(model.name).name,
+        "revision": model.commit,
+        "weights_fingerprint": model.weights,
+    }
+    for field in fields(recipe):
+        value = getattr(recipe, field.name)
+        if field.name == "chat_template":
+            settings[field.name] = "the model's" if value else "none"
+        elif field.name in ALWAYS_SHOWN or value != field.default:
+            settings[field.name] = value
+    return {name: value for name, value in settings.items() if value is not None}

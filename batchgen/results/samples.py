@@ -1,0 +1,39 @@
+"""Reads a job's samples, a part at a time, and the prompts that they answer."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from batchgen.job.chats import Chat
+from batchgen.job.folder import OutputFolder
+from batchgen.job.manifest import Manifest
+from batchgen.job.parts import kept_names, read_part
+from batchgen.job.wording import Wording
+
+Written = dict[str, Any]  # a sample's columns
+
+
+def read_parts(
+    folder: OutputFolder, manifest: Manifest, columns: Iterable[str]
+) -> Iterator[pa.Table]:
+    names = list(dict.fromkeys(columns))
+    for chunk in sorted(folder.parts().intersection(range(manifest.chunks))):
+        yield read_part(folder.part(chunk), names)
+
+
+class Prompts:
+    """Builds a sample's chat again from the input's columns, as the job did."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._wording = Wording(manifest.recipe)
+        kept = kept_names(manifest.schema, manifest.recipe)
+        self._names = {name: kept[name] for name in self._wording.columns if name in kept}
+        self._cut = manifest.recipe.truncate_documents
+        self.missing = [name for name in self._wording.columns if name not in kept]
+        self.columns = [*self._names.values(), *["cut_characters"] * self._cut]
+
+    def chat(self, sample: Written) -> Chat:
+        cells = {name: sample[kept] for name, kept in self._names.items()}
+        cut = sample["cut_characters"] if self._cut else 0
+        return self._wording.chat(self._wording.prompt(cells, cut))

@@ -1,0 +1,106 @@
+"""The Python API, and the recipes in jobs/."""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import datasets
+import jsonschema
+import pyarrow.parquet as pq
+import pytest
+
+import batchgen
+from command import PROMPTS, InlineSupervisor, ids, invoke, refused, run
+from random_models import random_model, save_model
+
+JOBS = Path(__file__).parents[1] / "jobs"
+SETTINGS = {"dtype": "float32", "max_tokens": 24, "token_ids": True}
+
+
+@pytest.fixture
+def inline(monkeypatch):
+    monkeypatch.setattr(sys.modules["batchgen.cli.run"], "Supervisor", InlineSupervisor)
+
+
+def test_a_list_gives_the_commands_completions_from_any_thread(tiny, prompts, tmp_path):
+    mixed = [[{"role": "user", "content": PROMPTS[0]}], *PROMPTS[1:]]
+    with ThreadPoolExecutor() as pool:
+        rows = pool.submit(
+            batchgen.generate, mixed, model=tiny, stop=["a", "b"], **SETTINGS
+        ).result()
+    assert ids(rows) == ids(run(tiny, prompts, tmp_path, "--stop=a", "--stop=b"))
+
+
+def test_a_dataset_gives_a_dataset(tiny, inline):
+    dataset = datasets.Dataset.from_dict({"id": range(6), "text": PROMPTS}).select([4, 1])
+    schema = {"type": "integer", "minimum": 3, "maximum": 5}
+    result = batchgen.generate(dataset, model=tiny, json_schema=schema, keep_columns=["id"], n=2)
+    assert list(result["id"]) == [4, 4, 1, 1] and set(result["completion"]) <= set("345")
+
+
+def test_a_job_runs_from_a_script_and_its_output_feeds_the_next(tiny, prompts, tmp_path, inline):
+    first = batchgen.run(prompts, tmp_path / "a", model=tiny, rows_per_part=3, **SETTINGS)
+    assert batchgen.status(first)["samples_done"] == 6
+    second = batchgen.run(
+        first,
+        tmp_path / "b",
+        job=JOBS / "cluster.yaml",
+        model=tiny,
+        max_model_len=256,
+        prompt_column="completion",
+        n=1,
+        **SETTINGS,
+    )
+    assert (
+        pq.read_table(second)["input_completion"].to_pylist()
+        == pq.read_table(first)["completion"].to_pylist()
+    )
+    (first / "part-000001.parquet").unlink()
+    assert "unfinished" in refused(tiny, first, tmp_path / "c")
+
+
+@pytest.mark.parametrize(
+    ("prompts", "settings", "message"),
+    [
+        (["a"], {"max_token": 3}, "nearest is 'max_tokens'"),
+        (["a"], {"top_p": 2}, "--top-p"),
+        (["a"], {"n": [1, 2]}, "one value"),
+        ("a", {}, "must be a list"),
+        ([], {}, "empty"),
+    ],
+)
+def test_bad_arguments_raise_a_refusal(prompts, settings, message):
+    with pytest.raises(batchgen.Refusal, match=message):
+        batchgen.generate(prompts, **settings)
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch):
+    model = save_model(tmp_path / "model", random_model(max_position_embeddings=4096))
+    (tmp_path / "jobs").symlink_to(JOBS)
+    monkeypatch.chdir(tmp_path)
+    return lambda name, *flags: invoke(
+        "run", "--job", f"jobs/{name}.yaml", "--model", model, *flags
+    )
+
+
+def test_the_rephrasing_recipe_goes_from_documents_to_a_dataset(recipe):
+    recipe("rephrase", "--max-tokens=20", "--min-tokens=10")
+    invoke(
+        "export", "rephrased", "dataset", "--form=text", "--keep-truncated", "--keep-columns=path"
+    )
+    dataset = datasets.load_dataset("dataset", cache_dir="cache")["train"]
+    assert list(dataset["path"]) == sorted(path.name for path in (JOBS / "documents").iterdir())
+
+
+def test_the_judge_grades_each_of_the_solutions(recipe):
+    recipe("solutions", "--max-tokens=20")
+    recipe("judge", "--max-tokens=1300")
+    rows, schema = (
+        pq.read_table("judged").to_pylist(),
+        json.loads((JOBS / "verdict.schema.json").read_text()),
+    )
+    assert [row["input_sample_index"] for row in rows] == [0, 1, 2, 3] * 5
+    for row in rows:
+        jsonschema.validate(json.loads(row["completion"]), schema)
