@@ -8,7 +8,10 @@ import pytest
 os.environ["TRITON_INTERPRET"] = "1"
 
 from command import PROMPTS
+from quick_interpreter import patch_once_a_launch
 from random_models import random_model, save_model
+
+patch_once_a_launch()
 
 
 @pytest.fixture(scope="session")

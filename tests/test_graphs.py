@@ -31,7 +31,11 @@ def eagle3_head(module, model, folder):
 
 
 @pytest.mark.parametrize(("name", "drafter"), [("llama", "draft"), ("gemma2", "eagle3")])
-def test_every_phase_replays_as_it_runs_on_other_inputs_of_its_size(name, drafter, tmp_path):
+def test_every_phase_replays_as_it_runs_on_other_inputs_of_its_size(
+    name, drafter, tmp_path, monkeypatch
+):
+    # The interpreter's time goes with the padded sizes.
+    monkeypatch.setattr("batchgen.device.graphs.CLASS_WIDTHS", ((12, 6),))
     module, kernels, tapes, replays = random_model(name, **SMALL), triton_kernels(), [], []
     model = paged(module, kernels)
     second = paged(module, kernels) if drafter == "draft" else eagle3_head(module, model, tmp_path)
@@ -53,14 +57,15 @@ def test_every_phase_replays_as_it_runs_on_other_inputs_of_its_size(name, drafte
 
         return checked_replay
 
-    runner = real_runner(Models(model, second), recorder=record, num_speculative_tokens=2, **SPEED)
+    speed = SPEED | {"max_num_batched_tokens": 12, "num_speculative_tokens": 2}
+    runner = real_runner(Models(model, second), recorder=record, **speed)
     replays.append("the rehearsal is over")
     engine = engine_on(runner)
     found = complete(engine, PROMPTS, 5, temperature=0.8)
 
     plain = complete(real_engine(module, speculate="off"), PROMPTS, 5, temperature=0.8)
     assert tokens_of(found) == tokens_of(plain) and engine.counts.drafts
-    assert {("_feed", 16), ("_feed", 24), ("_verify", 16), ("_draw", 16)} <= set(replays)
+    assert {("_feed", 6), ("_feed", 12), ("_verify", 6), ("_draw", 6)} <= set(replays)
     launched = set().union(*(tape.kernels for tape in tapes))
     assert {"paged_attention_kernel", "sample_kernel", "accept_kernel", "guess_kernel"} <= launched
 
