@@ -16,7 +16,8 @@ KEPT_PROPOSALS = 128
 # The gain that it takes to start the model, which then has to catch up.
 STARTING_GAIN = 1.03
 
-PROBE_SHARE = 0.01  # of all the time
+# Of all the time. Each probe that finds no gain lowers it.
+PROBE_SHARE, LEAST_PROBE_SHARE, PROBE_FADING = 0.01, 0.0025, 0.8
 PROBE_PROPOSALS = 16
 PROBE_STEPS = 32
 FEWEST_PROPOSALS, PLAIN_GAIN = 4, 1.3
@@ -40,7 +41,7 @@ class Pacer:
         self._proposals: deque[NDArray[np.float32]] = deque(maxlen=KEPT_PROPOSALS)
         self._calibrated = False
         self._later_chance: float | None = None
-        self._probe_steps = 0
+        self._probe_steps, self._probe_share = 0, PROBE_SHARE
         self._credit: float | None = None  # seconds for probes; the first one is free
 
     def order(
@@ -55,6 +56,7 @@ class Pacer:
             if self._probe_steps and not self._probed_enough(demand, quote, reading):
                 return self._probe(behind)
             self._probe_steps = self._steps = 0
+            self._probe_share = max(PROBE_FADING * self._probe_share, LEAST_PROBE_SHARE)
         if self._steps % REVIEW_STEPS == 0:
             self._review(demand, quote, behind, reading)
         self._steps += 1
@@ -74,7 +76,8 @@ class Pacer:
         confidence: NDArray[np.float32],  # [slots, drafters, drafts]
     ) -> None:
         if self._credit is not None:
-            self._credit += PROBE_SHARE * timing.target - (0 if self._depth else timing.passes)
+            spent = 0 if self._depth else timing.passes
+            self._credit += self._probe_share * timing.target - spent
         if not timing.pass_loads:
             return
         priced = sum(self._price(tokens, rows, context) for tokens, rows in timing.pass_loads)
@@ -112,6 +115,7 @@ class Pacer:
         depth, gain = self._best_as_seen(demand, quote, reading)
         self._depth = depth if gain > (1 if self._depth else STARTING_GAIN) else 0
         if self._depth:
+            self._probe_share = PROBE_SHARE
             return
 
         probe, context = self._probe(behind), demand.decoding_context / demand.decoding

@@ -11,6 +11,8 @@ from batchgen.engine.costs import Floats, Load, StepCosts
 
 # The totals of drafts that are compared: every one up to 16, and then steps of a tenth.
 TOTALS = np.unique(np.concatenate([np.arange(16), np.rint(16 * 1.1 ** np.arange(100))])).astype(int)
+# The fit can't tell a very low price from none, so a draft needs this chance to enlarge a step.
+LEAST_CHANCE = 0.01
 
 
 class Demand(NamedTuple):
@@ -64,6 +66,8 @@ class Quote:
         more_rows = capacity.padded(rows + self.totals) - capacity.padded(rows)
         self.extra = curve - curve[0] + more_rows * costs.of_rest(1, 0, 0)
         self.extra += self.totals * costs.of_rest(0, 0, context / slots)
+        least = (self.totals - self.totals[0]) * LEAST_CHANCE * self.plain / slots
+        self.extra = np.maximum(self.extra, least)
 
     def per_token(
         self, outlooks: Sequence[Outlook], drafting: float = 0.0, discount: float = 1.0
