@@ -213,3 +213,11 @@ def test_a_converted_input_may_move_but_not_change(tiny, tmp_path, expected):
     assert ids(run(tiny, moved, tmp_path / "out")) == expected
     moved.write_text(jsonl().replace("rivers", "rovers"))
     assert "input has changed" in refused(tiny, moved, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("content", "prompt"), [('id, prompt\n1, "a, b"\n', "a, b"), ("id,prompt\n1,  a\n", "  a")]
+)
+def test_a_space_after_a_comma_is_text_unless_the_header_has_it_too(content, prompt, tmp_path):
+    (tmp_path / "a.csv").write_text(content)
+    assert read(tmp_path / "a.csv", tmp_path) == [{"id": "1", "prompt": prompt}]

@@ -41,7 +41,10 @@ def _records(lines: Iterator[str], path: Path, usual: str) -> Iterator[tuple[int
         delimiter = max((usual, ";", "\t", ","), key=bare.count) if usual == "," else usual
         lines = chain([header], lines)
     csv.field_size_limit(MOST_CHARACTERS)
-    reader, line = csv.reader(lines, delimiter=delimiter, strict=True), skipped + 1
+    # Only a header typed as "a, b" makes the space a part of the delimiter.
+    spaced = header.count(delimiter + " ") == header.count(delimiter) > 0
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    line = skipped + 1
     try:
         for record in reader:
             if len(record) > 1 or (record and not record[0].isspace()):
