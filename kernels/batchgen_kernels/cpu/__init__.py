@@ -2,6 +2,8 @@
 
 import ctypes
 import math
+import mmap
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -28,10 +30,11 @@ def allocate_kv(
 ) -> tuple[Tensor, Tensor]:
     """As the twin, but each page of keys is transposed in memory, as attention.c reads it."""
     size = 2 * math.prod((pages, kv_heads, PAGE_SIZE, head_dim, dtype.itemsize))
-    # Unlike torch's, NumPy's zeros take no memory until they are written.
-    memory = np.zeros(size + 64, np.uint8)
-    aligned = memory[-memory.ctypes.data % 64 :][:size]
-    keys, values = torch.from_numpy(aligned).view(dtype).view(2, pages, kv_heads, -1)
+    # A mapping of its own takes no memory until it is written, whatever malloc's settings.
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    keys, values = torch.frombuffer(memory, dtype=dtype).view(2, pages, kv_heads, -1)
     keys = keys.unflatten(2, (head_dim, PAGE_SIZE)).transpose(2, 3)
     return keys, values.unflatten(2, (PAGE_SIZE, head_dim))
 
