@@ -5,7 +5,6 @@ import math
 import mmap
 from contextlib import suppress
 
-import numpy as np
 import torch
 from torch import Tensor
 
