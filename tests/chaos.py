@@ -38,6 +38,14 @@ def checksum(key, tokens):
     return hash((key, *tokens)) % MODULUS
 
 
+def is_first(job, point):
+    """The first worker to reach each kind of point dies there, so that none is left to chance."""
+    with suppress(FileExistsError):
+        os.mkfifo(f"{job.folder.root} {point}")
+        return True
+    return False
+
+
 def doomed_worker(job, salt, seed, log, limit):
     rng, events = random.Random(seed), count()
     doom, stall = rng.randrange(rng.choice([25, 100, 300])), rng.randrange(400)
@@ -51,10 +59,10 @@ def doomed_worker(job, salt, seed, log, limit):
         if number == stall:
             os.write(log, b"stall\n")
             time.sleep(0.6)
-        if number == doom:
-            path = arguments[1] if event in ("os.link", "os.rename") else arguments[0]
-            target = Path(path.name if event == "sync" else path)
-            kind = "journal" if target.suffix[1:].isdigit() else target.suffix or "other"
+        path = arguments[1] if event in ("os.link", "os.rename") else arguments[0]
+        target = Path(path.name if event == "sync" else path)
+        kind = "journal" if target.suffix[1:].isdigit() else target.suffix or "other"
+        if number == doom or is_first(job, f"{event} {kind}"):
             os.write(log, f"{event} {kind}\n".encode())
             if event == "sync":
                 arguments[0].truncate(rng.randint(arguments[1], arguments[0].tell()))
