@@ -2,30 +2,35 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from batchgen.config import SpeedSettings
-from batchgen.device.backend import Backend, choose_backend
+import torch
+
+from batchgen.config import FULL_PRECISION, Precision, SpeedSettings
+from batchgen.device.backend import Backend
 from batchgen.device.drafting import Drafter
+from batchgen.device.forward import DRAFTER, TARGET
 from batchgen.device.graphs import Recorder, gpu_recorder
-from batchgen.device.memory import count_pages, plan_batch
+from batchgen.device.memory import count_places, plan_batch
 from batchgen.device.picking import Picker, Rules
 from batchgen.device.runner import DeviceRunner
 from batchgen.device.self_check import check_kernels
-from batchgen.device.stage import REHEARSAL_PAGES, Stage
+from batchgen.device.stage import Stage, rehearsal_pages
 from batchgen.drafters.draft_model import ModelDrafter
 from batchgen.drafters.eagle3 import Eagle3Drafter
 from batchgen.drafters.forced import ForcedDrafter
 from batchgen.drafters.ngram import NgramDrafter
 from batchgen.engine.capacity import Capacity
-from batchgen.engine.loop import Engine
-from batchgen.engine.stops import StopRules
-from batchgen.model.cache import KVCache
+from batchgen.model.cache import KVCache, group_layers
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.draft_checkpoint import DraftCheckpoint
 from batchgen.model.eagle3 import Eagle3Head
+from batchgen.model.eagle3_checkpoint import HeadCheckpoint
 from batchgen.model.loading import load_weights, make_paged
 from batchgen.model.paged import PagedModel
+from batchgen.model.ranks import ALONE
+from batchgen.model.sharing import why_not_shared
 from batchgen.rehearsal import rehearse
 from batchgen_kernels import TWINS
 
@@ -49,30 +54,51 @@ class Launching(NamedTuple):
     recorder: Recorder | None = None
 
 
-def load_engine(
+def usual_launching(device: torch.device, capacity: Capacity) -> Launching:
+    return Launching(device.type == "cuda", gpu_recorder(device) if capacity.size_classes else None)
+
+
+class Loading(NamedTuple):
+    """What every rank that shares a model must do alike."""
+
+    vocab: int
+    precision: Precision
+    whole_embedding: bool = False
+
+
+def load_models(
     target: Checkpoint,
     drafter: DraftCheckpoint | None,
-    speed: SpeedSettings,
-    context: int,
-    stops: StopRules,
-    rules: Rules,
-) -> Engine:
-    models = load_models(target, drafter, choose_backend(speed))
-    runner = prepare_runner(models, speed, context, rules)
-    return Engine(runner, runner.stage.capacity, stops)
-
-
-def load_models(target: Checkpoint, drafter: DraftCheckpoint | None, backend: Backend) -> Models:
+    backend: Backend,
+    precision: Precision = FULL_PRECISION,
+) -> Models:
+    """Rank 0 alone holds an EAGLE-3 head, or a draft model that the ranks can't share evenly."""
     log.info("Loading %s on %s", " and ".join(c.name for c in (target, drafter) if c), backend)
 
-    def load(checkpoint: Checkpoint) -> PagedModel:
-        module = load_weights(checkpoint, backend.dtype, backend.device)
-        return make_paged(module, backend.kernels, target.vocab)
+    def load(role: int, checkpoint: Checkpoint, on: Backend, how: Loading) -> PagedModel:
+        on.ranks.tell("load", role, str(checkpoint.folder), checkpoint.dummy, how)
+        return load_model(checkpoint, on, how)
 
-    model = load(target)
-    if isinstance(drafter, Checkpoint):
-        return Models(model, load(drafter))
-    return Models(model, None if drafter is None else Eagle3Head(drafter, model))
+    how = Loading(target.vocab, precision, whole_embedding=isinstance(drafter, HeadCheckpoint))
+    model = load(TARGET, target, backend, how)
+    if not isinstance(drafter, Checkpoint):
+        return Models(model, None if drafter is None else Eagle3Head(drafter, model))
+    if why_not_shared(drafter.config, backend.ranks.size):
+        backend = replace(backend, ranks=ALONE)
+    how = Loading(target.vocab, Precision(kv_cache_dtype=precision.kv_cache_dtype))
+    return Models(model, load(DRAFTER, drafter, backend, how))
+
+
+def load_model(checkpoint: Checkpoint, backend: Backend, how: Loading) -> PagedModel:
+    kernels, ranks, quantize = backend.kernels, backend.ranks, how.precision.fp8_weights
+    module = load_weights(
+        checkpoint, backend.dtype, backend.device, kernels, ranks, quantize, how.whole_embedding
+    )
+    model = make_paged(module, kernels, how.vocab, ranks)
+    # Only now, since the comparison with the stock model would take FP8's rounding for an error.
+    if how.precision.fp8_cache:
+        model.cache.dtype = torch.uint8
+    return model
 
 
 def prepare_runner(
@@ -88,30 +114,34 @@ def prepare_runner(
     compiled = on_gpu and target.kernels is not TWINS
     graphs = bool(launching.recorder) if launching else compiled and not speed.enforce_eager
     peek = int(isinstance(models.drafter, Eagle3Head))
-    batch = plan_batch(speed, target.device, context, graphs, peek)
+    groups = group_layers(target.cache.shapes, context, needs_full=models.drafter is not None)
+    target.cache.arrange(groups)
+    batch = plan_batch(speed, target.device, context, graphs, peek, groups)
+    batch = replace(batch, expert_share=target.weights.expert_share)
     for model in models if compiled else ():
         if isinstance(model, PagedModel):
             check_kernels(model, batch)
 
     def rehearsed(capacity: Capacity, pages: int) -> DeviceRunner:
+        target.ranks.tell("set_stage", capacity, pages, launching)
         for cache in models.caches:
             cache.allocate(pages)
-        how = launching or Launching(on_gpu, gpu_recorder(target.device) if graphs else None)
+        how = launching or usual_launching(target.device, capacity)
         runner = build_runner(models, speed, capacity, rules, how)
         rehearse(runner)
         return runner
 
     page_bytes = sum(cache.page_bytes for cache in models.caches)
-    pages = count_pages(
-        speed, target.device, page_bytes, trial=lambda: rehearsed(batch, 1 + REHEARSAL_PAGES)
-    )
-    capacity = replace(batch, pages=min(pages, batch.pages))
+    trial = partial(rehearsed, batch, rehearsal_pages(batch))
+    places = count_places(speed, target.device, page_bytes * groups.size, trial, target.ranks)
+    capacity = replace(batch, pages=min(places * groups.size, batch.pages))
     log.info(
-        "Up to %d requests and %d tokens a step; the KV cache holds %s tokens in %.2f GiB",
+        "Up to %d requests and %d tokens a step; the KV cache holds %s tokens in %.2f GiB%s",
         capacity.slots,
         capacity.step_tokens,
         f"{capacity.pool_tokens:,}",
         capacity.pages * page_bytes / 2**30,
+        f", and more of requests past {groups.window:,} tokens" * bool(groups.sliding),
     )
     return rehearsed(capacity, capacity.pages)
 

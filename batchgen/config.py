@@ -4,16 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-# The memory of one device as torch sees it, which on an MI250X is one of its two dies.
-GPU_GIB = {
-    "mi210": 64,
-    "mi250x": 64,
-    "mi300x": 192,
-    "mi325x": 256,
-    "mi355x": 288,
-    "h100": 79,
-    "h200": 139,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +26,26 @@ class Penalties:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextSettings:
+class Precision:
+    """What is held in FP8 rather than in the model's dtype. Each default is off."""
+
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+
+    @property
+    def fp8_weights(self) -> bool:
+        return self.quantization == "fp8"
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.kv_cache_dtype == "fp8"
+
+
+FULL_PRECISION = Precision()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings(Precision):
     """What decides the output. None leaves a value to the model or the input."""
 
     model: str = DEFAULT_MODEL
@@ -95,6 +104,7 @@ class SpeedSettings:
     dtype: str = "auto"
     device: str = "auto"
     kernels: str = "auto"
+    tensor_parallel_size: int = 1
     enforce_eager: bool = False
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
@@ -122,7 +132,7 @@ class Job:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class Recipe(Precision):
     """The text settings with every value resolved, as the manifest pins them.
 
     A field's default must mean "off": it is what a manifest without that field is read as.

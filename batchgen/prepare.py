@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from batchgen.cluster.gpus import Gpu
 from batchgen.config import DEFAULT_MODEL, Job, Penalties, TextSettings
 from batchgen.device.picking import Rules
+from batchgen.fit import Planner, Samples
 from batchgen.inputs.pieces import Splitter
 from batchgen.inputs.sources import find_shards
 from batchgen.inputs.staging import stage
@@ -21,6 +23,7 @@ from batchgen.job.joining import check_new_output, check_same_job
 from batchgen.job.manifest import Manifest, choose_rows_per_part, count_rows, read_manifest
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.draft_checkpoint import DraftCheckpoint, open_drafter
+from batchgen.model.sharing import check_shared
 from batchgen.recipe import (
     identify,
     identify_tokenizer,
@@ -30,6 +33,9 @@ from batchgen.recipe import (
 )
 
 log = logging.getLogger(__name__)
+
+# For the advice on -tp. `plan` measures the prompts.
+USUAL_PROMPT = 512
 
 
 class Input(NamedTuple):
@@ -47,8 +53,11 @@ class Prepared(NamedTuple):
     rules: Rules
 
 
-def prepare(job: Job, workers: int) -> Prepared:
-    """Only converted input is written. `workers` sizes the chunks of a new job."""
+def prepare(job: Job, workers: int, gpu: Gpu | None = None) -> Prepared:
+    """Only converted input is written. `workers` sizes the chunks of a new job.
+
+    A model that does not fit `gpu` is refused before its weights are fetched.
+    """
     folder, text = OutputFolder(job.output), job.text
     check_new_output(folder)
     stored, revision = read_manifest(folder), text.revision
@@ -67,6 +76,11 @@ def prepare(job: Job, workers: int) -> Prepared:
     checkpoint = open_model()
     recipe = resolve_recipe(text, checkpoint, schema)
     rules, rows = token_rules(recipe, checkpoint), count_rows(found, recipe)
+    check_shared(checkpoint.config, job.speed.tensor_parallel_size)
+    if gpu is not None:
+        completion = min(recipe.max_tokens, recipe.max_model_len)
+        samples = Samples(USUAL_PROMPT, completion, longest=completion)
+        Planner(checkpoint, job.speed, recipe, gpu, samples).check()
     checkpoint.fetch_weights()
     manifest = Manifest(
         created=datetime.now(),

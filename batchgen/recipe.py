@@ -20,6 +20,7 @@ from batchgen.job.fingerprint import fingerprint_all
 from batchgen.job.manifest import ModelIdentity
 from batchgen.job.template import PromptTemplate
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.formats import stored_format
 from batchgen.model.support import context_limit
 
 log = logging.getLogger(__name__)
@@ -73,6 +74,7 @@ def resolve_recipe(text: TextSettings, checkpoint: Checkpoint, schema: pa.Schema
         "json_schema": text.json_schema
         and json.dumps(_json_object(text.json_schema, "--json-schema")),
         "max_model_len": context,
+        "quantization": "fp8" if stored_format(checkpoint.config) == "fp8" else text.quantization,
         "stop": tuple(sorted(set(text.stop))),
         "end_tokens": tuple(sorted(end_tokens)),
         "token_ids": text.token_ids or text.logprobs,

@@ -7,7 +7,7 @@ import torch
 
 from batchgen.config import Sampling
 from batchgen.device.runner import DeviceRunner
-from batchgen.device.stage import REHEARSAL_PAGES
+from batchgen.device.stage import rehearsal_pages
 from batchgen.engine.loop import Engine
 from batchgen.engine.plan import OutOfMemory, Plan, StepResult
 from batchgen.engine.request import Request
@@ -57,7 +57,7 @@ def rehearse(runner: DeviceRunner) -> None:
 def _two_steps(runner: DeviceRunner, size: int, capture: bool) -> None:
     """The prompts, which compile what this size needs, and then a step with drafts."""
     stage = runner.stage
-    capacity = replace(stage.capacity, pages=min(stage.capacity.pages, 1 + REHEARSAL_PAGES))
+    capacity = replace(stage.capacity, pages=rehearsal_pages(stage.capacity))
     engine = Engine(Rehearser(runner), capacity, StopRules((), (), str))
     for row, tokens in enumerate(PROMPTS):
         if prompt := tokens[: capacity.width - 1]:

@@ -41,6 +41,8 @@ LLAMA_3_70B = LLAMA_3_8B | {
     "num_hidden_layers": 80,
     "num_attention_heads": 64,
 }
+# The class's own defaults are those of this model.
+GPT_OSS_120B = {"num_hidden_layers": 36, "vocab_size": 201088}
 
 
 def byte_tokenizer(extra_tokens: int = 0) -> PreTrainedTokenizerFast:
@@ -66,6 +68,22 @@ def random_model(model_type: str = "llama", seed: int = 0, **settings: Any) -> P
     tokens = {"vocab_size": VOCAB, "bos_token_id": START, "eos_token_id": END, "pad_token_id": None}
     config = AutoConfig.for_model(model_type, **TINY | tokens | settings)
     torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def vision_model() -> PreTrainedModel:
+    """A Gemma 3 with a vision tower."""
+    text = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = AutoConfig.for_model(
+        "gemma3",
+        text_config=TINY | text | {"vocab_size": VOCAB, "tie_word_embeddings": False},
+        vision_config=vision | {"num_attention_heads": 2, "image_size": 16, "patch_size": 4},
+        mm_tokens_per_image=4,
+        initializer_range=0.15,
+        tie_word_embeddings=False,
+    )
+    torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 

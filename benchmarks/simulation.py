@@ -24,6 +24,7 @@ from batchgen.engine.plan import Plan, StepResult, Timing
 from batchgen.engine.request import Request, Tokens
 from batchgen.engine.stops import StopRules
 from batchgen.model.paged import PagedModel
+from batchgen.model.ranks import ALONE
 from batchgen_kernels.cpu import CPU_KERNELS
 
 CPU = torch.device("cpu")
@@ -115,7 +116,8 @@ def simulate(
     model = SimpleNamespace(
         dtype=torch.float32,
         decoder=SimpleNamespace(widths=()),
-        cache=SimpleNamespace(layers=[]),
+        cache=SimpleNamespace(tensors=[]),
+        ranks=ALONE,
         body=lambda batch, taps: ([], []),
         head=lambda carried: None,
     )

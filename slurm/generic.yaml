@@ -10,3 +10,9 @@ srun:
   - --gpus-per-task=1
   # `closest` would show a task every GPU that is as near as its own.
   - --gpu-bind=single:1
+# With -tp, each node has one task, which gets all of the job's GPUs there.
+node-srun:
+  - --ntasks={nodes}
+  - --ntasks-per-node=1
+  - --cpus-per-task={gpus*4}
+  - --gpus-per-task={gpus}

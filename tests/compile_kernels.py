@@ -1,35 +1,21 @@
-"""Compile every kernel for GPUs that aren't here, exactly as real engine steps launch it.
-
-The steps run on the meta device at production size. That device holds no values, so this also
-fails if a step reads a tensor on the host or has a shape that depends on data.
-"""
+"""Compile every kernel for GPUs that aren't here, exactly as real engine steps launch it."""
 
 import json
 import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 
-import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from batchgen.assembly import Launching, Models, build_runner
-from batchgen.config import Penalties, Sampling, SpeedSettings
-from batchgen.device.memory import plan_batch
-from batchgen.device.picking import Rules
-from batchgen.engine.budget import Budget
-from batchgen.engine.completions import Completions
-from batchgen.engine.request import Request
-from batchgen.engine.scheduler import Scheduler
-from batchgen.engine.stops import StopRules
-from batchgen.model.attention import ATTENTION_NAME
-from batchgen.model.paged import PagedModel
+from batchgen.assembly import Models
 from batchgen_kernels import triton_kernels
-from random_models import LLAMA_3_8B, LLAMA_3_70B, random_model
+from batchgen_kernels.products import Matrix, route
+from meta_steps import META, launch_steps, meta_model, meta_weights
+from random_models import GPT_OSS_120B, LLAMA_3_8B, LLAMA_3_70B
 
 TARGETS = {
     "gfx90a": GPUTarget("hip", "gfx90a", 64),
@@ -38,7 +24,6 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
 }
 GEMMA_2_9B = LLAMA_3_8B | {"num_attention_heads": 16, "head_dim": 256, "sliding_window": 4096}
-RULES = Rules((1, 2), 4, Penalties(repetition_penalty=1.1, frequency_penalty=0.1), logprobs=True)
 
 
 class AbsentDriver:
@@ -55,27 +40,20 @@ class AbsentDriver:
         return 0
 
 
-def meta_model(name, settings, dtype):
-    with torch.device("meta"):
-        module = random_model(name, **settings | {"num_hidden_layers": 2}).to(dtype)
-    module.set_attn_implementation(ATTENTION_NAME)
-    model = PagedModel(module, triton_kernels(), settings["vocab_size"])
-    model.cache.allocate(24000)
-    return model
+def two_layers(name, settings, fp8=False, fp8_cache=False):
+    module = meta_weights(name, settings | {"num_hidden_layers": 2}, fp8=fp8)
+    return meta_model(module, fp8_cache=fp8_cache)
 
 
-def launch_steps(models, sizes=None):
-    """A step with both drafters at work, padded to each of a GPU's sizes."""
-    speed = SpeedSettings()
-    capacity = replace(plan_batch(speed, torch.device("cuda"), 8192, True, 0), pages=24000)
-    runner = build_runner(models, speed, capacity, RULES, Launching(overlap=True))
-    budget = Budget(capacity, replace(runner.drafters, fixed=True), lead=1)
-    scheduler = Scheduler(capacity, Completions(1024, 16, StopRules((), (), str)), budget)
-    scheduler.add(Request(0, 0, np.ones(5, np.int32), 99, Sampling(), 0))
-    plan = scheduler.plan()
-    for size in sizes or (*capacity.size_classes[:10], 2048, capacity.step_tokens):
-        runner.stage.least_size = size
-        runner.launch(replace(plan, passes=plan.passes._replace(depth=min(plan.passes.depth, 2))))
+def launch_block_products(kernels):
+    """Qwen3-235B's published FP8, which has a scale for each 128 inputs."""
+    weight = torch.empty((128, 3072, 4096), dtype=kernels.fp8_dtype(META), device=META)
+    scale = torch.empty((128, 3072, 32), device=META)
+    for tokens in (16, 2048):
+        x = torch.empty((tokens, 4096), dtype=torch.bfloat16, device=META)
+        routing = route(torch.empty((tokens, 8), dtype=torch.int64, device=META), 128)
+        kernels.expert_product(x, Matrix(weight, scale), routing)
+    kernels.product(x, Matrix(weight[0], scale[0]))
 
 
 def count_spills(kernel):
@@ -94,6 +72,7 @@ def describe(kernel):
         "name": kernel.name,
         "shared": kernel.metadata.shared,
         "spills": count_spills(kernel),
+        "fp8_matrix": bool(re.search(r"v_mfma\w*(fp8|f8f6f4)|mma\S*e4m3", assembly)),
         "matrix": "v_mfma" in assembly or "mma." in assembly,
     }
 
@@ -107,10 +86,14 @@ def main(target):
         compiled[kernel.hash] = kernel
 
     JITFunction.run = compile_only
-    small, large = (meta_model("llama", s, torch.bfloat16) for s in (LLAMA_3_8B, LLAMA_3_70B))
+    small, large = (two_layers("llama", shape) for shape in (LLAMA_3_8B, LLAMA_3_70B))
     launch_steps(Models(small))
     launch_steps(Models(large, small))
-    launch_steps(Models(meta_model("gemma2", GEMMA_2_9B, torch.bfloat16)), sizes=[2048])
+    launch_steps(Models(two_layers("gemma2", GEMMA_2_9B)), sizes=[2048])
+    launch_steps(Models(two_layers("llama", LLAMA_3_70B, fp8=True, fp8_cache=True)), sizes=[2048])
+    launch_steps(Models(two_layers("gpt_oss", GPT_OSS_120B)), sizes=[16, 2048])
+    launch_steps(Models(two_layers("gpt_oss", GPT_OSS_120B, fp8=True)), sizes=[2048])
+    launch_block_products(triton_kernels())
     logits = torch.empty((64, 128256), dtype=torch.bfloat16, device="meta")
     triton_kernels().restrict(logits, logits.new_empty((64, 4008), dtype=torch.int32))
     print(json.dumps([describe(kernel) for kernel in compiled.values()]))

@@ -11,6 +11,7 @@ from batchgen.device.picking import Rules
 from batchgen.engine.loop import Engine
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
+from batchgen.model import comparison
 from batchgen.model.loading import make_paged
 from batchgen_kernels.cpu import CPU_KERNELS
 from fake_runner import drain
@@ -71,3 +72,26 @@ def slightly_different(module):
     for weight in other.parameters():
         weight.data += 0.008 * torch.randn(weight.shape, generator=generator)
     return other
+
+
+def assert_generates_as(module, models, prompts, max_tokens=12, **speed):
+    """The tokens of transformers' `generate`, with the log probabilities of its forward pass."""
+    runner = real_runner(models, rules=Rules((END,), logprobs=True), **speed)
+    engine = engine_on(runner)
+    for prompt, sample in zip(
+        prompts, complete(engine, prompts, max_tokens, temperature=0), strict=True
+    ):
+        assert sample.tokens == greedy(module, prompt, max_tokens)
+        tokens = torch.tensor([*prompt, *sample.tokens]).long()
+        with torch.no_grad():
+            logprobs = module(tokens[None, :-1]).logits[0].log_softmax(1)
+        expected = logprobs.gather(1, tokens[1:, None])[len(prompt) - 1 :, 0]
+        torch.testing.assert_close(torch.tensor(sample.logprobs), expected, rtol=0, atol=2e-4)
+    return engine
+
+
+def assert_logits_as(module, model):
+    tokens = torch.randint(VOCAB, (2, comparison.LENGTH))
+    with torch.no_grad():
+        expected = module(tokens).logits
+    torch.testing.assert_close(comparison.paged_logits(model, tokens), expected, rtol=0, atol=1e-4)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from batchgen.engine.capacity import Capacity
+from batchgen.engine.capacity import ONE_GROUP, Capacity
 from batchgen.engine.loop import Engine
 from batchgen.engine.plan import SPARE_PAGE, Drafters, OutOfMemory, StepResult, Timing
 from batchgen.engine.stops import StopRules
@@ -62,7 +62,7 @@ class FakeRunner:
             for number, slot in self.slots.items()
             if plan.feed[number] and len(slot.tokens) < slot.limit
         }
-        budget, written = plan.drafts, set()
+        budget, written, groups, seen_from = plan.drafts, set(), self.capacity.groups, {}
         for number, slot in live.items():
             slot.drafts = slot.drafts[: min(budget, plan.reach)]
             budget -= len(slot.drafts)
@@ -70,17 +70,20 @@ class FakeRunner:
             assert end <= len(slot.tokens)
             fed = slot.tokens[:end] + slot.drafts
             for position in range(slot.computed, len(fed)):
-                cell = self.cell(number, position)
-                assert cell not in written
-                written.add(cell)
-                self.cells[cell] = hash(tuple(fed[: position + 1]))
+                for group in range(groups.size):
+                    cell = self.cell(number, position, group)
+                    assert cell not in written and cell[0] != SPARE_PAGE
+                    written.add(cell)
+                    self.cells[cell] = hash((group, *fed[: position + 1]))
+            seen_from[number] = max(slot.computed - groups.window + 1, 0)
             slot.computed = end
 
         table = np.zeros((self.capacity.slots, self.capacity.drafts + 4), np.int32)
         for number, slot in live.items():
-            for position in range(slot.computed):
-                expected = hash(tuple(slot.tokens[: position + 1]))
-                assert self.cells[self.cell(number, position)] == expected
+            for group in range(groups.size):
+                for position in range(seen_from[number] * (group >= groups.full), slot.computed):
+                    expected = hash((group, *slot.tokens[: position + 1]))
+                    assert self.cells[self.cell(number, position, group)] == expected
             if slot.computed == len(slot.tokens):
                 verified, new = len(slot.drafts), self.accept(slot)
                 row = [len(new), verified, self.propose(number, slot, plan.passes.depth), *new]
@@ -104,14 +107,15 @@ class FakeRunner:
                     tokens.tolist(), int(new.computed[i]), int(new.limit[i]), int(new.key[i])
                 )
                 self.table[new.slots[i]] = {}
-        for number, place, page in plan.new_pages.tolist():
-            assert page != SPARE_PAGE and place < self.capacity.slot_pages
-            self.table[number][place] = page
-        assert len({(slot, place) for slot, place, _ in plan.new_pages}) == len(plan.new_pages)
+        for number, place, *pages in plan.new_pages.tolist():
+            assert SPARE_PAGE not in pages[: self.capacity.groups.full]
+            assert place < self.capacity.slot_pages
+            self.table[number][place] = pages
+        assert len({(slot, place) for slot, place, *_ in plan.new_pages}) == len(plan.new_pages)
 
-    def cell(self, number, position):
+    def cell(self, number, position, group=0):
         place, offset = divmod(position, self.capacity.page_size)
-        return self.table[number][place], offset
+        return self.table[number][place][group], offset
 
     def accept(self, slot):
         before = len(slot.tokens)
@@ -134,10 +138,18 @@ class FakeRunner:
         return len(slot.drafts)
 
 
-def fake_engine(slots=4, step_tokens=32, pages=200, drafts=0, strings=(), **options):
+def fake_engine(
+    slots=4, step_tokens=32, pages=200, drafts=0, strings=(), groups=ONE_GROUP, **options
+):
     """An engine and its runner."""
     capacity = Capacity(
-        slots=slots, step_tokens=step_tokens, pages=pages, page_size=4, context=256, drafts=drafts
+        slots=slots,
+        step_tokens=step_tokens,
+        pages=pages,
+        page_size=4,
+        context=256,
+        drafts=drafts,
+        groups=groups,
     )
     runner = FakeRunner(capacity, **options)
     return Engine(runner, capacity, StopRules((END,), strings, decode)), runner

@@ -47,6 +47,8 @@ class Tape(TorchDispatchMode):
             for old, new in zip(tree_leaves(kept), tree_leaves(result), strict=True):
                 if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
+                elif isinstance(new, torch.ScriptObject):
+                    torch.distributed.Work.unbox(new).wait()
 
     def outline(self):
         """All that a graph fixes: each call with its shapes, grid and scalar arguments."""
@@ -58,3 +60,10 @@ class Tape(TorchDispatchMode):
     @property
     def kernels(self):
         return {call[1][0].fn.__name__ for call in self.calls if "grid" in call[2]}
+
+
+def fails_on_rank_1(function):
+    """A recorder for which, as with a graph, recording runs nothing."""
+    if torch.distributed.get_rank() == 1:
+        raise RuntimeError("operation not permitted when stream is capturing")
+    return function

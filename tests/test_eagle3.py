@@ -83,7 +83,7 @@ def test_logits_match_the_speculators_package_at_every_depth(target, tmp_path, v
     def batch(first, end, shift):
         places, table = torch.arange(first, end), torch.tensor([[1, 2]]).int()
         sizes = torch.tensor([0, end - first, end]).int()
-        return Batch(tokens[places + shift], places, places + 16, table, sizes[:2], sizes[2:])
+        return Batch(tokens[places + shift], places, [places + 16], [table], sizes[:2], sizes[2:])
 
     hidden = head.mix(model.body(batch(0, length, 0), head.taps)[1])
     head.store(batch(0, length, 1), hidden)

@@ -45,10 +45,15 @@ def test_a_step_never_waits_on_the_host_and_its_kernels_compile(target):
         "add_norm_kernel",
         "silu_mul_kernel",
         "rotate_and_store_kernel",
+        "product_kernel",
+        *(["quantize_kernel"] if target != "gfx90a" else []),
     }
+    assert any(kernel["fp8_matrix"] for kernel in kernels) == (target != "gfx90a")
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY[target], kernel
-        assert kernel["matrix"] == (kernel["name"] == "paged_attention_kernel"), kernel
+        assert kernel["matrix"] == (
+            kernel["name"] in ("paged_attention_kernel", "product_kernel")
+        ), kernel
         assert kernel["spills"] == 0, kernel
 
 
@@ -58,7 +63,7 @@ def test_the_gpu_check_passes_its_rehearsal():
 
 
 def test_the_start_up_check_passes_right_kernels_and_stops_on_a_wrong_one():
-    def reads_one_block(query, keys, values, table, starts, context, scale, window, softcap):
+    def reads_one_block(query, keys, values, table, starts, context, scale, *_):
         return TWINS.paged_attention(query, keys, values, table, starts, context, scale, 64)
 
     capacity = Capacity(slots=8, step_tokens=64, pages=9, page_size=16, context=64, drafts=2)

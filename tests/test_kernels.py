@@ -40,6 +40,10 @@ def test_attention_matches_its_twin(checks, heads, kv_heads, head_dim, window, s
     checks.attention(heads, kv_heads, head_dim, REQUESTS, window, softcap)
 
 
+def test_attention_with_sinks_matches_its_twin(checks):
+    checks.attention(4, 2, 16, [(1, 1), (5, 33), (40, 50), (2, 600)], window=400, has_sinks=True)
+
+
 @pytest.mark.parametrize(("window", "longest"), [(0, 600), (300, 2100)])
 def test_few_requests_with_long_contexts_match_the_twin(window, longest):
     """Triton splits these contexts, and searches for the few slots that feed."""

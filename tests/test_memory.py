@@ -7,7 +7,7 @@ import torch
 
 from batchgen.assembly import Models
 from batchgen.config import SpeedSettings
-from batchgen.device.memory import count_pages
+from batchgen.device.memory import count_places
 from batchgen.errors import Failure, Refusal
 from batchgen_kernels import TWINS
 from engines import complete, engine_on, paged, random_prompts, real_engine, real_runner, tokens_of
@@ -28,10 +28,10 @@ def test_the_pool_gets_what_the_trial_leaves_of_the_allowed_share(monkeypatch):
         torch.cuda, "mem_get_info", lambda _: ((48 - 7 * len(held)) * GIB, 64 * GIB)
     )
     speed, gpu = SpeedSettings(gpu_memory_utilization=0.75), torch.device("cuda")
-    assert count_pages(speed, gpu, 2**20, trial) == (48 - 7 - 16) * 1024
+    assert count_places(speed, gpu, 2**20, trial) == (48 - 7 - 16) * 1024
     assert not held
     with pytest.raises(Refusal, match="--gpu-memory-utilization"):
-        count_pages(SpeedSettings(gpu_memory_utilization=0.3), gpu, 2**20, trial)
+        count_places(SpeedSettings(gpu_memory_utilization=0.3), gpu, 2**20, trial)
 
 
 class Scarce:

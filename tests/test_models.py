@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from batchgen.errors import Refusal
 from batchgen.model import comparison
@@ -9,7 +9,7 @@ from batchgen.model.support import check_config, context_limit
 from batchgen_kernels import TWINS, Kernels, triton_kernels
 from batchgen_kernels.cpu import CPU_KERNELS
 from engines import complete, greedy, random_prompts, real_engine, tokens_of
-from random_models import TINY, VOCAB, random_model
+from random_models import VOCAB, random_model, vision_model
 
 MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA = MIXED | {"query_pre_attn_scalar": 24, "tie_word_embeddings": False}
@@ -49,17 +49,7 @@ def test_greedy_tokens_match_generate(name):
 
 
 def test_gemma_3_with_a_vision_tower_generates_text():
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    config = AutoConfig.for_model(
-        "gemma3",
-        text_config=TINY | GEMMA | {"vocab_size": VOCAB},
-        vision_config=vision | {"num_attention_heads": 2, "image_size": 16, "patch_size": 4},
-        mm_tokens_per_image=4,
-        initializer_range=0.15,
-        tie_word_embeddings=False,
-    )
-    torch.manual_seed(0)
-    module = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    module = vision_model()
     prompts = random_prompts(5, 40)
     expected = [greedy(module, prompt, 12) for prompt in prompts]
     assert tokens_of(complete(real_engine(module), prompts, 12, temperature=0)) == expected
@@ -79,12 +69,6 @@ def test_gemma_3_with_a_vision_tower_generates_text():
 def test_an_architecture_that_would_be_wrong_is_refused_by_name(name, settings, reason):
     with pytest.raises(Refusal, match=f"{name}.*{reason}"):
         check_config(AutoConfig.for_model(name, **settings))
-
-
-def test_attention_sinks_are_refused():
-    module = random_model("gpt_oss", num_local_experts=2, num_experts_per_tok=1)
-    with pytest.raises(Refusal, match=r"gpt_oss.*attention sinks"):
-        make_paged(module, TWINS, VOCAB)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -5,6 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import AutoConfig
 
+from batchgen.cluster.gpus import GPUS
 from command import invoke
 from random_models import LLAMA_3_8B, LLAMA_3_70B, byte_tokenizer
 
@@ -42,7 +43,10 @@ def test_plan_says_whether_the_model_fits(plan):
     # 8.03 billion parameters, and 128 KiB a token in what is left of 92% of 64 GiB.
     printed = plan(["a"], "--gpu=MI250X")
     assert "weights take 15.0 GiB" in printed and "about 327,0" in printed
-    assert "does not fit one MI250X" in plan(["a"], "--gpu=mi250x", shape=LLAMA_3_70B, code=2)
+    printed = plan(["a"], "--gpu=mi250x", shape=LLAMA_3_70B, code=2)
+    assert "does not fit one MI250X" in printed and "Use -tp 4" in printed
+    printed = plan(["a"], "--gpu=mi250x", "-tp", 4, "--quantization=fp8", shape=LLAMA_3_70B)
+    assert "fits 4 MI250X" in printed and "16.9 GiB on each" in printed and "-tp 2:" in printed
     assert "weights take 131.4 GiB" in plan(["a"], "--gpu=mi300x", shape=LLAMA_3_70B)
 
 
@@ -57,3 +61,16 @@ def test_plan_prices_the_job_from_a_benchmark(plan, tiny, tmp_path):
     assert "Output size" in printed and "ran another model" in printed
     (tmp_path / "bench.json").write_text("{}")
     assert "not the output of" in plan(["a"], "--bench", tmp_path / "bench.json", code=2)
+
+
+@pytest.mark.parametrize("command", ["run", "submit"])
+def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_read(
+    plan, tmp_path, monkeypatch, command
+):
+    plan(["a"], shape=LLAMA_3_70B)
+    monkeypatch.setattr("batchgen.wiring.local_gpu", lambda device: GPUS["mi250x"])
+    job = ("--model", tmp_path / "model", "--input", tmp_path / "in.parquet", "-tp", 2)
+    where = ("--site=lumi", "--account=a", "--nodes=1", "--time=9") if command == "submit" else ()
+    message = invoke(command, *job, "--output", tmp_path / "out", *where, code=2).stderr
+    assert "does not fit 2 MI250X" in message and "Use -tp 4" in message
+    assert not (tmp_path / "out").exists()

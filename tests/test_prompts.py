@@ -59,7 +59,7 @@ def test_a_template_gives_the_prompt_that_it_spells_and_cells_stay_text(job, tmp
     ],
 )
 def test_bad_settings_are_refused_before_the_model_loads(job, monkeypatch, flags, message):
-    monkeypatch.setattr("batchgen.wiring.load_engine", None)
+    monkeypatch.setattr("batchgen.wiring.load_models", None)
     assert message in job({"text": ["a"]}, *flags, command=refused)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from batchgen.config import Sampling
+from batchgen.engine.capacity import Groups
 from batchgen.engine.request import Request
 from batchgen.errors import Failure
 from fake_runner import END, allow_preemption, decode, drain, fake_engine, next_token
@@ -26,7 +27,7 @@ def scripted(script, prompt_length=1):
     return lambda key, tokens: script[len(tokens) - prompt_length]
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(250))
 def test_any_schedule_gives_each_request_its_own_tokens_once(seed):
     rng = random.Random(seed)
     prefixes = [rng.choices(range(1, 27), k=rng.randint(1, 20)) for _ in range(3)]
@@ -35,10 +36,14 @@ def test_any_schedule_gives_each_request_its_own_tokens_once(seed):
         for row in range(25)
     ]
     slots, strings = rng.randint(1, 8), rng.choice([(), ("q", "ab", "ba", "cd")])
+    groups = Groups()
+    if seed >= 150:
+        groups = Groups(rng.randint(0, 2), rng.randint(1, 3), rng.choice([1, 2, 5, 8, 30]))
     engine, _ = fake_engine(
+        groups=groups,
         slots=slots,
         step_tokens=slots + rng.choice([0, 3, 50]),
-        pages=rng.choice([19, 25, 200]),
+        pages=rng.choice([19, 25, 200]) * groups.size,
         drafts=rng.choice([0, 1, 4]),
         strings=strings,
         lead=seed % 2,
@@ -61,7 +66,7 @@ def test_any_schedule_gives_each_request_its_own_tokens_once(seed):
         assert 1 <= sample.decode_steps <= len(sample.tokens)
         assert sample.accepted_tokens <= sample.draft_tokens
         assert 0 < sample.first_token_seconds <= sample.seconds
-    pool = engine._scheduler.pool
+    pool = engine._scheduler.tables.pool
     assert pool.free == engine._scheduler.capacity.pages - 1
 
 
@@ -177,3 +182,21 @@ def test_admission_by_predicted_length_makes_preemption_rare_and_keeps_the_pool_
     )
     assert preemptions <= 20 and greedy_preemptions > 200
     assert steps < 1.3 * greedy_steps
+
+
+@pytest.mark.parametrize("lead", [0, 1])
+def test_sliding_groups_give_back_pages_so_that_more_requests_run_at_once(lead):
+    def steps(groups):
+        engine, runner = fake_engine(8, pages=560, groups=groups, lead=lead, model=lambda *_: 1)
+        drain(engine, [request(row, [row + 1] * 8, 150) for row in range(16)])
+        assert engine.preemptions == 0 or not groups.sliding
+        return len(runner.plans)
+
+    # A whole request takes 40 pages in each full group, and 3 or 4 in a sliding one.
+    assert steps(Groups(1, 5, window=8)) < 2.2 * 150 and steps(Groups(6)) > 5 * 150
+
+
+def test_a_prefix_longer_than_the_window_is_shared_after_its_first_user_has_moved_on():
+    engine, _ = fake_engine(slots=1, groups=Groups(1, 1, window=8), model=lambda *_: 1)
+    finished = drain(engine, [request(row, [5] * 40 + [row], 30) for row in range(3)])
+    assert [item.sample.cached_tokens for item in finished] == [0, 40, 40]

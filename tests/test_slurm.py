@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -93,6 +94,28 @@ def test_the_real_engine_runs_on_two_nodes_and_leaves_nothing_queued(cluster, ti
     assert ended(cluster).count("== ") == 1
     assert ids(pq.read_table("out").to_pylist()) == ids(run(tiny, prompts, "alone"))
     assert "nothing was queued" in invoke("submit", *where, *job).stderr
+
+
+def test_two_groups_of_two_finish_exactly_once_after_a_rank_is_killed(cluster, tiny):
+    pq.write_table(pa.table({"prompt": [f"row {row}" for row in range(600)]}), "in.parquet")
+    job = ("--model", tiny, "--input=in.parquet", "--output=out", *DEFAULTS, "--max-num-seqs=4")
+    invoke(
+        "submit", "--site=generic", "--nodes=2", "--time=9", "-tp", 2, *job, "--rows-per-part=20"
+    )
+    wait_for(lambda: status("out")["live_workers"] == 2 and list(Path("out").glob("*.parquet")))
+    followers = [
+        process
+        for process in psutil.process_iter(["cmdline", "cwd"])
+        if process.info["cwd"] == str(Path.cwd())
+        and "process.followers" in str(process.info["cmdline"])
+    ]
+    assert [process.environ()["ROCR_VISIBLE_DEVICES"] for process in followers] == ["0,1"] * 2
+    followers[0].kill()
+
+    assert ended(cluster).count("the output is complete") == 1
+    assert logs().count("crashed") == 1 and "on rank 1, it was killed" in logs()
+    invoke("verify", "out")
+    assert ids(pq.read_table("out").to_pylist()) == ids(run(tiny, "in.parquet", "alone"))
 
 
 def test_a_chain_outlasts_time_limits_a_requeue_a_failed_node_and_preemption(cluster, submit):

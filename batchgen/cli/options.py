@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import click
 
 from batchgen.cli.job_file import load_job_file
+from batchgen.cluster.gpus import GPUS
 from batchgen.config import Job, Safeguards, SpeedSettings, TextSettings
 from batchgen.inputs.kinds import FILE_KINDS, uncompressed
 
@@ -64,10 +65,12 @@ def choice(*names: str) -> click.Choice[str]:
     return click.Choice(names)
 
 
-def flag(name: str, kind: Any, description: str, **more: Any) -> Callable[[Command], Command]:
+def flag(
+    name: str, kind: Any, description: str, *aliases: str, **more: Any
+) -> Callable[[Command], Command]:
     default = DEFAULTS[name.removeprefix("--").replace("-", "_")]
     style = {"is_flag": True} if kind is bool else {"type": kind, "show_default": True}
-    return click.option(name, default=default, help=description, **style, **more)
+    return click.option(name, *aliases, default=default, help=description, **style, **more)
 
 
 FROM_MODEL = "Default: the model's generation_config.json, else"
@@ -78,6 +81,11 @@ JOB_FILE_OPTION = click.option(
     expose_value=False,
     callback=load_job_file,
     help="A YAML file with flags as its keys. The command line wins.",
+)
+GPU_OPTION = click.option(
+    "--gpu",
+    type=click.Choice(list(GPUS), case_sensitive=False),
+    help="Check that the model fits this GPU, and advise on -tp.",
 )
 PLACE_OPTIONS = [
     JOB_FILE_OPTION,
@@ -101,6 +109,10 @@ TEXT_OPTIONS = [
     flag("--model", text, "A Hugging Face model's name, or a folder."),
     flag("--revision", text, "The model's branch, tag or commit."),
     flag("--load-format", choice("auto", "dummy"), "dummy makes random weights, for timing."),
+    flag(
+        "--quantization", choice("fp8"), "Hold the weights in FP8. An FP8 checkpoint needs no flag."
+    ),
+    flag("--kv-cache-dtype", choice("auto", "fp8"), "auto is --dtype."),
     flag("--input-dataset-config", text, "The config of a Hub dataset."),
     flag("--input-dataset-split", text, "Of a Hub or save_to_disk dataset. Default: train."),
     flag(
@@ -171,6 +183,13 @@ SPEED_OPTIONS = [
         metavar="SIZE",
     ),
     *BACKEND_OPTIONS,
+    flag(
+        "--tensor-parallel-size",
+        click.IntRange(1, 64),
+        "GPUs of one node that share a model.",
+        "-tp",
+        metavar="N",
+    ),
     flag("--enforce-eager", bool, "Launch each kernel from Python, without GPU graphs."),
     flag("--max-num-seqs", click.IntRange(1, 2**16), "The most requests at once.", metavar="N"),
     flag("--max-num-batched-tokens", size, "The most tokens in a step."),

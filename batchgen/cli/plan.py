@@ -6,16 +6,11 @@ from typing import Any
 import click
 
 from batchgen.cli.console import reporting
-from batchgen.cli.options import build_job, job_options
-from batchgen.config import GPU_GIB
+from batchgen.cli.options import GPU_OPTION, build_job, job_options
 
 
 @click.command()
-@click.option(
-    "--gpu",
-    type=click.Choice(list(GPU_GIB), case_sensitive=False),
-    help="Check that the model fits this GPU.",
-)
+@GPU_OPTION
 @click.option(
     "--bench",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),

@@ -11,7 +11,8 @@ import click
 from click.core import ParameterSource
 
 from batchgen.cli.console import reporting
-from batchgen.cli.options import COUNT, build_job, job_options
+from batchgen.cli.options import COUNT, GPU_OPTION, build_job, job_options
+from batchgen.cluster.gpus import GPUS, Gpu
 from batchgen.config import Job
 from batchgen.errors import Refusal
 
@@ -48,6 +49,7 @@ def name(text: str) -> str:
 @click.option("--account", type=name, help="The project to bill.")
 @click.option("--partition", type=name, help="Default: the site's.")
 @click.option("--gpus-per-node", type=COUNT, metavar="N", help="Default: all of a node's.")
+@GPU_OPTION
 @click.option("--container", metavar="IMAGE", help="Default: the one that this command runs in.")
 @click.option("--bind", multiple=True, metavar="PATH", help="More to mount in the container.")
 @click.option(
@@ -82,6 +84,13 @@ def submit(context: click.Context, /, dry_run: bool, **flags: Any) -> None:
             gpus = commands.gpus_per_node(flags["partition"] or site.partition)
         if gpus is None:
             log.warning("Assuming --gpus-per-node %d", gpus := USUAL_GPUS_PER_NODE)
+        ranks = job.speed.tensor_parallel_size
+        if gpus % ranks:
+            raise Refusal(
+                f"-tp {ranks} must divide a node's {gpus} GPUs: a group stays on one node."
+            )
+        if ranks > 1 and not site.node_srun:
+            raise Refusal(f"-tp {ranks} needs `node-srun` in the profile {flags['site']}.")
         allocation = Allocation(
             site=site,
             nodes=flags["nodes"],
@@ -96,7 +105,7 @@ def submit(context: click.Context, /, dry_run: bool, **flags: Any) -> None:
         if dry_run:
             click.echo(render_script(job, allocation, fetched=False), nl=False)
             return
-        if not _begin(job, allocation.tasks):
+        if not _begin(job, allocation.tasks // ranks, GPUS.get(flags["gpu"] or site.gpu)):
             click.echo(f"{job.output} is complete, so nothing was queued.", err=True)
             return
 
@@ -115,7 +124,7 @@ def submit(context: click.Context, /, dry_run: bool, **flags: Any) -> None:
             click.echo(shlex.join(["sbatch", str(script)]))
 
 
-def _begin(job: Job, workers: int) -> bool:
+def _begin(job: Job, workers: int, gpu: Gpu | None) -> bool:
     """Fetch the models, check the input and write the manifest. False if no work is left."""
     from transformers.utils.logging import disable_progress_bar
 
@@ -124,5 +133,5 @@ def _begin(job: Job, workers: int) -> bool:
 
     if not sys.stderr.isatty():
         disable_progress_bar()
-    prepared = prepare(job, workers)
+    prepared = prepare(job, workers, gpu)
     return not join_job(prepared.folder, prepared.manifest).is_complete(prepared.folder)

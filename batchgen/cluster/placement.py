@@ -26,14 +26,18 @@ class Task:
         nodes = int(environment.get("SLURM_STEP_NUM_NODES", 1))
         return cls(rank, max(tasks, rank + 1), local_rank, nodes)
 
-    def devices(self, wanted: str, gpus: int) -> list[str]:
-        """A node's only task takes every GPU that it sees. One of several takes one."""
+    def devices(self, wanted: str, gpus: int, ranks: int = 1) -> list[str]:
+        """The first of each engine's `ranks` neighbouring GPUs.
+
+        A node's only task takes every GPU that it sees. One of several has one engine.
+        """
         if wanted not in ("auto", "cuda"):
             return [wanted]
         if not gpus:
             return ["cpu" if wanted == "auto" else wanted]
-        numbers = range(gpus) if self.tasks == self.nodes else [self.local_rank % gpus]
-        return [f"cuda:{number}" for number in numbers]
+        engines = max(gpus // ranks, 1)
+        numbers = range(engines) if self.tasks == self.nodes else [self.local_rank % engines]
+        return [f"cuda:{number * ranks}" for number in numbers]
 
 
 def reconcile_visible_devices(environment: MutableMapping[str, str]) -> None:

@@ -55,6 +55,8 @@ def enclosing_container() -> str | None:
 def render_script(job: Job, allocation: Allocation, fetched: bool) -> str:
     """`fetched` says that the models are in the cache, so that the nodes needn't ask the Hub."""
     site = allocation.site
+    # RCCL needs a group's GPUs visible to each other, which binding them to tasks would prevent.
+    srun = site.node_srun if job.speed.tensor_parallel_size > 1 else site.srun
     environment = {name: os.environ[name] for name in CACHE_VARIABLES if name in os.environ}
     if fetched or site.offline:
         environment["HF_HUB_OFFLINE"] = "1"
@@ -75,7 +77,7 @@ def render_script(job: Job, allocation: Allocation, fetched: bool) -> str:
         site=site,
         setup=allocation.setup and allocation.setup.resolve(),
         command=shlex.join(_command(job, allocation)),
-        srun=shlex.join(_fill(option, allocation) for option in site.srun),
+        srun=shlex.join(_fill(option, allocation) for option in srun),
         flags=list(_run_flags(job)),
         safeguards=job.safeguards,
     )
@@ -103,7 +105,8 @@ def _fill(option: str, allocation: Allocation) -> str:
         "gpus": allocation.gpus_per_node,
         "tasks": allocation.tasks,
     }
-    return re.sub(r"\{(nodes|gpus|tasks)\}", lambda match: str(numbers[match[1]]), option)
+    pattern = r"\{(nodes|gpus|tasks)(?:\*(\d+))?\}"
+    return re.sub(pattern, lambda match: str(numbers[match[1]] * int(match[2] or 1)), option)
 
 
 def _command(job: Job, allocation: Allocation) -> list[str]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from batchgen.cluster.gpus import GPUS
 from batchgen.errors import Refusal
 from batchgen.yaml_file import read_mapping
 
@@ -14,15 +15,17 @@ SLURM_FILES = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "
 
 @dataclass(frozen=True)
 class Site:
-    """In `sbatch` and `srun`, {nodes}, {gpus} and {tasks} stand for the job's numbers."""
+    """In Slurm's options, {nodes}, {gpus}, {tasks} and {gpus*7} stand for the job's numbers."""
 
     gpus_per_node: int | None = None
+    gpu: str = ""
     partition: str | None = None
     needs_account: bool = False
     account_suffix: str = ""
     offline: bool = False
     sbatch: tuple[str, ...] = ()
     srun: tuple[str, ...] = ()
+    node_srun: tuple[str, ...] = ()  # with -tp, for a task on each node that has all its GPUs
     setup: str = ""
     task_setup: str = ""
     container_command: str = "singularity exec"
@@ -44,7 +47,7 @@ def load_site(name: str) -> Site:
 
 
 def _convert(key: str, value: str | list[str]) -> Any:
-    if key in ("sbatch", "srun"):
+    if key in ("sbatch", "srun", "node-srun"):
         if isinstance(value, str) or any("\n" in option for option in value):
             raise ValueError("takes a list of options, one a line")
         return tuple(value)
@@ -54,6 +57,10 @@ def _convert(key: str, value: str | list[str]) -> Any:
         if not value.isdecimal() or not int(value):
             raise ValueError("takes a number from 1 up")
         return int(value)
+    if key == "gpu":
+        if value.lower() not in GPUS:
+            raise ValueError(f"takes one of {', '.join(GPUS)}")
+        return value.lower()
     if key in ("needs-account", "offline"):
         if value.lower() not in ("true", "false"):
             raise ValueError("takes true or false")

@@ -9,6 +9,7 @@ import torch
 
 from batchgen.config import SpeedSettings
 from batchgen.errors import Refusal
+from batchgen.model.ranks import ALONE, Ranks
 from batchgen_kernels import TWINS, Kernels, triton_kernels
 from batchgen_kernels.cpu import CPU_KERNELS
 
@@ -20,6 +21,7 @@ class Backend:
     device: torch.device
     dtype: torch.dtype
     kernels: Kernels
+    ranks: Ranks = ALONE
 
     @property
     def is_cpu(self) -> bool:
@@ -28,11 +30,13 @@ class Backend:
     def __str__(self) -> str:
         name = "the CPU" if self.is_cpu else torch.cuda.get_device_name(self.device)
         dtype = str(self.dtype).removeprefix("torch.")
+        name += f" ({self.ranks.size} ranks)" * (self.ranks.size > 1)
         return f"{name} in {dtype}, with the {self.kernels.name} kernels"
 
 
-def choose_backend(speed: SpeedSettings) -> Backend:
-    device = _choose_device(speed.device)
+def choose_backend(speed: SpeedSettings, rank: int = 0) -> Backend:
+    """The ranks of a group take consecutive GPUs, from the one that `speed` names."""
+    device = _choose_device(speed.device, speed.tensor_parallel_size, rank)
     interpreted = device.type == "cpu" and speed.kernels == "triton"
     if speed.dtype != "auto":
         dtype = getattr(torch, speed.dtype)
@@ -55,16 +59,17 @@ def choose_backend(speed: SpeedSettings) -> Backend:
     return backend
 
 
-def _choose_device(name: str) -> torch.device:
+def _choose_device(name: str, ranks: int, rank: int) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    device = torch.device("cuda", int(name.partition(":")[2] or 0))
-    if device.index >= torch.cuda.device_count():
+    first = int(name.partition(":")[2] or 0)
+    if first + ranks > torch.cuda.device_count():
+        wanted = f"--device {name}" + f" with -tp {ranks}" * (ranks > 1)
         raise Refusal(
-            f"--device {name}: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. "
-            "Check that it is a ROCm or CUDA build, and that this task was given a GPU."
+            f"{wanted}: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs. "
+            "Check that it is a ROCm or CUDA build, and that this task was given enough GPUs."
         )
-    return device
+    return torch.device("cuda", first + rank)
 
 
 def _choose_kernels(name: str, device: torch.device) -> Kernels:

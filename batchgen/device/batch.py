@@ -40,12 +40,13 @@ def pack(
 ) -> Batch:
     """The model's inputs. Padding feeds token 0 at position 0, and writes to the spare page."""
     positions = (first[fed.slots] + fed.offsets) * fed.real
-    pages = state.page_table[fed.slots, positions // PAGE_SIZE].long()
+    pages = state.page_table[:, fed.slots, positions // PAGE_SIZE].long()
+    cells = pages.where(fed.real, SPARE_PAGE) * PAGE_SIZE + positions % PAGE_SIZE
     return Batch(
         tokens=state.tokens[fed.slots, positions] * fed.real,
         positions=positions,
-        cells=pages.where(fed.real, SPARE_PAGE) * PAGE_SIZE + positions % PAGE_SIZE,
-        page_table=state.page_table,
+        cells=cells.contiguous().unbind(),
+        page_tables=state.page_table.unbind(),
         query_start=fed.start,
         context=first + fed.start.diff(),
     )

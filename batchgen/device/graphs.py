@@ -12,6 +12,8 @@ log = logging.getLogger(__name__)
 Launch = Callable[[], None]
 # Turns a function's launches into one that repeats them.
 Recorder = Callable[[Launch], Launch]
+# Whether something holds on every rank that runs a phase, given whether it holds here.
+Agree = Callable[[bool], bool]
 
 # Wider classes waste more on padding, and past the last one launches are a small share of a step.
 CLASS_WIDTHS = ((256, 16), (512, 32), (1024, 64), (2048, 128))
@@ -36,7 +38,9 @@ def gpu_recorder(device: torch.device) -> Recorder:
     def record(function: Launch) -> Launch:
         graph = torch.cuda.CUDAGraph()
         # The outer context restores the stream even when a capture fails.
-        with torch.cuda.stream(stream), torch.cuda.graph(graph, pool=pool, stream=stream):
+        # Only this thread is held to a capture's rules: RCCL's watchdog polls from another.
+        capture = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
+        with torch.cuda.stream(stream), capture:
             function()
         return graph.replay
 
@@ -47,7 +51,7 @@ class Graphs:
     """A phase is a function of sizes alone, which works on the `watched` buffers."""
 
     def __init__(self, watched: Sequence[Tensor], recorder: Recorder | None) -> None:
-        self.capturing = False
+        self._capturing = False
         self.failure: str | None = None
         self._watched = watched
         self._recorder = recorder
@@ -56,13 +60,21 @@ class Graphs:
     def __len__(self) -> int:
         return len(self._replays)
 
-    def run(self, phase: Callable[..., None], *sizes: int) -> None:
+    @property
+    def capturing(self) -> bool:
+        return self._capturing and self._recorder is not None
+
+    @capturing.setter
+    def capturing(self, wanted: bool) -> None:
+        self._capturing = wanted
+
+    def run(self, phase: Callable[..., None], *sizes: int, agree: Agree = bool) -> None:
         key = (phase, *sizes)
         if key in self._replays:
             self._replays[key]()
-        elif self.capturing and self._recorder is not None:
+        elif self._capturing and self._recorder is not None:
             try:
-                self._replays[key] = self._capture(partial(phase, *sizes), self._recorder)
+                self._replays[key] = self._capture(partial(phase, *sizes), self._recorder, agree)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
@@ -73,17 +85,23 @@ class Graphs:
         else:
             phase(*sizes)
 
-    def _capture(self, function: Launch, recorder: Recorder) -> Launch:
+    def _capture(self, function: Launch, recorder: Recorder, agree: Agree) -> Launch:
         """Leaves the buffers as the eager function does, whatever the graph makes of them."""
         before = self._snapshot()
         function()
         expected = self._snapshot()
         try:
             self._restore(before)
-            replay = recorder(function)
+            try:
+                replay = recorder(function)
+            except RuntimeError:
+                agree(False)
+                raise
+            if not agree(True):
+                raise RuntimeError("another rank could not capture it")
             self._restore(before)
             replay()
-            if not torch.stack(list(map(_agree, self._watched, expected))).all():
+            if not agree(bool(torch.stack(list(map(_close, self._watched, expected))).all())):
                 raise RuntimeError("the graph's replay differs from the eager step")
             return replay
         finally:
@@ -97,7 +115,7 @@ class Graphs:
             tensor.copy_(saved)
 
 
-def _agree(found: Tensor, expected: Tensor) -> Tensor:
+def _close(found: Tensor, expected: Tensor) -> Tensor:
     if not found.is_floating_point():
         return (found == expected).all()
     return found.isclose(expected, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True).all()

@@ -9,8 +9,9 @@ import torch
 
 from batchgen.config import SpeedSettings
 from batchgen.device.graphs import size_classes
-from batchgen.engine.capacity import Capacity
+from batchgen.engine.capacity import ONE_GROUP, Capacity, Groups
 from batchgen.errors import Refusal
+from batchgen.model.ranks import ALONE, Ranks
 from batchgen_kernels.kv_cache import PAGE_SIZE
 
 CPU_POOL_BYTES = 4 * 2**30
@@ -27,7 +28,12 @@ def default_slots(device: torch.device) -> int:
 
 
 def plan_batch(
-    speed: SpeedSettings, device: torch.device, context: int, graphs: bool, page_peek: int
+    speed: SpeedSettings,
+    device: torch.device,
+    context: int,
+    graphs: bool,
+    page_peek: int,
+    groups: Groups = ONE_GROUP,
 ) -> Capacity:
     """With all the pages that the slots could use."""
     slots, step_tokens = CPU_BATCH if device.type == "cpu" else GPU_BATCH
@@ -45,32 +51,40 @@ def plan_batch(
         step_tokens=step_tokens,
         step_rows=min(rows, step_tokens),
         size_classes=size_classes(step_tokens) if graphs else (),
-        pages=1 + slots * -(-context // PAGE_SIZE),
+        pages=1 + slots * groups.size * -(-context // PAGE_SIZE),
         page_size=PAGE_SIZE,
         page_peek=page_peek,
+        groups=groups,
         context=context,
         drafts=drafts,
     )
 
 
-def count_pages(
-    speed: SpeedSettings, device: torch.device, page_bytes: int, trial: Callable[[], object]
+def count_places(
+    speed: SpeedSettings,
+    device: torch.device,
+    place_bytes: int,
+    trial: Callable[[], object],
+    ranks: Ranks = ALONE,
 ) -> int:
-    """`trial` runs the largest steps over a tiny pool, and returns all that it has built."""
+    """A place is a page for each group of layers.
+
+    `trial` runs the largest steps over a tiny pool, and returns all that it has built.
+    """
     if speed.kv_cache_memory_bytes is not None:
         budget = speed.kv_cache_memory_bytes
     elif device.type == "cpu":
-        budget = min(CPU_POOL_BYTES, _free_host_bytes() // 2)
+        budget = min(CPU_POOL_BYTES, _free_host_bytes() // (2 * ranks.size))
     else:
-        free, total = _left_after(trial, device)
+        free, total = _left_after(trial, device, ranks)
         budget = free - int((1 - speed.gpu_memory_utilization) * total)
-    if budget < 2 * page_bytes:
+    if budget < 2 * place_bytes:
         raise Refusal(
             f"{max(budget, 0):,} bytes are left for the KV cache, and each page of {PAGE_SIZE} "
-            f"tokens takes {page_bytes:,}. Raise --kv-cache-memory-bytes or "
+            f"tokens takes {place_bytes:,}. Raise --kv-cache-memory-bytes or "
             "--gpu-memory-utilization, or lower --max-num-batched-tokens."
         )
-    return budget // page_bytes
+    return budget // place_bytes
 
 
 def _free_host_bytes() -> int:
@@ -81,13 +95,19 @@ def _free_host_bytes() -> int:
     return min(free, (limit - psutil.Process().memory_info().vms) // 2)
 
 
-def _left_after(trial: Callable[[], object], device: torch.device) -> tuple[int, int]:
+def _left_after(trial: Callable[[], object], device: torch.device, ranks: Ranks) -> tuple[int, int]:
     """Free and total bytes, asked of the driver so that graphs and workspaces count too."""
     torch.cuda.empty_cache()
     built = trial()
     # torch still holds the memory of the last step's activations and logits.
-    left = torch.cuda.mem_get_info(device)
+    ranks.tell("report_memory")
+    left = least_free(device, ranks)
     del built
     gc.collect()
     torch.cuda.empty_cache()
     return left
+
+
+def least_free(device: torch.device, ranks: Ranks) -> tuple[int, int]:
+    free, total = torch.cuda.mem_get_info(device)
+    return ranks.least(free), total

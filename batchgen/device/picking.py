@@ -36,6 +36,7 @@ class Picker:
         self.guide = None if rules.grammar is None else Guide(stage, rules.grammar)
         self.logprobs = stage.buffers.zeros(*shape, dtype=torch.float32) if rules.logprobs else None
         self._stage = stage
+        self._penalties = shaping.Penalties(*vars(rules.penalties).values())
         self._ends = torch.tensor(rules.end_tokens, dtype=torch.int64, device=stage.device)
 
     def pick(
@@ -48,9 +49,8 @@ class Picker:
         logits = raw
         if rules.penalties != Penalties():
             starts = state.prompt_length[rows.slots].long()
-            penalties = shaping.Penalties(*vars(rules.penalties).values())
             logits = kernels.penalize(
-                raw, state.tokens, rows.slots, starts, starts + positions, penalties
+                raw, state.tokens, rows.slots, starts, starts + positions, self._penalties
             )
         elif rules.logprobs and (rules.min_tokens or self.guide):
             logits = raw.clone()

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from batchgen.device.batch import last_tokens, pack
 from batchgen.device.drafting import Drafter, choose_drafts, grant_drafts
+from batchgen.device.forward import TARGET, Forward
 from batchgen.device.picking import Picker
 from batchgen.device.stage import Stage
 from batchgen.device.transfer import Download, Stopwatch, upload
@@ -38,22 +38,27 @@ class DeviceRunner:
             model_size=drafters[-1].size if drafters else None,
             model_reads=any(drafter.reads_lazily for drafter in drafters),
         )
-        self._model, self._picker = model, picker
+        self._forward, self._ranks, self._picker = (
+            Forward(stage, model, TARGET),
+            model.ranks,
+            picker,
+        )
         self._drafters = drafters
         self._taps = drafters[-1].taps if drafters else ()
         self._end_tokens = stage.slots.length.new_tensor([NO_TOKEN, *picker.rules.end_tokens])
-        self._carried = stage.token_buffers(model.decoder.widths, model.dtype)
         self._report = stage.buffers.zeros(capacity.slots, COLUMNS + capacity.drafts + 1)
         shape = (capacity.slots, len(drafters), capacity.drafts)
         self._confidence = stage.buffers.zeros(*shape, dtype=torch.float32)
         self._results: deque[tuple[Download, Stopwatch, tuple[tuple[int, int], ...]]] = deque()
-        stage.watch(model.cache)
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> None:
         try:
             self._launch(plan)
         except torch.OutOfMemoryError as error:
+            if self._ranks.size > 1:
+                # The other ranks are halfway through the step, and only a restart gets them out.
+                raise
             raise OutOfMemory(str(error)) from None
 
     def collect(self) -> StepResult:
@@ -72,12 +77,12 @@ class DeviceRunner:
         tokens = stage.size(plan.tokens, capacity.step_tokens)
         stage.run(self._grant)
         if (guide := self._picker.guide) is None:
-            stage.run(self._feed, tokens)
+            self._forward.lead(self._feed, "body", tokens)
         else:
             seen = guide.look()
-            stage.run(self._feed, tokens)
+            self._forward.lead(self._feed, "body", tokens)
             guide.post(seen)
-        stage.run(self._verify, stage.size(plan.logit_rows, capacity.step_rows))
+        self._forward.lead(self._verify, "head", stage.size(plan.logit_rows, capacity.step_rows))
         stopwatch.lap()
         for drafter in self._drafters:
             drafter.follow(tokens)
@@ -101,6 +106,7 @@ class DeviceRunner:
             new_pages = upload(plan.new_pages, state.device).long()
             admitted = new_pages[:0, 0] if plan.admissions is None else state.admit(plan.admissions)
             state.add_pages(new_pages)
+            self._ranks.tell("add_pages", plan.new_pages)
             for drafter in self._drafters:
                 drafter.proposal.kinds.index_fill_(0, admitted, 0)
                 drafter.admit(admitted, new_pages)
@@ -122,19 +128,14 @@ class DeviceRunner:
         state.computed += feed
 
     def _feed(self, tokens: int) -> None:
-        stage, state = self.stage, self.stage.slots
-        batch = pack(state, state.first, stage.spread(state.fed, tokens))
-        carried, tapped = self._model.body(batch, self._taps)
-        for buffer, tensor in zip(self._carried, carried, strict=True):
-            buffer[: len(tensor)] = tensor
+        state = self.stage.slots
+        _, tapped = self._forward.body(state.first, state.fed, tokens, self._taps)
         if tapped:
             self._drafters[-1].read(tapped)
 
     def _verify(self, size: int) -> None:
         stage, state = self.stage, self.stage.slots
-        rows = stage.spread(state.rows, size)
-        picked = last_tokens(state.fed, rows)
-        logits = self._model.head([buffer[picked] for buffer in self._carried])
+        logits, rows = self._forward.head(state.fed, state.rows, size)
         sampled = self._picker.pick(logits, rows)
         accepted = stage.kernels.accept(
             sampled, rows.start, self._end_tokens, state.sequences, stage.capacity.drafts + 1

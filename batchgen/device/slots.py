@@ -24,7 +24,8 @@ class Slots:
         self.computed = zeros()
         self.limit = zeros()
         self.prompt_length = zeros()
-        self.page_table = buffers.zeros(capacity.slots, capacity.slot_pages, watch=False)
+        places = (capacity.slots, capacity.slot_pages)
+        self.page_table = buffers.zeros(capacity.groups.size, *places, watch=False)
         # Each draft's chance of being accepted along with those before it; 0 for no draft.
         self.confidence = zeros(capacity.drafts, dtype=torch.float32)
         self.source = zeros()
@@ -64,8 +65,7 @@ class Slots:
 
     def add_pages(
         self,
-        new_pages: Tensor,  # [changes, 3] int64: slot, place, page
+        new_pages: Tensor,  # [changes, 2 + groups] int64, as in a plan
     ) -> None:
-        slots, places, pages = new_pages.T
-        cells = slots * self.page_table.shape[1] + places
-        self.page_table.view(-1).index_copy_(0, cells, pages.int())
+        cells = new_pages[:, 0] * self.page_table.shape[2] + new_pages[:, 1]
+        self.page_table.flatten(1).index_copy_(1, cells, new_pages[:, 2:].T.int())

@@ -16,10 +16,14 @@ from batchgen.engine.plan import Plan
 from batchgen.model.cache import KVCache
 from batchgen_kernels import Kernels
 
-# The rehearsal stays within this many pages, and so within their tokens.
+# The rehearsal stays within this many pages of each group, and so within their tokens.
 REHEARSAL_PAGES = 4
 # A draft model's first pass has room for this many accepted drafts, or one a slot if that is more.
 CAUGHT_UP_DRAFTS = 64
+
+
+def rehearsal_pages(capacity: Capacity) -> int:
+    return min(capacity.pages, 1 + REHEARSAL_PAGES * capacity.groups.size)
 
 
 class Stage:
@@ -78,5 +82,5 @@ class Stage:
         return made
 
     def watch(self, cache: KVCache) -> None:
-        pages = slice(1, 1 + REHEARSAL_PAGES)
-        self.buffers.watched += [tensor[pages] for layer in cache.layers for tensor in layer]
+        pages = slice(1, rehearsal_pages(self.capacity))
+        self.buffers.watched += [tensor[pages] for tensor in cache.tensors]

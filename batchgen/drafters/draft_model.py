@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from batchgen.device.batch import last_tokens, pack
 from batchgen.device.drafting import Drafter
+from batchgen.device.forward import DRAFTER, Forward
 from batchgen.device.stage import Stage
 from batchgen.drafters.chain import Chain
 from batchgen.engine.plan import SPARE_PAGE, Plan
@@ -14,7 +14,7 @@ from batchgen_kernels.kv_cache import PAGE_SIZE
 
 
 class ModelDrafter(Drafter):
-    """Its cache is its own, but uses the target's page numbers, and so shares the same prefixes.
+    """Its cache is its own, but uses the pages of the target's first group, and so its prefixes.
 
     A page that the target has filled may be empty here, so each page has a flag.
     """
@@ -24,22 +24,21 @@ class ModelDrafter(Drafter):
 
     def __init__(self, stage: Stage, model: PagedModel, target: PagedModel) -> None:
         slots, buffers = stage.capacity.slots, stage.buffers
-        self.size = sum(model.weights) / sum(target.weights)
-        self._stage, self._model = stage, model
+        self.size = model.weights.used / target.weights.used
+        self._stage, self._forward = stage, Forward(stage, model, DRAFTER)
+        self._table = stage.slots.page_table[0]
         self._context, _ = context_limit(model.config)
         self._chain = Chain(stage, self._context)
         self.proposal = self._chain.proposal
-        self._carried = stage.token_buffers(model.decoder.widths, model.dtype)
         self._filled = buffers.zeros(stage.capacity.pages, dtype=torch.bool)
         self._computed = buffers.zeros(slots)
         # The next pass: each slot's first position, and its number of tokens.
         self._first, self._fed = buffers.zeros(2, slots)
         # How many of the proposal's tokens are in the cache, after the known ones.
         self._guessed = buffers.zeros(slots)
-        stage.watch(model.cache)
 
     def admit(self, slots: Tensor, new_pages: Tensor) -> None:
-        state, (owners, places, pages) = self._stage.slots, new_pages.T
+        state, (owners, places, pages) = self._stage.slots, new_pages.T[:3]
         fresh = places * PAGE_SIZE >= state.computed[owners]
         self._filled.index_fill_(0, pages.where(fresh, SPARE_PAGE), False)
         self._guessed.index_fill_(0, slots, 0)
@@ -58,8 +57,8 @@ class ModelDrafter(Drafter):
                 tokens, rows = int(self._fed.sum()), int(self._chain.going.sum())
                 if not tokens:
                     break
-            stage.run(self._read, tokens)
-            stage.run(self._draw, rows)
+            self._forward.lead(self._read, "body", tokens)
+            self._forward.lead(self._draw, "head", rows)
             loads.append((tokens, rows))
             tokens = rows
         return tuple(loads)
@@ -71,7 +70,7 @@ class ModelDrafter(Drafter):
     def _found(self, slots: Tensor) -> Tensor:
         """The positions in each slot's first run of filled pages."""
         state = self._stage.slots
-        run = self._filled[state.page_table[slots]].cumprod(1, dtype=torch.int32)
+        run = self._filled[self._table[slots]].cumprod(1, dtype=torch.int32)
         pages = torch.minimum(run.sum(1, dtype=torch.int32), state.computed[slots] // PAGE_SIZE)
         return pages * PAGE_SIZE
 
@@ -90,8 +89,8 @@ class ModelDrafter(Drafter):
         first = torch.maximum(self._computed, self._found(numbers))
         wanted = state.decoding & (state.length <= self._context)
         # Of the slots that need the same shared page, one fills it and the others wait a step.
-        place = (first // PAGE_SIZE).clamp(max=state.page_table.shape[1] - 1)
-        page = state.page_table[numbers, place].long().where(wanted, SPARE_PAGE)
+        place = (first // PAGE_SIZE).clamp(max=self._table.shape[1] - 1)
+        page = self._table[numbers, place].long().where(wanted, SPARE_PAGE)
         filler = numbers.new_zeros(len(self._filled))
         filler.scatter_reduce_(0, page, numbers, "amin", include_self=False)
         wanted &= filler[page] == numbers
@@ -106,19 +105,15 @@ class ModelDrafter(Drafter):
         self._chain.begin(wanted & (self._fed == lag))
 
     def _read(self, tokens: int) -> None:
-        fed = self._stage.spread(self._fed, tokens)
-        batch = pack(self._stage.slots, self._first, fed)
-        for buffer, tensor in zip(self._carried, self._model.body(batch)[0], strict=True):
-            buffer[: len(tensor)] = tensor
-        known = self._chain.depth == 0
-        fills = known & (batch.cells % PAGE_SIZE == PAGE_SIZE - 1)
-        self._filled.index_fill_(0, (batch.cells // PAGE_SIZE).where(fills, SPARE_PAGE), True)
+        batch, _ = self._forward.body(self._first, self._fed, tokens)
+        known, cells = self._chain.depth == 0, batch.cells[0]
+        fills = known & (cells % PAGE_SIZE == PAGE_SIZE - 1)
+        self._filled.index_fill_(0, (cells // PAGE_SIZE).where(fills, SPARE_PAGE), True)
         self._guessed += self._fed * ~known
 
     def _draw(self, size: int) -> None:
         chain = self._chain
-        rows = self._stage.spread(chain.going, size)
-        picked = last_tokens(self._fed, rows)
+        logits, rows = self._forward.head(self._fed, chain.going, size)
         self._first.copy_(self._stage.slots.length + chain.depth)
-        chain.extend(self._model.head([buffer[picked] for buffer in self._carried]), rows)
+        chain.extend(logits, rows)
         self._fed.copy_(chain.going)

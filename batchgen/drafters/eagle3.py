@@ -24,7 +24,7 @@ class Eagle3Drafter(Drafter):
     name = "eagle3"
 
     def __init__(self, stage: Stage, head: Eagle3Head, target: PagedModel) -> None:
-        self.taps, self.size = head.taps, head.weights / sum(target.weights)
+        self.taps, self.size = head.taps, head.weights / target.weights.used
         self._stage, self._head = stage, head
         self._chain = Chain(stage, stage.capacity.context)
         self.proposal = self._chain.proposal

@@ -38,7 +38,7 @@ class Budget:
         self.record = DraftRecord.empty(drafters.names, capacity.drafts)
         self._capacity = capacity
         self._lead = lead
-        self._costs = StepCosts(capacity.step_tokens)
+        self._costs = StepCosts(capacity.step_tokens, capacity.expert_share)
         self._pacer = None
         if drafters.model_size is not None and not drafters.fixed:
             self._pacer = Pacer(capacity, self._costs, drafters.model_size)

@@ -2,10 +2,25 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+
+class Groups(NamedTuple):
+    """The model's layers, in groups that each have a page table. The full groups come first."""
+
+    full: int = 1
+    sliding: int = 0
+    window: int = 0  # the most positions that a sliding group reads
+
+    @property
+    def size(self) -> int:
+        return self.full + self.sliding
+
+
+ONE_GROUP = Groups()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +34,8 @@ class Capacity:
     step_rows: int = 2**31  # of logits
     size_classes: tuple[int, ...] = ()  # what counts of tokens and rows are padded to, rising
     page_peek: int = 0  # tokens after a page's end that its content depends on
+    groups: Groups = ONE_GROUP
+    expert_share: float = 0.0  # of a layer's experts that one token uses; 0 without experts
 
     @property
     def requests(self) -> int:
@@ -32,7 +49,8 @@ class Capacity:
 
     @property
     def pool_tokens(self) -> int:
-        return (self.pages - 1) * self.page_size
+        """How many tokens the pool holds in all of the layers."""
+        return (self.pages - 1) // self.groups.size * self.page_size
 
     @property
     def width(self) -> int:
@@ -46,7 +64,7 @@ class Capacity:
     @property
     def ample(self) -> bool:
         """Whether every slot can be full at once."""
-        return self.pages > self.slots * self.slot_pages
+        return self.pages > self.slots * self.slot_pages * self.groups.size
 
     def padded(self, counts: ArrayLike) -> NDArray[np.int64]:
         """Each count's size class. One past the largest class stays as it is."""

@@ -24,19 +24,28 @@ class Load(NamedTuple):
     pairs: int  # of a query and a key
 
 
+def woken_share(expert_share: float, tokens: ArrayLike) -> Floats:
+    """The share of a layer's experts that some tokens use, if each chooses at random."""
+    return 1 - (1 - expert_share) ** np.asarray(tokens, float)
+
+
 class StepCosts:
     """Seconds = a constant + a rising curve of the tokens + prices for rows, context and pairs.
 
     The curve is piecewise linear, so it can be flat while a step only waits for the weights. The
     fit is least squares on relative errors, which a stalled step can't pull far.
+
+    With experts, the curve also has a price for those that the tokens wake. It makes a small
+    step's drafts dear, and a large one's no dearer than on a dense model.
     """
 
-    def __init__(self, step_tokens: int) -> None:
+    def __init__(self, step_tokens: int, expert_share: float = 0.0) -> None:
         powers = np.arange(2 * np.log2(max(step_tokens, 2)) + 1) / 2
         self._knots = np.unique(np.minimum(np.ceil(2**powers), max(step_tokens, 2)))
         self._widths = np.diff(self._knots)
-        # The constant, the curve's slopes, and the three prices.
-        self._prices = np.zeros(len(self._knots) + 3)
+        self._woken = woken_share(expert_share, self._knots) - expert_share
+        # The constant, the curve's slopes, the experts' price, and the three prices.
+        self._prices = np.zeros(len(self._knots) + 4)
         self._gram = np.zeros((len(self._prices),) * 2)
         self._moments = np.zeros_like(self._prices)
         self._curve = np.zeros_like(self._knots)
@@ -49,7 +58,8 @@ class StepCosts:
 
     def observe(self, load: Load, seconds: float) -> None:
         covered = np.clip(load.tokens - self._knots[:-1], 0, self._widths)
-        features = np.concatenate([[1], covered, load[1:]]) / max(seconds, 1e-9)
+        woken = np.interp(load.tokens, self._knots, self._woken)
+        features = np.concatenate([[1], covered, [woken], load[1:]]) / max(seconds, 1e-9)
         self._gram += np.outer(features, features)
         self._moments += features
         self._steps += 1
@@ -79,13 +89,14 @@ class StepCosts:
     def _fit(self, latest: float) -> None:
         # A bend is weighed by what it would add over the next doubling, as a share of the step.
         scale = self._knots[1:-1] / np.maximum(self._curve[1:-1], latest / 100)
-        bends = np.diff(np.eye(len(self._prices))[1:-3], axis=0) * scale[:, None]
+        bends = np.diff(np.eye(len(self._prices))[1:-4], axis=0) * scale[:, None]
         # What the steps so far can't tell apart goes to the constant, which invites a trial.
         ridge = np.diag(np.append(0, RIDGE * self._gram.diagonal()[1:]))
         self._prices = _solve_nonnegative(
             self._gram + ridge + STIFFNESS * bends.T @ bends, self._moments
         )
-        self._curve = np.cumsum(self._prices[:-3] * np.append(1, self._widths))
+        self._curve = np.cumsum(self._prices[:-4] * np.append(1, self._widths))
+        self._curve += self._prices[-4] * self._woken
         self._gram *= 1 - self._unfitted_steps / MEMORY_STEPS
         self._moments *= 1 - self._unfitted_steps / MEMORY_STEPS
         self._unfitted_steps, self._unfitted_seconds = 0, 0.0

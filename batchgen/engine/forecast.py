@@ -39,38 +39,40 @@ class Lengths:
         """`ended` is false for a completion that its limit cut short."""
         (self._ended if ended else self._cut)[np.searchsorted(EDGES, length, "right") - 1] += 1
 
-    def forecast(self, running: NDArray[np.int32], max_tokens: int) -> "Forecast":
-        """`running` has the running completions' lengths."""
+    def forecast(self, running: NDArray[np.int32], max_tokens: int, sliding: float) -> "Forecast":
+        """`running` has the running completions' lengths. `sliding` is those layers' share."""
         bins = np.searchsorted(EDGES, running, "right") - 1
         unended = self._cut + np.bincount(bins, minlength=len(EDGES))
         # Before any evidence, an end is equally likely anywhere up to twice the limit.
         ended = self._ended + np.diff(np.minimum(EDGES / (2 * max_tokens), 1), append=1)
         reached = (ended + unended)[::-1].cumsum()[::-1] - unended / 2
         hazard = np.minimum(ended / np.maximum(reached, 1e-9), 0.99)
-        return Forecast(np.append(1, np.cumprod(1 - hazard)[:-1]), max_tokens)
+        return Forecast(np.append(1, np.cumprod(1 - hazard)[:-1]), max_tokens, sliding)
 
 
 class Forecast:
-    def __init__(self, survival: Floats, max_tokens: int) -> None:
-        self._survival = survival
+    def __init__(self, survival: Floats, max_tokens: int, sliding: float) -> None:
+        self._survival, self._sliding = survival, sliding
         self._horizons = HORIZONS * max_tokens
-        self._newcomers: dict[tuple[int, int, int], Growth] = {}
+        self._newcomers: dict[tuple[int, ...], Growth] = {}
 
     def growth(
         self,
         generated: NDArray[np.int32],  # [requests]
         left: NDArray[np.int32],  # [requests]: tokens to the limit
         freed: NDArray[np.int32],  # [requests]: positions that each gives back at its end
+        rising: NDArray[np.int32],  # [requests]: tokens until its sliding layers stop growing
     ) -> Growth:
         alive = self._alive(generated, left)
         # A request's limit may fall between two horizons, so it is counted until the later one.
-        size = freed[:, None] + np.minimum(self._horizons, left[:, None])
+        more = np.minimum(self._horizons, left[:, None])
+        size = freed[:, None] + more - self._sliding * np.maximum(more - rising[:, None], 0)
         mean = (alive * size).sum(0) - freed.sum()
         return Growth(mean, (alive * (1 - alive) * size**2).sum(0))
 
-    def growth_of_one(self, generated: int, left: int, freed: int) -> Growth:
+    def growth_of_one(self, generated: int, left: int, freed: int, rising: int) -> Growth:
         """Newcomers are mostly alike."""
-        if (key := (generated, left, freed)) not in self._newcomers:
+        if (key := (generated, left, freed, rising)) not in self._newcomers:
             self._newcomers[key] = self.growth(*np.array(key)[:, None])
         return self._newcomers[key]
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from batchgen.engine.plan import SPARE_PAGE
 from batchgen.engine.request import Tokens
 
+Key = tuple[bytes, int]  # a page's hash and its group
+
 
 def page_hashes(tokens: Tokens, page_size: int, peek: int) -> list[bytes]:
     """For each full page, a hash of all the tokens up to its end, and `peek` more."""
@@ -25,21 +27,16 @@ class PagePool:
         self._users = [0] * pages
         self._blank = list(range(pages - 1, SPARE_PAGE, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._page_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self._page_of: dict[Key, int] = {}
+        self._key_of: dict[int, Key] = {}
 
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def find(self, hashes: Sequence[bytes]) -> list[int]:
-        """The published pages for the longest prefix of `hashes`."""
-        pages = []
-        for digest in hashes:
-            if digest not in self._page_of:
-                break
-            pages.append(self._page_of[digest])
-        return pages
+    def find(self, key: Key) -> int:
+        """The page that was published under this key, or else the spare page."""
+        return self._page_of.get(key, SPARE_PAGE)
 
     def count_idle(self, pages: Sequence[int]) -> int:
         """How many of these pages `free` includes."""
@@ -56,18 +53,17 @@ class PagePool:
         del self._blank[kept:]
         while len(pages) < count:
             page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._hash_of.pop(page)]
+            del self._page_of[self._key_of.pop(page)]
             pages.append(page)
         for page in pages:
             self._users[page] = 1
         return pages
 
-    def publish(self, pages: Sequence[int], hashes: Sequence[bytes]) -> None:
-        """Offer pages that will not be written again."""
-        for page, digest in zip(pages, hashes, strict=True):
-            if digest not in self._page_of:
-                self._page_of[digest] = page
-                self._hash_of[page] = digest
+    def publish(self, page: int, key: Key) -> None:
+        """Offer a page that will not be written again."""
+        if page != SPARE_PAGE and key not in self._page_of:
+            self._page_of[key] = page
+            self._key_of[page] = key
 
     def release(self, pages: Sequence[int]) -> None:
         # A request's last pages are evicted first: they are useless without those before them.
@@ -75,7 +71,7 @@ class PagePool:
             self._users[page] -= 1
             if self._users[page]:
                 continue
-            if page in self._hash_of:
+            if page in self._key_of:
                 self._idle[page] = None
             else:
                 self._blank.append(page)

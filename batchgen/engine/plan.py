@@ -39,7 +39,7 @@ NO_PASSES = Passes(0, 0, 0)
 @dataclass(frozen=True)
 class Plan:
     admissions: Admissions | None
-    new_pages: NDArray[np.int32]  # [changes, 3]: slot, place in its page table, page
+    new_pages: NDArray[np.int32]  # [changes, 2 + groups]: slot, place, each group's page there
     feed: NDArray[np.int32]  # [slots]: known tokens to feed; 1 to decode, 0 to sit out
     drafts: int  # the most drafts to verify, over all slots
     reach: int  # the most drafts to verify in one slot

@@ -4,17 +4,18 @@ from collections import deque
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from batchgen.engine.budget import Budget
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.completions import Completions
 from batchgen.engine.costs import Load
 from batchgen.engine.forecast import Forecast, Growth, Lengths
-from batchgen.engine.pages import PagePool, page_hashes
+from batchgen.engine.pages import page_hashes
 from batchgen.engine.plan import Admissions, Plan, StepResult
 from batchgen.engine.prices import Demand
 from batchgen.engine.request import Request
+from batchgen.engine.tables import PageTables
 from batchgen.engine.waiting import Entry, Waiting
 from batchgen.errors import Failure
 
@@ -24,7 +25,6 @@ SPARE_PAGES = 4
 SHORT_REACH = 4
 # A forecast is renewed after this many steps, or when this share of its requests has left.
 FORECAST_STEPS, FORECAST_TURNOVER = 16, 0.05
-NO_PAGES = np.zeros((0, 3), np.int32)
 
 
 class Uncollected(NamedTuple):
@@ -43,13 +43,11 @@ class Scheduler:
         self.capacity = capacity
         self.completions = completions
         self.budget = budget
-        self.pool = PagePool(capacity.pages)
+        self.tables = PageTables(capacity)
         self.waiting = Waiting(patience=capacity.queue)
         self.running: dict[int, Entry] = {}  # by slot, oldest first
         self.preemptions = 0
         self._free_slots = list(reversed(range(capacity.slots)))
-        self._table = np.zeros((capacity.slots, capacity.slot_pages), np.int32)
-        self._new_pages = [NO_PAGES]
         self._finished: list[Request] = []
         self._admitted = 0
         self._uncollected: deque[Uncollected] = deque()
@@ -66,7 +64,6 @@ class Scheduler:
         self._prompt = np.zeros_like(self._length)
         self._shared = np.zeros_like(self._length)  # positions that were cached on admission
         self._unfed = np.zeros_like(self._length)  # known tokens that no plan has fed yet
-        self._reserved = np.zeros_like(self._length)  # positions that have a page
         self._behind = np.zeros_like(self._length)
 
     @property
@@ -89,8 +86,10 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """Decoding comes first, then room for drafts, then prompt chunks. None if nothing runs."""
+        if self.capacity.groups.sliding:
+            self.tables.slide(self._length - np.maximum(self._unfed, 1))
         reach = self.capacity.drafts
-        cramped = self.pool.free < SPARE_PAGES * len(self.running) and not self.capacity.ample
+        cramped = self.tables.free < SPARE_PAGES * len(self.running) and not self.capacity.ample
         if cramped and not self.budget.drafters.fixed:
             reach = min(reach, SHORT_REACH)
         self._grow(reach)
@@ -123,10 +122,9 @@ class Scheduler:
         demand = Demand(load, count, int(context[decoding].sum()), crowded)
         drafts, passes = self.budget.order(demand, reach, self._behind[decoding], self._reading)
         self._uncollected.append(Uncollected(sampling, reach))
-        new_pages, self._new_pages = np.concatenate(self._new_pages), [NO_PAGES]
         return Plan(
             admissions=self._describe(admitted) if admitted else None,
-            new_pages=new_pages,
+            new_pages=self.tables.take_changes(),
             feed=feed,
             drafts=drafts,
             reach=reach,
@@ -166,7 +164,7 @@ class Scheduler:
         self._uncollected.clear()
         for slot in reversed(list(self.running)):
             self._preempt(slot)
-        self.capacity, self.pool = capacity, PagePool(capacity.pages)
+        self.capacity, self.tables = capacity, PageTables(capacity)
         self.budget.start_over(capacity)
 
     def _queued(self, request: Request) -> Entry:
@@ -181,14 +179,13 @@ class Scheduler:
         """Give running requests the pages for one more step, at the cost of the youngest."""
         unseen = sum((s.sampling == self._admission) * (s.reach + 1) for s in self._uncollected)
         needed = np.minimum(self._length + unseen + self._lookahead(reach), self._limit)
-        missing = -((self._reserved - needed) // self.capacity.page_size)
+        missing = -((self.tables.reserved - needed) // self.capacity.page_size)
         np.maximum(missing, 0, out=missing)
-        while missing.sum() > self.pool.free:
+        while missing.sum() > self.tables.free:
             youngest = next(reversed(self.running))
             self._preempt(youngest)
             missing[youngest] = 0
-        short = np.flatnonzero(missing)
-        self._append_pages(short, missing[short], self.pool.take(int(missing.sum())))
+        self.tables.grow(missing)
 
     def _admit(self, reach: int) -> int | None:
         if not self.waiting or len(self.running) == self.capacity.requests:
@@ -197,19 +194,17 @@ class Scheduler:
         request, length = entry.request, len(entry.tokens)
         limit = len(request.prompt) + request.max_tokens
         # The last token is always fed, for its logits, and so its page is never a shared one.
-        shared = self.pool.find(entry.hashes[: (length - 1) // size])
+        shared = self.tables.find(entry.hashes[: (length - 1) // size])
         fresh = -(-min(length + self._lookahead(reach), limit) // size) - len(shared)
         # A page is left for each running request, or the newcomer would be preempted at once.
-        spare = self.pool.free - fresh - self.pool.count_idle(shared) - len(self.running)
+        spare = self.tables.free_after(shared) - fresh - len(self.running)
         if not (self.capacity.ample or self._will_fit(request, fresh * size, spare * size)):
             return None
 
         slot = self._free_slots.pop()
         self.waiting.take(entry)
         self.running[slot] = entry
-        self.pool.share(shared)
-        pages = shared + self.pool.take(fresh)
-        self._append_pages(np.array([slot]), np.array([len(pages)]), pages)
+        self.tables.admit(slot, shared, fresh)
         self._admitted += 1
         self._admission[slot], self._length[slot], self._limit[slot] = self._admitted, length, limit
         self._prompt[slot], self._shared[slot] = len(request.prompt), len(shared) * size
@@ -230,12 +225,18 @@ class Scheduler:
             return True
         forecast = self._current_forecast()
         if self._growth is None:
-            own = (self._reserved - self._shared)[self._admission > 0]
-            self._growth, self._left = forecast.growth(*self._progress(), own), 0
-        growth = self._growth.join(forecast.growth_of_one(generated, left, fresh))
+            running = self._admission > 0
+            held = (self.tables.own(self._shared)[running], self._rising(self._length[running]))
+            self._growth, self._left = forecast.growth(*self._progress(), *held), 0
+        rising = int(self._rising(len(request.prompt) + generated))
+        growth = self._growth.join(forecast.growth_of_one(generated, left, fresh, rising))
         if growth.peak <= spare:
             self._growth = growth
         return growth.peak <= spare
+
+    def _rising(self, length: ArrayLike) -> NDArray[np.int32]:
+        """For how many more tokens the sliding groups take more pages than they give back."""
+        return np.subtract(self.capacity.groups.window, length).clip(0)
 
     def _progress(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """Each running request's tokens so far, and those that its limit still allows."""
@@ -245,7 +246,8 @@ class Scheduler:
     def _current_forecast(self) -> Forecast:
         if self._forecast is None:
             most = int((self._limit - self._prompt).max())
-            self._forecast = self._lengths.forecast(self._progress()[0], most)
+            sliding = self.capacity.groups.sliding / self.capacity.groups.size
+            self._forecast = self._lengths.forecast(self._progress()[0], most, sliding)
         return self._forecast
 
     def _reading_share(self) -> float:
@@ -262,20 +264,9 @@ class Scheduler:
         chunk = min(int(self._unfed[slot]), budget)
         start = int(self._length[slot] - self._unfed[slot])
         size, hashes = self.capacity.page_size, self.running[slot].hashes
-        filled = slice(start // size, min((start + chunk) // size, len(hashes)))
-        self.pool.publish(self._table[slot, filled].tolist(), hashes[filled])
+        self.tables.publish(slot, slice(start // size, (start + chunk) // size), hashes)
         self._unfed[slot] -= chunk
         return chunk
-
-    def _append_pages(
-        self, slots: NDArray[np.int64], counts: NDArray[np.int64], pages: list[int]
-    ) -> None:
-        size, new = self.capacity.page_size, np.empty((len(pages), 3), np.int32)
-        shifts = self._reserved[slots] // size - counts.cumsum() + counts
-        new.T[:] = slots.repeat(counts), shifts.repeat(counts) + np.arange(len(pages)), pages
-        self._table[new[:, 0], new[:, 1]] = new[:, 2]
-        self._reserved[slots] += counts * size
-        self._new_pages.append(new)
 
     def _preempt(self, slot: int) -> None:
         """Send a request back to the queue. It finds again whichever of its pages survive."""
@@ -285,7 +276,7 @@ class Scheduler:
         entry = self._queued(self.running[slot].request)
         if not self._unfed[slot]:
             full = (len(entry.tokens) - 1) // self.capacity.page_size
-            self.pool.publish(self._table[slot, :full].tolist(), entry.hashes[:full])
+            self.tables.publish(slot, slice(full), entry.hashes)
         self._release(slot)
         self.waiting.put_back(entry)
         self.preemptions += 1
@@ -296,11 +287,10 @@ class Scheduler:
         self._finished.append(request)
 
     def _release(self, slot: int) -> Entry:
-        held = self._reserved[slot] // self.capacity.page_size
-        self.pool.release(self._table[slot, :held].tolist())
+        self.tables.release(slot)
         self._free_slots.append(slot)
         self._admission[slot] = self._length[slot] = self._limit[slot] = self._prompt[slot] = 0
-        self._shared[slot] = self._unfed[slot] = self._reserved[slot] = self._behind[slot] = 0
+        self._shared[slot] = self._unfed[slot] = self._behind[slot] = 0
         self._left += 1
         if self._left > FORECAST_TURNOVER * len(self.running):
             self._growth = None

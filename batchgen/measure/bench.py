@@ -1,5 +1,7 @@
 """Runs a workload through the engine, and compares its speed with the hardware's limit."""
 
+import logging
+import os
 import time
 from collections import deque
 from contextlib import nullcontext
@@ -12,18 +14,23 @@ import torch
 
 from batchgen.assembly import load_models, prepare_runner
 from batchgen.config import SpeedSettings, TextSettings
-from batchgen.device.backend import choose_backend
+from batchgen.device.backend import Backend
 from batchgen.device.memory import default_slots
 from batchgen.device.runner import DeviceRunner
 from batchgen.engine.loop import Engine
 from batchgen.engine.plan import Plan, StepResult
 from batchgen.engine.request import Request
+from batchgen.group import leading
 from batchgen.measure.limit import count_work
 from batchgen.measure.machine import measure_machine, wait_for
 from batchgen.measure.profile import Profile
 from batchgen.measure.workload import random_workload, read_workload
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.draft_checkpoint import open_drafter
+from batchgen.process.child import Crash
+from batchgen.process.followers import Loss
+
+log = logging.getLogger(__name__)
 
 # One step in this many is profiled. On a GPU that empties the queue of launches, so it is rarer.
 CPU_PROFILE_STEPS, GPU_PROFILE_STEPS = 16, 128
@@ -51,7 +58,24 @@ def bench(
     inputs: tuple[str, ...], input_len: int, text: TextSettings, speed: SpeedSettings
 ) -> dict[str, Any]:
     """Without `inputs`, the prompts are `input_len` random tokens."""
-    started, backend = time.perf_counter(), choose_backend(speed)
+    started = time.perf_counter()
+    with leading(speed, _give_up) as backend:
+        return _bench(inputs, input_len, text, speed, backend, started)
+
+
+def _give_up(loss: Loss) -> None:
+    log.error("Error: %s", loss.cause if isinstance(loss, Crash) else loss)
+    os._exit(1)
+
+
+def _bench(
+    inputs: tuple[str, ...],
+    input_len: int,
+    text: TextSettings,
+    speed: SpeedSettings,
+    backend: Backend,
+    started: float,
+) -> dict[str, Any]:
     target = Checkpoint(text.model, text.revision, dummy=text.load_format == "dummy")
     rows = text.max_examples or default_slots(backend.device)
     if inputs:
@@ -62,13 +86,12 @@ def bench(
     machine = measure_machine(backend.device, backend.dtype)
     started += time.perf_counter() - pause
 
-    models = load_models(target, drafter, backend)
+    models = load_models(target, drafter, backend, text)
     runner = prepare_runner(models, speed, workload.context, workload.rules)
     # A CPU maps a page when it is first written, which a long job pays for only once.
-    for cache in models.caches:
-        for keys, values in cache.layers:
-            keys.zero_()
-            values.zero_()
+    for cache in models.caches if backend.is_cpu else ():
+        for tensor in cache.tensors:
+            tensor.zero_()
     timed, requests = TimedRunner(runner), workload.requests
     engine, start_up = Engine(timed, runner.stage.capacity, workload.stops), time.perf_counter()
     seconds, steps, profile = _drain(engine, requests, backend.device)
@@ -79,6 +102,7 @@ def bench(
     return {
         "model": text.model,
         "device": str(backend),
+        "gpus": backend.ranks.size,
         "bandwidth_gb_per_s": machine.bytes_per_second / 1e9,
         "matrix_tflops": machine.flops / 1e12,
         "start_up_seconds": start_up - started,

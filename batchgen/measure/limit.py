@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchgen.engine.capacity import Capacity
-from batchgen.engine.costs import Floats
+from batchgen.engine.costs import Floats, woken_share
 from batchgen.engine.request import Request
 from batchgen.measure.machine import Machine
 from batchgen.model.paged import PagedModel
@@ -28,15 +28,19 @@ def count_work(
     cached, prompt, new = np.array(sizes, float).T
     last = prompt + np.maximum(new - 1, 0)
     read, decoded = (prompt - cached).sum(), (last - prompt).sum()
-    body, head = model.weights
-    size = model.dtype.itemsize
+    weights, size = model.weights, model.cache.dtype.itemsize
+    body, head = weights.body, weights.head
+
+    def read_bytes(tokens: float, steps: float) -> float:
+        woken = woken_share(weights.expert_share, tokens / max(steps, 1))
+        return steps * (weights.dense_bytes + float(woken) * weights.expert_bytes)
 
     # As many requests at once as the slots and the pool allow, until the longest ends.
     held = (prompt + new / 2 - cached).mean()
     steps = max((last - prompt).max(), decoded / min(capacity.slots, capacity.pool_tokens / held))
-    prefill_bytes = np.ceil(read / capacity.step_tokens) * (body + head) * size
+    prefill_bytes = read_bytes(read, np.ceil(read / capacity.step_tokens))
     prefill_flops = 2 * (body * read + head * len(requests))
-    decode_bytes, decode_flops = steps * (body + head) * size, 2 * (body + head) * decoded
+    decode_bytes, decode_flops = read_bytes(decoded, steps), 2 * (body + head) * decoded
     for shape in model.cache.shapes:
         cell, pair = 2 * shape.kv_heads * shape.head_dim * size, 4 * shape.heads * shape.head_dim
         before, during, after = (_pairs(end, shape.window) for end in (cached, prompt, last))

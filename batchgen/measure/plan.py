@@ -10,8 +10,10 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from tqdm import tqdm
 
-from batchgen.config import GPU_GIB, Job, Recipe
+from batchgen.cluster.gpus import GPUS
+from batchgen.config import Job, Recipe
 from batchgen.errors import Refusal
+from batchgen.fit import Planner, Samples
 from batchgen.inputs.text_files import read_text
 from batchgen.job.chats import BadPrompt
 from batchgen.job.folder import STAGING, OutputFolder
@@ -22,14 +24,11 @@ from batchgen.job.prompts import Prompter
 from batchgen.job.reader import RowReader
 from batchgen.measure.survey import Survey, survey_rows
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.draft_checkpoint import open_drafter
-from batchgen.model.footprint import measure_footprint
+from batchgen.model.sharing import check_shared
 from batchgen.prepare import open_input
 from batchgen.recipe import resolve_recipe, token_rules
 
 SHOWN_CHARACTERS = 2000
-# Activations, logits and graphs. A run measures this.
-WORKING_BYTES = 4 * 2**30
 # In a part, after compression.
 TEXT_BYTES, ID_BYTES, LOGPROB_BYTES, STATISTICS_BYTES = 1.5, 1.5, 4.5, 25
 
@@ -39,6 +38,7 @@ def plan_job(job: Job, gpu: str | None, bench: Path | None, shown: int) -> Itera
     text, folder = job.text, OutputFolder(job.output)
     check_new_output(folder)
     target = Checkpoint(text.model, text.revision, weights=False)
+    check_shared(target.config, job.speed.tensor_parallel_size)
     with TemporaryDirectory() as temporary:
         found = open_input(job.inputs, text, lambda: target, Path(temporary, STAGING), job.output)
         recipe = resolve_recipe(text, target, found.schema)
@@ -59,7 +59,7 @@ def plan_job(job: Job, gpu: str | None, bench: Path | None, shown: int) -> Itera
     if not survey.lengths:
         raise Refusal("None of these rows can be generated.")
     if gpu is not None:
-        yield _describe_fit(job, target, survey, gpu)
+        yield "\n".join(_describe_fit(job, target, survey, gpu))
     if bench is not None:
         yield "\n".join(_describe_cost(bench, job, recipe, survey, rows))
 
@@ -94,27 +94,26 @@ def _describe_rows(survey: Survey, rows: int, recipe: Recipe) -> Iterator[str]:
         yield f"  {share(count)}, such as {survey.examples[kind]}"
 
 
-def _describe_fit(job: Job, target: Checkpoint, survey: Survey, gpu: str) -> str:
-    speed, drafter = job.speed, open_drafter(job.speed, target, weights=False)
-    # An EAGLE-3 head is one layer, which the working memory covers.
-    footprints = [
-        measure_footprint(m.config) for m in (target, drafter) if isinstance(m, Checkpoint)
-    ]
-    size = 4 if speed.dtype == "float32" else 2
-    weights, token = (size * sum(values) for values in zip(*footprints, strict=True))
-    pool = GPU_GIB[gpu] * 2**30 * speed.gpu_memory_utilization - weights - WORKING_BYTES
+def _describe_fit(job: Job, target: Checkpoint, survey: Survey, gpu: str) -> Iterator[str]:
     needs = np.add(survey.lengths, survey.limits)
-    facts = f"{gpu.upper()} ({GPU_GIB[gpu]} GiB): the weights take {weights / 2**30:,.1f} GiB"
-    if pool < needs.max() * token:
-        raise Refusal(
-            f"The model does not fit one {facts}, and the longest sample's KV cache "
-            f"{needs.max() * token / 2**30:,.1f} GiB."
-        )
-    tokens = int(min(pool, speed.kv_cache_memory_bytes or pool) // token)
-    return (
-        f"The model fits one {facts}. The KV cache would hold about {tokens:,} tokens, which is "
-        f"{tokens / needs.mean():,.0f} samples at their full length."
+    samples = Samples(
+        float(np.mean(survey.lengths)), float(np.mean(survey.limits)), int(needs.max())
     )
+    planner = Planner(target, job.speed, job.text, GPUS[gpu], samples)
+    fit = planner.check()
+    yield (
+        f"The model fits {planner.describe(fit)}. The KV cache would hold about "
+        f"{fit.pool_tokens:,} tokens, which is {fit.pool_tokens / needs.mean():,.0f} samples at "
+        "their full length."
+    )
+    options = planner.options()
+    for option in options:
+        share = option.tokens_per_second / max(other.tokens_per_second for other in options)
+        yield (
+            f"  -tp {option.ranks}: {option.requests:,.0f} requests at once, and {share:.0%} of "
+            "the best throughput a GPU"
+        )
+    yield planner.advice()
 
 
 def _describe_cost(
@@ -126,7 +125,7 @@ def _describe_cost(
         prompt, length = (
             result[f"{kind}_tokens"] / result["samples"] for kind in ("prompt", "output")
         )
-        seconds_a_token = 1 / speed
+        seconds_a_token = result.get("gpus", 1) / speed
     except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
         raise Refusal(f"{bench} is not the output of `batchgen bench --json`: {error!r}") from error
     samples = rows * recipe.n * len(survey.lengths) / survey.rows

@@ -1,6 +1,6 @@
 """batchgen's attention function for transformers' model classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -14,8 +14,8 @@ class Batch(NamedTuple):
 
     tokens: Tensor  # [tokens] int32
     positions: Tensor  # [tokens] int64
-    cells: Tensor  # [tokens] int64: where each token's key and value go
-    page_table: Tensor  # [slots, pages a slot] int32
+    cells: Sequence[Tensor]  # [tokens] int64 for each group of layers: where keys and values go
+    page_tables: Sequence[Tensor]  # [slots, pages a slot] int32 for each group
     query_start: Tensor  # [slots + 1] int32
     context: Tensor  # [slots] int32
 
@@ -30,7 +30,7 @@ class AttentionCall(NamedTuple):
     scale: float
     window: int
     softcap: float
-    has_sinks: bool
+    sinks: Tensor | None  # [heads]
 
 
 def attention(
@@ -56,7 +56,7 @@ def attention(
         scale=float(query.shape[-1] ** -0.5 if scaling is None else scaling),
         window=sliding_window or 0,
         softcap=float(softcap or 0),
-        has_sinks=s_aux is not None,
+        sinks=s_aux,
     )
     return attend(call)[None], None
 

@@ -1,17 +1,48 @@
 """One model's paged keys and values."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from batchgen.engine.capacity import ONE_GROUP, Groups
 from batchgen.model.attention import Batch
 from batchgen.model.support import LayerShape
 from batchgen_kernels import Kernels
 from batchgen_kernels.kv_cache import PAGE_SIZE
 
+MOST_GROUPS = 8
+
+
+class Home(NamedTuple):
+    """Where a layer's keys and values are."""
+
+    group: int
+    tensors: int  # which pair of them
+
+
+def group_layers(shapes: Sequence[LayerShape], context: int, needs_full: bool) -> Groups:
+    """Groups of one size, so that any page suits any group, with the fewest unused layers.
+
+    `needs_full` asks for a first group that keeps all of its pages.
+    """
+    windows = [shape.window for shape in shapes if 0 < shape.window < context]
+    full = len(shapes) - len(windows)
+    alike = len({(shape.kv_heads, shape.head_dim) for shape in shapes}) == 1
+    if not (windows and alike and (full or not needs_full)):
+        return ONE_GROUP
+    sizes = {
+        layers: Groups(-(-full // layers), -(-len(windows) // layers), max(windows))
+        for layers in range(len(shapes), 0, -1)
+    }
+    allowed = [layers for layers, groups in sizes.items() if groups.size <= MOST_GROUPS]
+    return sizes[min(allowed, key=lambda layers: layers * sizes[layers].size)]
+
 
 class KVCache:
+    """The groups use the same tensors, each at the pages that its own table lists."""
+
     def __init__(
         self,
         shapes: Sequence[LayerShape],
@@ -23,27 +54,52 @@ class KVCache:
         self.kernels = kernels
         self.dtype = dtype
         self.device = device
-        self.layers: list[tuple[Tensor, Tensor]] = []
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self.arrange(ONE_GROUP)
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype == torch.uint8
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for pair in self._pairs for tensor in pair]
 
     @property
     def page_bytes(self) -> int:
-        items = sum(shape.kv_heads * shape.head_dim for shape in self.shapes)
+        items = sum(shape.kv_heads * shape.head_dim for shape in self._pair_shapes)
         return 2 * PAGE_SIZE * items * self.dtype.itemsize
+
+    def arrange(self, groups: Groups) -> None:
+        """Deal the layers out to the groups. The cache must be allocated after this."""
+        dealt, self._homes = [0, 0], []
+        for shape in self.shapes:
+            slides = 0 < shape.window <= groups.window
+            tensors, group = divmod(dealt[slides], groups.sliding if slides else groups.full)
+            self._homes.append(Home(group + slides * groups.full, tensors))
+            dealt[slides] += 1
+        self._pair_shapes = self.shapes[: 1 + max(home.tensors for home in self._homes)]
 
     def allocate(self, pages: int) -> None:
         """Replace the cache with an empty one of this many pages."""
-        self.layers.clear()
-        for shape in self.shapes:
+        self._pairs.clear()
+        for shape in self._pair_shapes:
             sizes = (pages, shape.kv_heads, shape.head_dim)
-            self.layers.append(self.kernels.allocate_kv(*sizes, self.dtype, self.device))
+            self._pairs.append(self.kernels.allocate_kv(*sizes, self.dtype, self.device))
+
+    def destination(self, layer: int, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """A layer's keys and values, and the cells in them for the batch's tokens."""
+        home = self._homes[layer]
+        return *self._pairs[home.tensors], batch.cells[home.group]
 
     def attend(
         self,
         layer: int,
         query: Tensor,  # [tokens, heads, head_dim]
         batch: Batch,
+        sinks: Tensor | None,  # [heads] float32
     ) -> Tensor:  # [tokens, heads, head_dim]
-        shape, layout = self.shapes[layer], (batch.page_table, batch.query_start, batch.context)
-        return self.kernels.paged_attention(
-            query, *self.layers[layer], *layout, shape.scale, shape.window, shape.softcap
-        )
+        shape, home = self.shapes[layer], self._homes[layer]
+        layout = (batch.page_tables[home.group], batch.query_start, batch.context)
+        settings = (shape.scale, shape.window, shape.softcap, sinks)
+        return self.kernels.paged_attention(query, *self._pairs[home.tensors], *layout, *settings)

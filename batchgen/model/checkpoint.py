@@ -112,10 +112,13 @@ class Checkpoint:
         return {token for token in tokens if token is not None}
 
     @property
+    def safetensors_files(self) -> list[Path]:
+        return sorted(p for p in self.folder.glob("*.safetensors") if "consolidated" not in p.name)
+
+    @property
     def weight_files(self) -> list[Path]:
         """The files that decide the logits."""
-        weights = [p for p in self.folder.glob("*.safetensors") if "consolidated" not in p.name]
-        weights = weights or list(self.folder.glob("pytorch_model*.bin"))
+        weights = self.safetensors_files or list(self.folder.glob("pytorch_model*.bin"))
         return [self.folder / "config.json", *([] if self.dummy else sorted(weights))]
 
     @property

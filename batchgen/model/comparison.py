@@ -15,6 +15,8 @@ PAGE_TABLE = ((3, 1), (2, 4))
 
 # The error allowed, as a share of the logits' spread. Rounding alone stays well below it.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+# Where rounding can pick another expert, or another FP8 number for an activation.
+ROUGH_TOLERANCE = 0.5
 
 
 @torch.inference_mode()
@@ -40,8 +42,8 @@ def paged_logits(model: PagedModel, tokens: Tensor) -> Tensor:
         batch = Batch(
             tokens=tokens[slots, positions].int(),
             positions=positions,
-            cells=table[slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE,
-            page_table=table.int(),
+            cells=[table[slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE],
+            page_tables=[table.int()],
             query_start=tokens.new_tensor([0, chunk[0], sum(chunk)]).int(),
             context=context.int(),
         )
@@ -53,3 +55,8 @@ def disagreement(paged: Tensor, stock: Tensor) -> float:
     """The root mean square error over the logits' spread, leaving out shifts of a whole row."""
     stock = stock[..., : paged.shape[-1]]
     return float(((paged - stock).var(-1).mean() / stock.var(-1).mean()).sqrt())
+
+
+def tolerance(model: PagedModel) -> float:
+    routed = model.weights.expert_share and model.dtype != torch.float32
+    return ROUGH_TOLERANCE if routed or model.weights.narrows_inputs else TOLERANCE[model.dtype]

@@ -43,7 +43,7 @@ class Eagle3Head:
         self._norms = {name: w for name, w in weights.items() if "norm" in name}
         self._rotary = LlamaRotaryEmbedding(config).to(target.device)
         self._layer = FusedLayer(weights, config.rms_norm_eps, self.cache, 0)
-        self._mix, self._logits = merged(weights, "fc"), merged(weights, "lm_head")
+        self._mix, self._logits = (merged(weights, target.kernels, n) for n in ("fc", "lm_head"))
 
     def mix(self, tapped: Sequence[Tensor]) -> Tensor:  # [tokens, width]
         """The head's hidden states, from the inputs of the target's tapped layers."""

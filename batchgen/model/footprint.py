@@ -1,21 +1,74 @@
-"""A model's size, from its config alone."""
+"""What a model takes on each rank, from its config alone."""
 
-from copy import deepcopy
 from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from torch import nn
+from transformers import PreTrainedModel
+
+from batchgen.config import Precision
+from batchgen.model.formats import stored_format
+from batchgen.model.sharing import Sharing
+
+SCALE_BYTES = 4
 
 
 class Footprint(NamedTuple):
-    parameters: int
-    kv_values: int  # for each token
+    weight_bytes: int
+    used_weights: int  # that a token is multiplied by
+    cell_bytes: int  # of one token in one layer's cache
+    windows: tuple[int, ...]  # of each layer; 0 is none
+
+    @property
+    def token_bytes(self) -> int:
+        return self.cell_bytes * len(self.windows)
+
+    def held_bytes(self, length: float) -> float:
+        """Of a request that has given back the pages outside its windows."""
+        return self.cell_bytes * sum(min(length, window or length) for window in self.windows)
 
 
-def measure_footprint(config: PreTrainedConfig) -> Footprint:
-    with torch.device("meta"):
-        module = AutoModelForCausalLM.from_config(deepcopy(config))
-    text = config.get_text_config()
-    kv_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+def measure_footprint(
+    skeleton: PreTrainedModel, ranks: int, precision: Precision, whole_embedding: bool = False
+) -> Footprint:
+    """The scales of FP8 weights are counted as one for each row."""
+    text, size = skeleton.config.get_text_config(), skeleton.dtype.itemsize
+    sharing, weight_bytes, used = Sharing(skeleton.config, 0, ranks), 0, 0.0
+    fp8 = precision.fp8_weights or stored_format(skeleton.config) == "fp8"
+    embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
+
+    def matrix_bytes(rows: int, weights: int) -> int:
+        return weights + SCALE_BYTES * rows if fp8 else weights * size
+
+    for name, child in skeleton.named_modules():
+        own = sum(weight.numel() for weight in child.parameters(recurse=False))
+        if child is embedding:
+            weight_bytes += size * own // (1 if whole_embedding else ranks)
+        elif child is head:
+            used += (own := -(-head.out_features // ranks) * head.in_features)
+            weight_bytes += 0 if head.weight is embedding.weight and ranks == 1 else size * own
+        elif isinstance(child, nn.Linear):
+            rows, columns = child.weight[sharing.cut(name, *child.weight.shape)].shape
+            weight_bytes += matrix_bytes(rows, rows * columns) + size * rows * (
+                child.bias is not None
+            )
+            used += rows * columns
+        elif name.endswith(".experts") and isinstance(
+            down := getattr(child, "down_proj", None), torch.Tensor
+        ):
+            rows = 2 * down.numel() // text.hidden_size // ranks + len(down) * text.hidden_size
+            weights, has_bias = 3 * down.numel() // ranks, hasattr(child, "down_proj_bias")
+            weight_bytes += matrix_bytes(rows, weights) + size * rows * has_bias
+            used += weights * getattr(text, "num_experts_per_tok", len(down)) / len(down)
+        else:
+            weight_bytes += size * own
+
     head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    return Footprint(module.num_parameters(), 2 * text.num_hidden_layers * kv_heads * head_dim)
+    window = getattr(text, "sliding_window", None) or 0
+    types = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+    return Footprint(
+        weight_bytes=weight_bytes,
+        used_weights=int(used),
+        cell_bytes=2 * sharing.kv_heads * head_dim * (1 if precision.fp8_cache else size),
+        windows=tuple(window * (kind == "sliding_attention") for kind in types),
+    )

@@ -1,17 +1,20 @@
-"""The Llama family on batchgen's fused kernels, with merged QKV and gate/up products."""
+"""Llama-like models on batchgen's fused kernels, with merged QKV and gate/up products."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from batchgen.model.attention import Batch
 from batchgen.model.cache import KVCache
-from batchgen.model.linear import merged
+from batchgen.model.experts import EXPERT_TYPES
+from batchgen.model.linear import Layer, merged
+from batchgen.model.ranks import ALONE, Ranks
+from batchgen_kernels import Kernels
 
-FUSED_TYPES = {"llama", "mistral", "qwen2", "qwen3"}
+FUSED_TYPES = {"llama", "mistral", "qwen2", "qwen3", *EXPERT_TYPES}
 
 
 def can_fuse(module: PreTrainedModel) -> bool:
@@ -24,57 +27,83 @@ def rotation(rotary: Any, positions: Tensor) -> Tensor:  # [tokens, head_dim] fl
     return torch.cat([angles.cos(), angles.sin()], 1) * rotary.attention_scaling
 
 
+def dense_mlp(weights: Mapping[str, Tensor], kernels: Kernels, ranks: Ranks) -> Layer:
+    gate_up = merged(weights, kernels, "mlp.gate_proj", "mlp.up_proj")
+    down = merged(weights, kernels, "mlp.down_proj")
+    return lambda x: ranks.sum(down(kernels.silu_mul(gate_up(x))))
+
+
+def routed_mlp(block: nn.Module) -> Layer:
+    def mlp(x: Tensor) -> Tensor:
+        output = block(x[None])
+        # gpt-oss adds its router's scores.
+        return (output[0] if isinstance(output, tuple) else output)[0]
+
+    return mlp
+
+
 class FusedLayer:
-    """`weights` has transformers' names, relative to the layer."""
+    """`weights` has transformers' names, relative to the layer. Without `mlp`, it has that too."""
 
     def __init__(
-        self, weights: Mapping[str, Tensor], eps: float, cache: KVCache, number: int
+        self,
+        weights: Mapping[str, Tensor],
+        eps: float,
+        cache: KVCache,
+        number: int,
+        ranks: Ranks = ALONE,
+        mlp: Layer | None = None,
     ) -> None:
         self.input_norm = weights["input_layernorm.weight"]
-        self._eps, self._cache, self._number = eps, cache, number
-        self._qkv = merged(weights, *(f"self_attn.{name}_proj" for name in "qkv"))
+        self._eps, self._cache, self._number, self._ranks = eps, cache, number, ranks
+        self._qkv = merged(weights, cache.kernels, *(f"self_attn.{name}_proj" for name in "qkv"))
         self._head_norms = None
         if "self_attn.q_norm.weight" in weights:
             self._head_norms = torch.stack([weights[f"self_attn.{n}_norm.weight"] for n in "qk"])
-        self._output = merged(weights, "self_attn.o_proj")
+        self._sinks = weights["self_attn.sinks"].float() if "self_attn.sinks" in weights else None
+        self._output = merged(weights, cache.kernels, "self_attn.o_proj")
         self._mlp_norm = weights["post_attention_layernorm.weight"]
-        self._gate_up = merged(weights, "mlp.gate_proj", "mlp.up_proj")
-        self._down = merged(weights, "mlp.down_proj")
+        self._mlp = mlp or dense_mlp(weights, cache.kernels, ranks)
 
     def store(self, normed: Tensor, turn: Tensor, batch: Batch) -> Tensor:
         """Write the tokens' keys and values, and return their queries."""
         cache = self._cache
         qkv = self._qkv(normed).view(len(normed), -1, cache.shapes[self._number].head_dim)
         return cache.kernels.rotate_and_store(
-            qkv, turn, self._head_norms, self._eps, *cache.layers[self._number], batch.cells
+            qkv, turn, self._head_norms, self._eps, *cache.destination(self._number, batch)
         )
 
     def attend(self, normed: Tensor, turn: Tensor, batch: Batch) -> Tensor:
-        return self._cache.attend(self._number, self.store(normed, turn, batch), batch).flatten(1)
+        query = self.store(normed, turn, batch)
+        return self._cache.attend(self._number, query, batch, self._sinks).flatten(1)
 
     def finish(self, attended: Tensor, stream: Tensor) -> tuple[Tensor, Tensor]:
         """The MLP's output, and the residual stream that it has yet to be added to."""
-        kernels = self._cache.kernels
-        normed, stream = kernels.add_norm(self._output(attended), stream, self._mlp_norm, self._eps)
-        return self._down(kernels.silu_mul(self._gate_up(normed))), stream
+        update = self._ranks.sum(self._output(attended))
+        normed, stream = self._cache.kernels.add_norm(update, stream, self._mlp_norm, self._eps)
+        return self._mlp(normed), stream
 
 
 class FusedDecoder:
     """The body ends at the last layer's attention, since only sampled rows need the rest."""
 
-    def __init__(self, module: PreTrainedModel, cache: KVCache) -> None:
+    def __init__(self, module: PreTrainedModel, cache: KVCache, ranks: Ranks) -> None:
         model, last = module.model, cache.shapes[-1]
         self.widths: tuple[int, ...] = (last.heads * last.head_dim, module.config.hidden_size)
-        self._kernels = cache.kernels
+        self._kernels, self._ranks = cache.kernels, ranks
         self._eps: float = module.config.rms_norm_eps
         self._embedding, self._rotary = model.embed_tokens, model.rotary_emb
         self._norm = model.norm.weight.detach()
-        self._logits = merged(module.state_dict(), "lm_head")
+        self._logits = merged(module.state_dict(), cache.kernels, "lm_head")
+        del module.lm_head
         self._layers: list[FusedLayer] = []
         # One at a time, so that the weights are never held twice.
         while model.layers:
-            weights = model.layers.pop(0).state_dict()
-            self._layers.append(FusedLayer(weights, self._eps, cache, len(self._layers)))
+            number, layer = len(self._layers), model.layers.pop(0)
+            mlp = routed_mlp(layer.mlp) if hasattr(layer.mlp, "experts") else None
+            self._layers.append(
+                FusedLayer(layer.state_dict(), self._eps, cache, number, ranks, mlp)
+            )
 
     def body(self, batch: Batch, taps: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
         turn, tapped = rotation(self._rotary, batch.positions), {}
@@ -90,4 +119,5 @@ class FusedDecoder:
 
     def head(self, carried: Sequence[Tensor]) -> Tensor:
         update, stream = self._layers[-1].finish(*carried)
-        return self._logits(self._kernels.add_norm(update, stream, self._norm, self._eps)[0])
+        normed, _ = self._kernels.add_norm(update, stream, self._norm, self._eps)
+        return self._ranks.gather(self._logits(normed))

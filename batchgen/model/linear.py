@@ -1,12 +1,18 @@
 """Matrix products with fixed weights. On a CPU, packing them once is much faster."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from batchgen.errors import Refusal
+from batchgen_kernels import Kernels
 from batchgen_kernels.cpu import products
+from batchgen_kernels.products import Matrix
+
+Layer = Callable[[Tensor], Tensor]
 
 
 class Linear(nn.Module):
@@ -29,14 +35,61 @@ class Linear(nn.Module):
         return nn.functional.linear(*operands)
 
 
-def merged(weights: Mapping[str, Tensor], *names: str) -> Linear:
+class Projection(nn.Module):
+    """Stands in for an `nn.Linear`, with FP8 weights or a rank's share of them.
+
+    `join` makes the whole layer's output of the ranks' own.
+    """
+
+    weight: Tensor
+    scale: Tensor | None
+    bias: Tensor | None
+
+    def __init__(self, matrix: Matrix, kernels: Kernels, join: Layer | None = None) -> None:
+        super().__init__()
+        for name, tensor in matrix._asdict().items():
+            self.register_buffer(name, tensor)
+        self.in_features = matrix.weight.shape[1]
+        self._kernels, self._join = kernels, join
+        self._multiply: Layer = partial(kernels.product, matrix=matrix)
+
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(self.weight, self.scale, self.bias)
+
+    def pack(self) -> None:
+        self._multiply = fastest(self.matrix, self._kernels)
+        del self.weight
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        output = self._multiply(inputs.reshape(-1, self.in_features))
+        return (self._join(output) if self._join else output).unflatten(0, inputs.shape[:-1])
+
+
+def fastest(matrix: Matrix, kernels: Kernels) -> Layer:
+    if matrix.scale is None:
+        return Linear(matrix.weight, matrix.bias).forward
+    return partial(kernels.product, matrix=matrix)
+
+
+def combine(matrices: Sequence[Matrix], how: Callable[[list[Tensor]], Tensor]) -> Matrix:
+    """Concatenate or stack each of their tensors."""
+    if len({matrix.weight.dtype for matrix in matrices}) > 1:
+        raise Refusal(
+            "Only some of a layer's query, key and value weights, or of its gate and up weights "
+            "or experts, are in FP8. batchgen needs them alike. Choose another checkpoint."
+        )
+    # Not every build of torch can copy FP8 tensors together.
+    weight = how([matrix.weight.view(torch.uint8) for matrix in matrices])
+    _, *others = zip(*matrices, strict=True)
+    scale, bias = (None if parts[0] is None else how(list(parts)) for parts in others)
+    return Matrix(weight.view(matrices[0].weight.dtype), scale, bias)
+
+
+def merged(weights: Mapping[str, Tensor], kernels: Kernels, *names: str) -> Layer:
     """One product for the named layers, with their outputs side by side."""
-
-    def joined(kind: str) -> Tensor:
-        parts = [weights[f"{name}.{kind}"] for name in names]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-    return Linear(joined("weight"), joined("bias") if f"{names[0]}.bias" in weights else None)
+    parts = [Matrix._make(weights.get(f"{n}.{field}") for field in Matrix._fields) for n in names]
+    return fastest(combine(parts, torch.cat) if len(parts) > 1 else parts[0], kernels)
 
 
 def can_pack(weight: Tensor) -> bool:
@@ -54,10 +107,7 @@ def pack_linear_layers(module: nn.Module) -> None:
         if type(child) in (nn.Linear, Conv1D) and can_pack(child.weight):
             weight = child.weight if type(child) is nn.Linear else child.weight.T
             setattr(module, name, Linear(weight, child.bias))
+        elif isinstance(child, Projection):
+            child.pack()
         else:
             pack_linear_layers(child)
-
-
-def count_weights(module: nn.Module) -> int:
-    """Those that each token is multiplied by."""
-    return sum(m.weight.numel() for m in module.modules() if isinstance(m, nn.Linear | Conv1D))

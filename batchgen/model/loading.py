@@ -11,14 +11,55 @@ from batchgen.errors import Refusal
 from batchgen.model import comparison
 from batchgen.model.attention import ATTENTION_NAME
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.experts import EXPERT_TYPES
+from batchgen.model.formats import stored_format
+from batchgen.model.linear import Projection
+from batchgen.model.matrices import MatrixReader
 from batchgen.model.paged import PagedModel
+from batchgen.model.ranks import ALONE, Ranks
+from batchgen.model.skeleton import build_skeleton
+from batchgen.model.streaming import fill
 from batchgen.model.support import check_config, freeze_rotary, unsupported
+from batchgen.model.tensors import RandomTensors, StoredTensors, Tensors
 from batchgen_kernels import Kernels
 
 log = logging.getLogger(__name__)
 
 
 def load_weights(
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    device: torch.device,
+    kernels: Kernels,
+    ranks: Ranks = ALONE,
+    quantize: bool = False,
+    whole_embedding: bool = False,
+) -> PreTrainedModel:
+    """transformers' loader knows every architecture, but only takes a plain model whole."""
+    config, stored = checkpoint.config, stored_format(checkpoint.config)
+    if ranks.size == 1 and not (quantize or stored or config.model_type in EXPERT_TYPES):
+        return _load_whole(checkpoint, dtype, device)
+    module = build_skeleton(config, dtype)
+    tensors: Tensors
+    if checkpoint.dummy:
+        tensors = RandomTensors(set(module.state_dict()), dtype, device)
+        quantize |= stored == "fp8"
+    else:
+        tensors = StoredTensors(checkpoint.folder, checkpoint.safetensors_files)
+        # What an FP8 checkpoint leaves plain, its makers left so on purpose.
+        quantize &= stored != "fp8"
+    reader = MatrixReader(tensors, device, dtype, kernels.fp8_dtype(device), quantize)
+    fill(module, reader, kernels, ranks, whole_embedding)
+    if quantize and not any(isinstance(m, Projection) for m in module.base_model.modules()):
+        raise unsupported(config, "it has no layers that --quantization applies to")
+    for child in module.modules():
+        if not isinstance(child, Projection):
+            for name, buffer in child.named_buffers(recurse=False):
+                setattr(child, name, buffer.to(device))
+    return module
+
+
+def _load_whole(
     checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
 ) -> PreTrainedModel:
     if checkpoint.dummy:
@@ -40,7 +81,9 @@ def load_weights(
     return module.to(device)
 
 
-def make_paged(module: PreTrainedModel, kernels: Kernels, vocab: int) -> PagedModel:
+def make_paged(
+    module: PreTrainedModel, kernels: Kernels, vocab: int, ranks: Ranks = ALONE
+) -> PagedModel:
     """Take a stock model apart, and refuse it unless the result gives the same logits."""
     check_config(module.config)
     module.eval().requires_grad_(False).set_attn_implementation("eager")
@@ -51,10 +94,10 @@ def make_paged(module: PreTrainedModel, kernels: Kernels, vocab: int) -> PagedMo
 
     module.set_attn_implementation(ATTENTION_NAME)
     freeze_rotary(module)
-    model = PagedModel(module, kernels, vocab)
+    model = PagedModel(module, kernels, vocab, ranks)
     error = comparison.disagreement(comparison.paged_logits(model, tokens), expected)
     log.debug("Paged logits differ from the stock ones by %.2g of their spread", error)
-    if not error <= comparison.TOLERANCE[model.dtype]:
+    if not error <= comparison.tolerance(model):
         raise unsupported(
             module.config,
             f"in {model.dtype} with the {kernels.name} kernels, its logits differ from its stock "

@@ -1,7 +1,7 @@
 """A model as the engine sees it: a body that runs on every fed token, and a head on a few."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -9,9 +9,10 @@ from transformers import PreTrainedModel
 from batchgen.model.attention import Batch
 from batchgen.model.cache import KVCache
 from batchgen.model.fused import FusedDecoder, can_fuse
-from batchgen.model.linear import count_weights
+from batchgen.model.ranks import ALONE, Ranks
 from batchgen.model.stock import StockDecoder
 from batchgen.model.support import survey_layers
+from batchgen.model.weights import count_weights
 from batchgen_kernels import Kernels
 
 
@@ -25,27 +26,23 @@ class Decoder(Protocol):
         """[rows, vocab] logits from some rows of the body's tensors."""
 
 
-class Weights(NamedTuple):
-    """How many weights a token is multiplied by."""
-
-    body: int
-    head: int
-
-
 class PagedModel:
     """Takes `module` apart. `vocab` is the number of real tokens; logits past it are dropped."""
 
-    def __init__(self, module: PreTrainedModel, kernels: Kernels, vocab: int) -> None:
+    def __init__(
+        self, module: PreTrainedModel, kernels: Kernels, vocab: int, ranks: Ranks = ALONE
+    ) -> None:
         self.config = module.config
-        self.kernels = kernels
+        self.kernels, self.ranks = kernels, ranks
         self.device, self.dtype = module.device, module.dtype
         self.embedding = module.get_input_embeddings()
         self.vocab: int = min(vocab, self.embedding.num_embeddings)
         self.cache = KVCache(survey_layers(module), kernels, self.dtype, self.device)
-        head = count_weights(module.get_output_embeddings())
-        self.weights = Weights(count_weights(module) - head, head)
-        self.decoder: Decoder = (FusedDecoder if can_fuse(module) else StockDecoder)(
-            module, self.cache
+        self.weights = count_weights(module)
+        self.decoder: Decoder = (
+            FusedDecoder(module, self.cache, ranks)
+            if can_fuse(module)
+            else StockDecoder(module, self.cache)
         )
 
     def body(self, batch: Batch, taps: Sequence[int] = ()) -> tuple[list[Tensor], list[Tensor]]:

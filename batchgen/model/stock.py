@@ -44,8 +44,9 @@ class StockDecoder:
         cache = self._cache
 
         def attend(call: AttentionCall) -> Tensor:
-            cache.kernels.write_kv(call.key, call.value, *cache.layers[call.layer], batch.cells)
-            return cache.attend(call.layer, call.query, batch)
+            cache.kernels.write_kv(call.key, call.value, *cache.destination(call.layer, batch))
+            sinks = None if call.sinks is None else call.sinks.float()
+            return cache.attend(call.layer, call.query, batch, sinks)
 
         output = self._body(
             input_ids=batch.tokens.long()[None],

@@ -8,6 +8,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrain
 
 from batchgen.errors import Refusal
 from batchgen.model.attention import AttentionCall
+from batchgen.model.formats import stored_format
 
 LAYER_TYPES = {"full_attention", "sliding_attention"}
 LENGTH_DEPENDENT_ROPE = {"dynamic", "longrope"}
@@ -20,13 +21,15 @@ class LayerShape(NamedTuple):
     window: int
     softcap: float
     scale: float
+    has_sinks: bool = False
 
 
 def unsupported(config: PreTrainedConfig, reason: str) -> Refusal:
     name = (config.architectures or [config.model_type])[0]
     return Refusal(
         f"batchgen can't run {name} (model type {config.model_type}): {reason}. Choose another "
-        "model: Llama, Qwen2, Qwen3, Mistral, Gemma 2, Gemma 3 and GPT-2 are known to work."
+        "model: Llama, Qwen2, Qwen3, Qwen3-MoE, Mistral, Mixtral, gpt-oss, Gemma 2, Gemma 3 and "
+        "GPT-2 are known to work."
     )
 
 
@@ -36,8 +39,8 @@ def check_config(config: PreTrainedConfig) -> None:
         raise unsupported(config, "it is not a decoder-only language model")
     if others := set(getattr(config.get_text_config(), "layer_types", None) or ()) - LAYER_TYPES:
         raise unsupported(config, f"it has {' and '.join(sorted(others))} layers")
-    if getattr(config, "quantization_config", None):
-        raise unsupported(config, "its weights are quantised")
+    if stored_format(config) not in (None, "fp8", "mxfp4"):
+        raise unsupported(config, f"its weights are quantised by {stored_format(config)}, not FP8")
     if not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].is_backend_compatible():
         raise unsupported(config, "its attention can't be replaced")
 
@@ -89,8 +92,6 @@ def survey_layers(module: PreTrainedModel) -> list[LayerShape]:
 
     if [call.layer for call in calls] != list(range(text.num_hidden_layers)):
         raise unsupported(config, "not every layer attends exactly once")
-    if any(call.has_sinks for call in calls):
-        raise unsupported(config, "it has attention sinks")
     if any(call.key.shape != call.value.shape for call in calls):
         raise unsupported(config, "its keys and values differ in size")
     # A short comparison would not notice a window that the model applies only through a mask.
@@ -99,6 +100,14 @@ def survey_layers(module: PreTrainedModel) -> list[LayerShape]:
         if any(expected and not call.window for expected, call in zip(sliding, calls, strict=True)):
             raise unsupported(config, "it does not pass its sliding window to attention")
     return [
-        LayerShape(c.query.shape[1], c.key.shape[1], c.key.shape[2], c.window, c.softcap, c.scale)
+        LayerShape(
+            c.query.shape[1],
+            c.key.shape[1],
+            c.key.shape[2],
+            c.window,
+            c.softcap,
+            c.scale,
+            c.sinks is not None,
+        )
         for c in calls
     ]

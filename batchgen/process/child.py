@@ -1,15 +1,13 @@
 """An engine's own process: what it is asked, what it tells its parent, and its entry point."""
 
-import ctypes
 import os
 import pkgutil
-import signal
 import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn, Self
 
 from batchgen.cluster.placement import Task
 from batchgen.config import Job
@@ -17,8 +15,6 @@ from batchgen.errors import EXIT_STOPPED, Failure, file_errors
 from batchgen.job.seat import Seat, Step
 from batchgen.logs import logging_to_stderr
 from batchgen.process.signals import StopSignal
-
-PR_SET_PDEATHSIG = 1
 
 
 class Devices(NamedTuple):
@@ -29,6 +25,10 @@ class Devices(NamedTuple):
 
 class Crash(NamedTuple):
     cause: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        return cls(f"{type(error).__name__}: {error}".splitlines()[0])
 
 
 # A Step begins and None ends one.
@@ -50,8 +50,8 @@ class Link:
     send: Callable[[Message], None]
 
     def take_seat(self, assignment: Assignment, gpus: int) -> Seat:
-        task = assignment.task
-        devices = task.devices(assignment.job.speed.device, gpus)
+        task, speed = assignment.task, assignment.job.speed
+        devices = task.devices(speed.device, gpus, speed.tensor_parallel_size)
         self.send(Devices(len(devices)))
         return Seat(
             rank=task.rank * len(devices) + assignment.index,
@@ -62,14 +62,14 @@ class Link:
             crashed_rows=assignment.crashed_rows,
         )
 
+    def abandon(self, cause: Failure | Crash) -> NoReturn:
+        """End the process at once, from any thread."""
+        self.send(cause)
+        os._exit(1)
 
-def main(descriptor: int, parent: int) -> None:
-    # An orphan would keep its GPU and its chunks. Without this call it ends at its next message.
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        return
-    connection, stop = Connection(descriptor), StopSignal()
+
+def main(connection: Connection) -> None:
+    stop = StopSignal()
     with stop.installed(), logging_to_stderr():
         try:
             assignment = connection.recv()
@@ -81,7 +81,7 @@ def main(descriptor: int, parent: int) -> None:
             code = failure.exit_code
         except Exception as error:
             traceback.print_exc()
-            connection.send(Crash(f"{type(error).__name__}: {error}".splitlines()[0]))
+            connection.send(Crash.of(error))
             code = 1
         # All is saved, and tearing down a broken GPU context can hang.
         sys.stderr.flush()

@@ -1,42 +1,19 @@
 """The parent's handle on one engine process."""
 
-import os
-import resource
-import signal
-import subprocess
-import sys
 import time
-from multiprocessing import Pipe
 
 from batchgen.errors import EXIT_STOPPED, Failure
 from batchgen.job.seat import Step
 from batchgen.process.child import Assignment, Crash, Devices
-from batchgen.process.signals import signals_held
+from batchgen.process.spawning import describe_exit, spawn
 
 STUCK_SECONDS = 30.0
-# For a limited address space, of which the usual allocators reserve gigabytes.
-FRUGAL_ALLOCATORS = {"ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "2"}
-
-# Not multiprocessing's spawn, whose helper process would be killed by Slurm's signals.
-BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[3:]; from batchgen.process.child import main; "
-    "main(int(sys.argv[1]), int(sys.argv[2]))"
-)
 
 
 class EngineProcess:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
-        self.connection, theirs = Pipe()
-        arguments = [str(theirs.fileno()), str(os.getpid()), *sys.path]
-        limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
-        with theirs, signals_held():
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", BOOTSTRAP, *arguments],
-                stdin=subprocess.DEVNULL,
-                env=(FRUGAL_ALLOCATORS if limited else {}) | dict(os.environ),
-                pass_fds=[theirs.fileno()],
-            )
+        self.process, self.connection = spawn("batchgen.process.child")
         self.connection.send(assignment)
         self.devices = 1
         self.working_since: float | None = None
@@ -72,13 +49,7 @@ class EngineProcess:
         code = self.process.returncode
         if code in (0, EXIT_STOPPED) or self.failure is not None:
             return None
-        if self._cause is not None:
-            return self._cause
-        if code == -signal.SIGKILL:
-            return "it was killed, perhaps for lack of memory"
-        return (
-            f"it got a signal: {signal.strsignal(-code)}" if code < 0 else f"it exited with {code}"
-        )
+        return self._cause or describe_exit(code)
 
     def _handle(self, message: object) -> None:
         if isinstance(message, Devices):

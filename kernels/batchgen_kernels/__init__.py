@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from batchgen_kernels.acceptance import accept
@@ -15,6 +16,7 @@ from batchgen_kernels.kv_cache import allocate_kv, write_kv
 from batchgen_kernels.layers import add_norm, rotate_and_store, silu_mul
 from batchgen_kernels.lookup import lookup
 from batchgen_kernels.ngrams import guess, learn
+from batchgen_kernels.products import expert_product, product
 from batchgen_kernels.shaping import penalize, restrict
 from batchgen_kernels.verification import sample
 
@@ -37,6 +39,10 @@ class Kernels:
     add_norm: Callable[..., tuple[Tensor, Tensor]] = add_norm
     silu_mul: Callable[..., Tensor] = silu_mul
     rotate_and_store: Callable[..., Tensor] = rotate_and_store
+    product: Callable[..., Tensor] = product
+    expert_product: Callable[..., Tensor] = expert_product
+    # The dtype in which `product` wants FP8 weights on a device.
+    fp8_dtype: Callable[[torch.device], torch.dtype] = lambda device: torch.uint8
 
 
 TWINS = Kernels()
@@ -49,10 +55,12 @@ def triton_kernels() -> Kernels:
     from batchgen_kernels import (
         acceptance_triton,
         attention_triton,
+        chips,
         kv_cache_triton,
         layers_triton,
         lookup_triton,
         ngrams_triton,
+        products_triton,
         shaping_triton,
         verification_triton,
     )
@@ -71,4 +79,7 @@ def triton_kernels() -> Kernels:
         add_norm=layers_triton.add_norm,
         silu_mul=layers_triton.silu_mul,
         rotate_and_store=layers_triton.rotate_and_store,
+        product=products_triton.product,
+        expert_product=products_triton.expert_product,
+        fp8_dtype=lambda device: chips.chip_for(device).fp8,
     )

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from batchgen_kernels.chips import chip_for
+from batchgen_kernels.fp8_triton import FORMATS, widen
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LEAST_SPLIT = tl.constexpr(128)  # keys
@@ -24,12 +25,14 @@ def paged_attention_kernel(
     page_table: tl.tensor,
     query_start: tl.tensor,
     context: tl.tensor,
+    sinks: tl.tensor,
     query_token_stride: tl.tensor,
     query_head_stride: tl.tensor,
     table_stride: tl.tensor,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    FP8: tl.constexpr,
     SLOTS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -51,6 +54,7 @@ def paged_attention_kernel(
     With SPLITS above 1, a program reads only its share of the keys, and `merge_kernel` follows.
     """
     TILE: tl.constexpr = BLOCK_M // GROUP
+    GAIN: tl.constexpr = 2 if FP8 == "fnuz" else 1
     kv_head = tl.program_id(0) % KV_HEADS
     tile = tl.program_id(0) // KV_HEADS
     slot, first_query = tile, 0
@@ -96,6 +100,10 @@ def paged_attention_kernel(
     # A finite start keeps a row whose window misses a whole block of keys free of NaN.
     peak = tl.full((BLOCK_M,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:
+        first_split = tl.program_id(1) == 0
+        peak = tl.where(first_split, tl.load(sinks + heads) * LOG2_E, peak)
+        total += first_split.to(tl.float32)
     mixed = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     table = page_table + slot.to(tl.int64) * table_stride
     for block in range(first_block, end_block):
@@ -105,10 +113,10 @@ def paged_attention_kernel(
         cells = ((pages * KV_HEADS + kv_head) * PAGE_SIZE + keys % PAGE_SIZE) * HEAD_DIM
         offsets = cells[:, None] + dims[None, :]
         key_mask = wanted[:, None] & (dims < HEAD_DIM)[None, :]
-        k = tl.load(key_cache + offsets, key_mask, other=0.0)
-        v = tl.load(value_cache + offsets, key_mask, other=0.0)
+        k = widen(tl.load(key_cache + offsets, key_mask, other=0.0), q.dtype, FP8)
+        v = widen(tl.load(value_cache + offsets, key_mask, other=0.0), q.dtype, FP8)
 
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * GAIN)
         if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
         behind = positions[:, None] - keys[None, :]
@@ -123,7 +131,7 @@ def paged_attention_kernel(
         peak = new_peak
 
     total = tl.maximum(total, 1e-30)
-    mixed = (mixed / total[:, None]).to(output.dtype.element_ty)
+    mixed = (mixed * (GAIN / total)[:, None]).to(output.dtype.element_ty)
     output_rows = (tokens * (KV_HEADS * GROUP) + heads) * SPLITS + tl.program_id(1)
     tl.store(output + output_rows[:, None] * HEAD_DIM + dims[None, :], mixed, row_mask)
     if SPLITS > 1:
@@ -160,6 +168,7 @@ def paged_attention(
     scale: float,
     window: int = 0,
     softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Launch twice: small tiles for decoding and verification, large ones for prompt chunks.
 
@@ -168,7 +177,7 @@ def paged_attention(
     tokens, heads, head_dim = query.shape
     _, kv_heads, page_size, _ = key_cache.shape
     assert query.stride(2) == 1
-    chip, slots, group = chip_for(query), len(context), heads // kv_heads
+    chip, slots, group = chip_for(query.device), len(context), heads // kv_heads
     block_d = max(16, triton.next_power_of_2(head_dim))
     block_n = max(16, min(64, chip.key_bytes // (block_d * query.element_size())))
     # A small tile holds a token and four drafts.
@@ -180,9 +189,10 @@ def paged_attention(
     ) -> None:
         paged_attention_kernel[(tiles * kv_heads, splits)](
             *(output, log_totals, query, key_cache, value_cache, page_table, query_start, context),
-            *(*query.stride()[:2], page_table.stride(0), scale),
+            *(sinks, *query.stride()[:2], page_table.stride(0), scale),
             WINDOW=window,
             SOFTCAP=softcap,
+            FP8=FORMATS[chip.fp8] if key_cache.dtype == torch.uint8 else "",
             SLOTS=slots,
             KV_HEADS=kv_heads,
             GROUP=group,

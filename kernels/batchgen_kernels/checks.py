@@ -7,14 +7,18 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
-from batchgen_kernels import TWINS, Kernels
+from batchgen_kernels import TWINS, Kernels, fp8
 from batchgen_kernels.acceptance import Sequences
 from batchgen_kernels.kv_cache import PAGE_SIZE
 from batchgen_kernels.ngrams import KINDS
+from batchgen_kernels.products import Matrix, route
 from batchgen_kernels.shaping import WORD_BITS, Penalties
 from batchgen_kernels.verification import SamplingTable
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+FP8_NAN = 0x7F
+# A chip's FP8 products may add in less than float32.
+FP8_TOLERANCE = 2e-2
 
 
 @dataclass
@@ -22,6 +26,7 @@ class Checks:
     kernels: Kernels
     device: torch.device
     dtype: torch.dtype
+    fp8_cache: bool = False
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     def attention(
@@ -33,6 +38,7 @@ class Checks:
         window: int = 0,
         softcap: float = 0.0,
         skipped_pages: int = 0,
+        has_sinks: bool = False,
     ) -> None:
         """Check the KV write and attention. `requests` holds each slot's (fed, context).
 
@@ -50,15 +56,18 @@ class Checks:
         key = self._normal(len(cells), 2 * kv_heads, head_dim)[:, :kv_heads]
         value = self._normal(kv_heads, len(cells), head_dim).transpose(0, 1)
         query = 2 * self._normal(heads, int(fed.sum()) + 3, head_dim).transpose(0, 1)
+        sinks = 4 + 3 * self._normal(heads).float() if has_sinks else None
 
         results = []
         for kernels, skip in ((self.kernels, skipped_pages), (TWINS, 0)):
-            caches = kernels.allocate_kv(skip + pages, kv_heads, head_dim, self.dtype, self.device)
-            used = [cache[skip:].fill_(torch.nan) for cache in caches]
+            caches = self._allocate(kernels, skip + pages, kv_heads, head_dim)
+            used = [
+                cache[skip:].fill_(FP8_NAN if self.fp8_cache else torch.nan) for cache in caches
+            ]
             kernels.write_kv(key, value, *caches, cells + skip * PAGE_SIZE)
             layout = ((table + skip).int(), _starts(fed), context)
             output = kernels.paged_attention(
-                query, *caches, *layout, head_dim**-0.5, window, softcap
+                query, *caches, *layout, head_dim**-0.5, window, softcap, sinks
             )
             results.append((used, output))
         (stored, output), (expected_stored, expected) = results
@@ -167,16 +176,51 @@ class Checks:
         rotation, norms = self._normal(tokens, head_dim).float() / 2, self._normal(2, head_dim)
         cells = torch.randperm(tokens * PAGE_SIZE, generator=self.generator)[:tokens]
 
-        results = []
+        results, stored = [], []
         for kernels in (self.kernels, TWINS):
-            found = [kernels.silu_mul(gate_up)]
+            found = [kernels.silu_mul(gate_up), kernels.silu_mul(gate_up, 7.0, 1.702)]
             for added, weights in ((update, norms), (None, None)):
-                caches = kernels.allocate_kv(tokens, kv_heads, head_dim, self.dtype, self.device)
+                caches = self._allocate(kernels, tokens, kv_heads, head_dim)
                 inputs = (qkv, rotation, weights, 0.1, *caches, cells.to(self.device))
-                found += [kernels.rotate_and_store(*inputs), *caches]
+                found += [kernels.rotate_and_store(*inputs)]
                 found += kernels.add_norm(added, residual, weight, 0.1)
+                stored.append([fp8.decode(cache) for cache in caches])
             results.append(found)
-        assert_close(*results, rtol=TOLERANCE[self.dtype], atol=TOLERANCE[self.dtype])
+        tolerance = TOLERANCE[self.dtype]
+        assert_close(*results, rtol=tolerance, atol=tolerance)
+        # A key that differs in its last place may round to the next FP8 number.
+        assert_close(stored[:2], stored[2:], rtol=tolerance + self.fp8_cache / 8, atol=tolerance)
+
+    def products(
+        self, tokens: int, outputs: int, inputs: int, groups: int, experts: int = 0
+    ) -> None:
+        """`groups` is the number of scales in a row of FP8 weights, or 0 for plain weights.
+
+        Each token chooses two experts. The first is always chosen, and the last never.
+        """
+        stack = (experts,) if experts else ()
+        weight, scale = self._normal(*stack, outputs, inputs), None
+        if groups:
+            spread = 0.5 + self._normal(*stack, outputs, groups).float().abs()
+            dtype = self.kernels.fp8_dtype(self.device)
+            weight, scale = fp8.reinterpret(fp8.encode(weight), spread / inputs**0.5, dtype)
+        else:
+            weight /= inputs**0.5
+        matrix = Matrix(weight, scale, self._normal(*stack, outputs))
+        tolerance = FP8_TOLERANCE if matrix.narrows_inputs else TOLERANCE[self.dtype]
+        x, both = self._normal(2 * tokens, inputs), (self.kernels, TWINS)
+        if not experts:
+            results = [kernels.product(x[:tokens], matrix) for kernels in both]
+            return assert_close(*results, rtol=tolerance, atol=tolerance)
+        chosen = self._integers(1, experts - 1, tokens, 2)
+        chosen[::2, 0] = chosen[1::2, 1] = 0
+        for rows in (x[:tokens], x):
+            results = [k.expert_product(rows, matrix, route(chosen, experts)) for k in both]
+            assert_close(*results, rtol=tolerance, atol=tolerance)
+
+    def _allocate(self, kernels: Kernels, *sizes: int) -> tuple[Tensor, Tensor]:
+        dtype = torch.uint8 if self.fp8_cache else self.dtype
+        return kernels.allocate_kv(*sizes, dtype, self.device)
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)

@@ -3,8 +3,8 @@
 from functools import cache
 from typing import NamedTuple
 
+import torch
 import triton
-from torch import Tensor
 
 
 class Chip(NamedTuple):
@@ -13,20 +13,22 @@ class Chip(NamedTuple):
     key_bytes: int  # of a block of keys in attention. Values take as many, and so does each stage
     prompt_warps: int
     stages: int
+    fp8: torch.dtype = torch.uint8  # the format that it computes in, if any
 
 
+FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 CHIPS = {
     "gfx90a": Chip(110, 64 * 1024, key_bytes=16384, prompt_warps=4, stages=1),
-    "gfx942": Chip(304, 64 * 1024, key_bytes=16384, prompt_warps=4, stages=2),
-    "gfx950": Chip(256, 160 * 1024, key_bytes=16384, prompt_warps=4, stages=2),
+    "gfx942": Chip(304, 64 * 1024, key_bytes=16384, prompt_warps=4, stages=2, fp8=FNUZ),
+    "gfx950": Chip(256, 160 * 1024, key_bytes=16384, prompt_warps=4, stages=2, fp8=FN),
     # A warp has half the lanes of a wavefront, so a large tile needs twice as many.
-    "sm_90": Chip(132, 227 * 1024, key_bytes=16384, prompt_warps=8, stages=3),
+    "sm_90": Chip(132, 227 * 1024, key_bytes=16384, prompt_warps=8, stages=3, fp8=FN),
 }
 OTHER_CHIP = Chip(64, 64 * 1024, key_bytes=8192, prompt_warps=4, stages=1)
 
 
-def chip_for(tensor: Tensor) -> Chip:
-    return OTHER_CHIP if tensor.is_cpu else CHIPS.get(chip_name(), OTHER_CHIP)
+def chip_for(device: torch.device) -> Chip:
+    return OTHER_CHIP if device.type == "cpu" else CHIPS.get(chip_name(), OTHER_CHIP)
 
 
 @cache

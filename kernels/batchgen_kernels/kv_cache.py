@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
+from batchgen_kernels import fp8
+
 PAGE_SIZE = 16
 
 
 def allocate_kv(
     pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Return zeroed keys and values, each [pages, kv_heads, PAGE_SIZE, head_dim]."""
+    """Return zeroed keys and values, each [pages, kv_heads, PAGE_SIZE, head_dim]. uint8 is FP8."""
     shape = (pages, kv_heads, PAGE_SIZE, head_dim)
     keys = torch.zeros(shape, dtype=dtype, device=device)
     return keys, torch.zeros_like(keys)
@@ -24,5 +26,7 @@ def write_kv(
 ) -> None:
     """Store each token's key and value in its cell."""
     pages, places = cells // PAGE_SIZE, cells % PAGE_SIZE
+    if key_cache.dtype == torch.uint8:
+        key, value = fp8.encode(key), fp8.encode(value)
     key_cache[pages, :, places] = key
     value_cache[pages, :, places] = value

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from batchgen_kernels.fp8_triton import narrow
+
 
 @triton.jit
 def write_kv_kernel(
@@ -31,8 +33,8 @@ def write_kv_kernel(
     target = ((cell // PAGE_SIZE * KV_HEADS + heads) * PAGE_SIZE + cell % PAGE_SIZE) * HEAD_DIM
     k = tl.load(key + token * key_token_stride + heads * key_head_stride + dims, mask)
     v = tl.load(value + token * value_token_stride + heads * value_head_stride + dims, mask)
-    tl.store(key_cache + target + dims, k, mask)
-    tl.store(value_cache + target + dims, v, mask)
+    tl.store(key_cache + target + dims, narrow(k, key_cache.dtype.element_ty), mask)
+    tl.store(value_cache + target + dims, narrow(v, key_cache.dtype.element_ty), mask)
 
 
 def write_kv(

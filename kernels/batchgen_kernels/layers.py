@@ -19,9 +19,14 @@ def add_norm(
 
 def silu_mul(
     gate_up: Tensor,  # [tokens, 2 * width]
+    limit: float = 0.0,
+    slope: float = 1.0,
 ) -> Tensor:  # [tokens, width]
+    """With a limit, it is gpt-oss's variant, which clamps both halves and adds 1 to the second."""
     gate, up = gate_up.float().chunk(2, 1)
-    return (torch.nn.functional.silu(gate) * up).to(gate_up.dtype)
+    if limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+    return (gate * (gate * slope).sigmoid() * up).to(gate_up.dtype)
 
 
 def rotate_and_store(

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from batchgen_kernels.fp8_triton import narrow
+
 
 @triton.jit
 def add_norm_kernel(
@@ -35,15 +37,22 @@ def add_norm_kernel(
 
 @triton.jit
 def silu_mul_kernel(
-    output: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    output: tl.tensor,
+    gate_up: tl.tensor,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """One program takes BLOCK features of one token."""
     token = tl.program_id(0).to(tl.int64)
     dims = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gate_up + token * 2 * WIDTH + dims, dims < WIDTH, other=0.0)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + dims, dims < WIDTH, other=0.0)
-    wide = gate.to(tl.float32)
-    product = wide * tl.sigmoid(wide) * up.to(tl.float32)
+    wide, factor = gate.to(tl.float32), up.to(tl.float32)
+    if LIMIT > 0:
+        wide, factor = tl.minimum(wide, LIMIT), tl.minimum(tl.maximum(factor, -LIMIT), LIMIT) + 1
+    product = wide * tl.sigmoid(wide * SLOPE) * factor
     tl.store(output + token * WIDTH + dims, product.to(gate.dtype), dims < WIDTH)
 
 
@@ -91,10 +100,13 @@ def rotate_and_store_kernel(
     cell = tl.load(cells + token)
     kv_heads = heads - tl.where(is_value, HEADS + KV_HEADS, HEADS)
     place = ((cell // PAGE_SIZE * KV_HEADS + kv_heads) * PAGE_SIZE + cell % PAGE_SIZE) * HEAD_DIM
-    tl.store(key_cache + place + dims, turned_low, mask & ~is_query & ~is_value)
-    tl.store(key_cache + place + HALF + dims, turned_high, mask & ~is_query & ~is_value)
-    tl.store(value_cache + place + dims, raw_low, mask & is_value)
-    tl.store(value_cache + place + HALF + dims, raw_high, mask & is_value)
+    STORED: tl.constexpr = key_cache.dtype.element_ty
+    low_half = narrow(tl.where(is_value, raw_low, turned_low), STORED)
+    high_half = narrow(tl.where(is_value, raw_high, turned_high), STORED)
+    tl.store(key_cache + place + dims, low_half, mask & ~is_query & ~is_value)
+    tl.store(key_cache + place + HALF + dims, high_half, mask & ~is_query & ~is_value)
+    tl.store(value_cache + place + dims, low_half, mask & is_value)
+    tl.store(value_cache + place + HALF + dims, high_half, mask & is_value)
 
 
 def add_norm(
@@ -114,11 +126,13 @@ def add_norm(
     return normed, stream
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
+def silu_mul(gate_up: Tensor, limit: float = 0.0, slope: float = 1.0) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     assert gate_up.is_contiguous()
     output = gate_up.new_empty((tokens, width))
-    silu_mul_kernel[(tokens, triton.cdiv(width, 2048))](output, gate_up, WIDTH=width, BLOCK=2048)
+    silu_mul_kernel[(tokens, triton.cdiv(width, 2048))](
+        output, gate_up, limit, slope, width, BLOCK=2048
+    )
     return output
 
 

@@ -18,7 +18,7 @@ from batchgen_kernels.verification import NO_TOKEN, VOCAB_BLOCK, SamplingTable
 
 
 def _library(source: str, dtype: torch.dtype, **constants: int) -> ctypes.CDLL | None:
-    if dtype == torch.float16 or constants.get("HEAD_DIM", 0) % 4:
+    if dtype not in (torch.float32, torch.bfloat16) or constants.get("HEAD_DIM", 0) % 4:
         return None
     stored = {"BFLOAT16": dtype == torch.bfloat16, "PAGE_SIZE": PAGE_SIZE}
     return compile_library(source, **stored, **constants)
@@ -42,7 +42,7 @@ def write_kv(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, cells: Tensor
 ) -> None:
     tokens, kv_heads, head_dim = key.shape
-    library = _library("kv_cache.c", key.dtype, HEAD_DIM=head_dim)
+    library = _library("kv_cache.c", key_cache.dtype, HEAD_DIM=head_dim)
     if library is None:
         return TWINS.write_kv(key, value, key_cache, value_cache, cells)
     assert key.stride(2) == value.stride(2) == key_cache.stride(2) == 1
@@ -61,18 +61,20 @@ def paged_attention(
     scale: float,
     window: int = 0,
     softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     _, heads, head_dim = query.shape
     kv_heads = key_cache.shape[1]
     tensors = (query, key_cache, value_cache, page_table, query_start, context)
-    library = _library("attention.c", query.dtype, HEAD_DIM=head_dim, GROUP=heads // kv_heads)
+    library = _library("attention.c", key_cache.dtype, HEAD_DIM=head_dim, GROUP=heads // kv_heads)
     if library is None:
-        return TWINS.paged_attention(*tensors, scale, window, softcap)
+        return TWINS.paged_attention(*tensors, scale, window, softcap, sinks)
     assert query.stride(2) == key_cache.stride(2) == 1
     assert page_table.dtype == query_start.dtype == context.dtype == torch.int32
     output = query.new_zeros(query.shape)
     sizes = (len(context), kv_heads, *query.stride()[:2], page_table.stride(0))
-    call(library, "paged_attention", output, *tensors, *sizes, float(scale), window, float(softcap))
+    settings = (float(scale), window, float(softcap), sinks)
+    call(library, "paged_attention", output, *tensors, *sizes, *settings)
     return output
 
 
@@ -154,9 +156,9 @@ def add_norm(
     return normed, stream
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
-    if (library := _library("layers.c", gate_up.dtype)) is None:
-        return TWINS.silu_mul(gate_up)
+def silu_mul(gate_up: Tensor, limit: float = 0.0, slope: float = 1.0) -> Tensor:
+    if (limit, slope) != (0, 1) or (library := _library("layers.c", gate_up.dtype)) is None:
+        return TWINS.silu_mul(gate_up, limit, slope)
     assert gate_up.is_contiguous()
     output = gate_up.new_empty((gate_up.shape[0], gate_up.shape[1] // 2))
     call(library, "silu_mul", output, gate_up, *output.shape)
@@ -173,7 +175,7 @@ def rotate_and_store(
     cells: Tensor,
 ) -> Tensor:
     (tokens, all_heads, head_dim), kv_heads = qkv.shape, key_cache.shape[1]
-    library = _library("layers.c", qkv.dtype, HEAD_DIM=head_dim)
+    library = _library("layers.c", key_cache.dtype, HEAD_DIM=head_dim)
     if library is None:
         return TWINS.rotate_and_store(qkv, rotation, norms, eps, key_cache, value_cache, cells)
     assert qkv.is_contiguous() and rotation.is_contiguous() and cells.dtype == torch.int64

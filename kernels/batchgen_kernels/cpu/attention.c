@@ -44,14 +44,16 @@ static inline void score(Context c, float q[ROWS][HEAD_DIM], float *scores, int6
     }
 }
 
-/* Turn one row's scores into weights that are 0 outside [first, last], and return their sum. */
-static inline float weigh(Context c, float *scores, int first, int last, float softcap) {
+/* Turn one row's scores into weights that are 0 outside [first, last], and return their sum
+ * with the sink's. */
+static inline float weigh(Context c, float *scores, int first, int last, float softcap,
+                          float sink) {
     int begin = c.begin / LANES * LANES, end = (c.end + LANES - 1) / LANES * LANES;
     if (softcap)
         for (int i = first; i <= last; i++) scores[i] = softcap * tanhf(scores[i] / softcap);
     for (int i = begin; i < first; i++) scores[i] = -INFINITY;
     for (int i = last + 1; i < end; i++) scores[i] = -INFINITY;
-    floats peaks = splat(-INFINITY), totals = {0};
+    floats peaks = splat(sink), totals = {0};
     for (int i = begin; i < end; i += LANES) {
         floats x = *(floats *)(scores + i);
         peaks = choose(x > peaks, x, peaks);
@@ -61,7 +63,7 @@ static inline float weigh(Context c, float *scores, int first, int last, float s
         floats *x = (floats *)(scores + i);
         totals += *x = exp_lanes(*x - peak);
     }
-    return sum_lanes(totals);
+    return sum_lanes(totals) + expf(sink - peak);
 }
 
 static inline void mix(Context c, const float *weights, int64_t width, float out[ROWS][HEAD_DIM]) {
@@ -84,7 +86,8 @@ static inline void mix(Context c, const float *weights, int64_t width, float out
 void paged_attention(stored *output, const stored *query, const stored *keys, const stored *values,
                      const int32_t *page_table, const int32_t *query_start, const int32_t *context,
                      int64_t slots, int64_t kv_heads, int64_t token_stride, int64_t head_stride,
-                     int64_t table_stride, double scale, int64_t window, double softcap) {
+                     int64_t table_stride, double scale, int64_t window, double softcap,
+                     const float *sinks) {
     int64_t first_task[slots + 1], width = 0;
     first_task[0] = 0;
     for (int64_t s = 0; s < slots; s++) {
@@ -103,7 +106,7 @@ void paged_attention(stored *output, const stored *query, const stored *keys, co
             int tiles = (pairs + ROWS - 1) / ROWS, tile = (task - first_task[slot]) % tiles;
             int64_t kv_head = (task - first_task[slot]) / tiles;
 
-            float q[ROWS][HEAD_DIM], mixed[ROWS][HEAD_DIM], totals[ROWS];
+            float q[ROWS][HEAD_DIM], mixed[ROWS][HEAD_DIM], totals[ROWS], sink[ROWS];
             int first[ROWS], last[ROWS];
             stored *out[ROWS];
             for (int r = 0; r < ROWS; r++) {
@@ -114,6 +117,7 @@ void paged_attention(stored *output, const stored *query, const stored *keys, co
                 const stored *from = query + token * token_stride + head * head_stride;
                 for (int d = 0; d < HEAD_DIM; d++) q[r][d] = widen(from[d]) * (float)scale;
                 out[r] = output + (token * kv_heads * GROUP + head) * HEAD_DIM;
+                sink[r] = sinks ? sinks[head] : -INFINITY;
                 last[r] = context[slot] - fed + pair / GROUP;
                 first[r] = window && last[r] >= window ? last[r] - window + 1 : 0;
             }
@@ -122,7 +126,7 @@ void paged_attention(stored *output, const stored *query, const stored *keys, co
                          first[0], last[ROWS - 1] + 1};
             score(c, q, scores, width);
             for (int r = 0; r < ROWS; r++)
-                totals[r] = weigh(c, scores + r * width, first[r], last[r], softcap);
+                totals[r] = weigh(c, scores + r * width, first[r], last[r], softcap, sink[r]);
             mix(c, scores, width, mixed);
             for (int r = 0; r < ROWS; r++)
                 for (int d = 0; d < HEAD_DIM; d++) out[r][d] = narrow(mixed[r][d] / totals[r]);

@@ -1,0 +1,46 @@
+"""A layer's experts, in the place of transformers' own module. Its router stays."""
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from batchgen.model.ranks import Ranks
+from batchgen_kernels import Kernels
+from batchgen_kernels.products import Matrix, route
+
+EXPERT_TYPES = {"mixtral", "qwen3_moe", "gpt_oss"}
+# Older releases of transformers have these in their code rather than in the config.
+GPT_OSS_LIMIT, GPT_OSS_SLOPE = 7.0, 1.702
+
+
+class Experts(nn.Module):
+    """A rank holds a slice of every expert, so the ranks' work is equal for any routing."""
+
+    def __init__(
+        self,
+        gate_up: Matrix,
+        down: Matrix,
+        config: PreTrainedConfig,
+        kernels: Kernels,
+        ranks: Ranks,
+    ) -> None:
+        super().__init__()
+        self.matrices = (gate_up, down)
+        self.share: float = config.num_experts_per_tok / len(down.weight)
+        self._kernels, self._ranks = kernels, ranks
+        self._gate: tuple[float, ...] = ()
+        if config.model_type == "gpt_oss":
+            limit = getattr(config, "swiglu_limit", GPT_OSS_LIMIT)
+            self._gate = (float(limit), getattr(config, "swiglu_alpha", GPT_OSS_SLOPE))
+
+    def forward(
+        self,
+        x: Tensor,  # [tokens, width]
+        chosen: Tensor,  # [tokens, choices] int64
+        shares: Tensor,  # [tokens, choices]
+    ) -> Tensor:  # [tokens, width]
+        kernels, (gate_up, down) = self._kernels, self.matrices
+        routing = route(chosen, len(down.weight))
+        inner = kernels.silu_mul(kernels.expert_product(x, gate_up, routing), *self._gate)
+        outputs = kernels.expert_product(inner, down, routing).unflatten(0, chosen.shape)
+        return self._ranks.sum(torch.bmm(shares[:, None].to(x.dtype), outputs)[:, 0])

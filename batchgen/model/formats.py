@@ -1,0 +1,42 @@
+"""How a checkpoint's weights are stored, by its config."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+
+def stored_format(config: PreTrainedConfig) -> str | None:
+    """None for plain weights, "fp8", "mxfp4", or the name of a method that batchgen can't read."""
+    settings: dict[str, Any] | None = getattr(config, "quantization_config", None)
+    if not settings:
+        return None
+    method = str(settings.get("quant_method"))
+    if method == "mxfp4":
+        return method if config.model_type == "gpt_oss" else "mxfp4 outside gpt-oss"
+    return "fp8" if _is_fp8(method, settings) else method.replace("fp8", "an unusual fp8")
+
+
+def _is_fp8(method: str, settings: dict[str, Any]) -> bool:
+    if method == "compressed-tensors":
+        weights = [group["weights"] or {} for group in settings.get("config_groups", {}).values()]
+        plain = settings.get("format") in ("float-quantized", "naive-quantized")
+        return (
+            plain
+            and not settings.get("transform_config")
+            and all(
+                (w.get("type"), w.get("num_bits")) == ("float", 8)
+                and _powers_of_two(w.get("block_structure") or [w.get("group_size") or 1])
+                for w in weights
+            )
+        )
+    if method == "quark":
+        weight = (settings.get("global_quant_config") or {}).get("weight")
+        return isinstance(weight, dict) and weight.get("dtype") == "fp8_e4m3"
+    if method == "modelopt":
+        return settings.get("quant_algo") == "FP8"
+    return method in ("fp8", "fbgemm_fp8") and _powers_of_two(settings.get("weight_block_size"))
+
+
+def _powers_of_two(sizes: list[int] | None) -> bool:
+    """Then the size of a block follows from the shape of the scales."""
+    return all(size & (size - 1) == 0 for size in sizes or ())

@@ -1,0 +1,26 @@
+"""A model's modules without their weights."""
+
+from copy import deepcopy
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+
+def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """Parameters are on the meta device, and buffers are real. A vision tower is left out."""
+
+    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+        return None if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)
+
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        module = AutoModelForCausalLM.from_config(
+            deepcopy(config), dtype=dtype, attn_implementation="eager"
+        )
+    if config.get_text_config() is not config:
+        decoder = module.get_decoder()
+        for name, child in list(module.base_model.named_children()):
+            if module.base_model is not decoder and child is not decoder:
+                setattr(module.base_model, name, None)
+    return module

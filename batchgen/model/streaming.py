@@ -1,0 +1,88 @@
+"""Fills a model with a rank's share of its weights, one matrix at a time.
+
+The result is still transformers' class, with fewer heads and narrower layers, so its stock
+forward pass works on every rank.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from batchgen.model.experts import EXPERT_TYPES, Experts
+from batchgen.model.linear import Projection
+from batchgen.model.matrices import MatrixReader
+from batchgen.model.ranks import Ranks
+from batchgen.model.sharing import ALL, Sharing
+from batchgen.model.support import unsupported
+from batchgen_kernels import Kernels
+from batchgen_kernels.products import Matrix
+
+
+def fill(
+    module: PreTrainedModel,
+    reader: MatrixReader,
+    kernels: Kernels,
+    ranks: Ranks,
+    whole_embedding: bool,
+) -> None:
+    """`module` is a skeleton. Without `whole_embedding`, a rank has some of the table's columns."""
+    config, sharing = module.config, Sharing(module.config, ranks.rank, ranks.size)
+    embedding, head = module.get_input_embeddings(), module.get_output_embeddings()
+    names = {child: name for name, child in module.named_modules()}
+    tied = head.weight is embedding.weight
+    # The largest tensors come first, while there is the most room for a copy.
+    shape = tuple(embedding.weight.shape)
+    columns = ALL if whole_embedding else sharing.span(shape[1])
+    _set(embedding, "weight", reader.plain(f"{names[embedding]}.weight", shape, (ALL, columns)))
+    if embedding.weight.shape != shape:
+        embedding.register_forward_hook(lambda _, inputs, output: ranks.gather(output))
+    if tied and ranks.size == 1 and head.bias is None:
+        matrix = Matrix(embedding.weight.data)
+    else:
+        matrix = _head(
+            head, names[embedding if tied else head], names[head], reader, sharing, ranks
+        )
+    module.set_submodule(names[head], Projection(matrix, kernels, ranks.gather))
+
+    for child, name in names.items():
+        if child is embedding or child is head:
+            continue
+        if isinstance(child, nn.Linear):
+            cut = sharing.cut(name, child.out_features, child.in_features)
+            matrix = reader.linear(name, tuple(child.weight.shape), child.bias is not None, cut)
+            join: Callable[[Tensor], Tensor] | None = None if cut.columns == ALL else ranks.sum
+            module.set_submodule(name, Projection(matrix, kernels, join))
+        elif name.endswith(".experts"):
+            if config.model_type not in EXPERT_TYPES or config.hidden_act != "silu":
+                raise unsupported(config, "its kind of experts can't be shared or quantised")
+            experts, width = child.down_proj.shape[0], config.hidden_size
+            inner, gpt_oss = child.down_proj[0].numel() // width, config.model_type == "gpt_oss"
+            matrices = reader.experts(name, (experts, width, inner), sharing.span(inner), gpt_oss)
+            module.set_submodule(name, Experts(*matrices, config, kernels, ranks))
+        else:
+            for key, weight in list(child.named_parameters(recurse=False)):
+                part = (sharing.span(len(weight)),) if key == "sinks" else ()
+                _set(child, key, reader.plain(f"{name}.{key}", tuple(weight.shape), part))
+            if hasattr(child, "num_key_value_groups") and ranks.size > 1:
+                child.num_key_value_groups = sharing.heads // sharing.kv_heads
+
+
+def _head(
+    head: nn.Linear, source: str, name: str, reader: MatrixReader, sharing: Sharing, ranks: Ranks
+) -> Matrix:
+    """Each rank has as many rows. The last one's spare rows give logits past the vocabulary."""
+    own, each = (sharing.span(head.out_features),), -(-head.out_features // ranks.size)
+    weight, bias = reader.plain(f"{source}.weight", tuple(head.weight.shape), own), None
+    if head.bias is not None:
+        bias = nn.functional.pad(
+            reader.plain(f"{name}.bias", (head.out_features,), own), (0, each - len(weight))
+        )
+    if len(weight) < each:
+        weight = torch.cat([weight, weight.new_zeros(each - len(weight), weight.shape[1])])
+    return Matrix(weight, None, bias)
+
+
+def _set(module: nn.Module, name: str, tensor: Tensor) -> None:
+    setattr(module, name, nn.Parameter(tensor, requires_grad=False))

@@ -1,0 +1,76 @@
+"""Compare -tp N with -tp 1 on a CPU in float32: the tokens, and each rank's peak memory.
+
+Any other arguments go to `batchgen run`.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import click
+import psutil
+import pyarrow.parquet as pq
+import torch
+
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.skeleton import build_skeleton
+
+
+def run(*flags: str) -> tuple[list[list[int]], list[int], int]:
+    """The tokens, each rank's highest resident bytes by the kernel's count, and accepted drafts."""
+    peaks: dict[int, int] = {}
+    with tempfile.TemporaryDirectory() as output:
+        fixed = (f"--output={output}", "--device=cpu", "--dtype=float32", "--token-ids")
+        process = psutil.Popen(
+            [sys.executable, "-m", "batchgen", "run", *flags, *fixed], stdout=subprocess.DEVNULL
+        )
+        while process.poll() is None:
+            with suppress(psutil.Error, OSError):
+                for child in process.children(recursive=True):
+                    status = Path(f"/proc/{child.pid}/status").read_text()
+                    if "python" in child.name() and (peak := re.search(r"VmHWM:\s*(\d+)", status)):
+                        peaks[child.pid] = 1024 * int(peak[1])
+            time.sleep(0.2)
+        if process.returncode:
+            raise click.ClickException(f"batchgen exited with {process.returncode}")
+        table = pq.read_table(output)
+    accepted = sum(table["accepted_tokens"].to_pylist())
+    return table["completion_token_ids"].to_pylist(), list(peaks.values()), accepted
+
+
+@click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
+@click.option("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", show_default=True)
+@click.option("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True)
+@click.option("--ranks", default=2, show_default=True)
+@click.argument("flags", nargs=-1)
+def main(model: str, draft_model: str, ranks: int, flags: tuple[str, ...]) -> None:
+    weights = 4 * build_skeleton(Checkpoint(model).config, torch.float32).num_parameters()
+    drafting = (f"--draft-model={draft_model}", "--num-speculative-tokens=3")
+    expected = None
+    for size, speculation in (
+        (1, ("--speculate=off",)),
+        (ranks, ("--speculate=off",)),
+        (ranks, drafting),
+    ):
+        tokens, peaks, accepted = run(
+            *flags, *speculation, f"--model={model}", f"--tensor-parallel-size={size}"
+        )
+        expected = expected or tokens
+        result = {
+            "ranks": size,
+            "accepted_drafts": accepted,
+            "samples": len(tokens),
+            "tokens": sum(map(len, tokens)),
+            "same_samples": sum(a == b for a, b in zip(tokens, expected, strict=True)),
+            "peaks_over_weights": [round(peak / weights, 3) for peak in peaks[:size]],
+        }
+        click.echo(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

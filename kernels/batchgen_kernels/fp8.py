@@ -1,0 +1,48 @@
+"""FP8 numbers, held as e4m3fn's bytes with no negative zero.
+
+Every chip can read those bytes: as e4m3fn, as e4m3fnuz at half the value, or with integer
+operations. A tensor of uint8 holds them for a chip that can't compute in FP8.
+"""
+
+import torch
+from torch import Tensor
+
+LARGEST = 448.0
+LEAST_PEAK = 1e-20
+NEGATIVE_ZERO = 0x80
+
+
+def encode(x: Tensor) -> Tensor:  # uint8
+    """Round to the nearest number, and saturate."""
+    return clean(x.float().clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn))
+
+
+def clean(values: Tensor) -> Tensor:  # uint8
+    """From e4m3fn. Its negative zero would be NaN in e4m3fnuz."""
+    bits = values.view(torch.uint8)
+    return bits.masked_fill(bits == NEGATIVE_ZERO, 0)
+
+
+def decode(values: Tensor) -> Tensor:  # float32
+    """The values of any float tensor, or of bytes."""
+    return (values.view(torch.float8_e4m3fn) if values.dtype == torch.uint8 else values).float()
+
+
+def reinterpret(bits: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The same scaled numbers in a chip's own format."""
+    if dtype != torch.float8_e4m3fnuz:
+        return bits.view(dtype), scale
+    # e4m3fn's two NaNs would be read as the largest numbers.
+    return bits.masked_fill(bits & 0x7F == 0x7F, NEGATIVE_ZERO).view(dtype), 2 * scale
+
+
+def quantize(
+    x: Tensor,  # [rows, width]
+) -> tuple[Tensor, Tensor]:  # [rows, width] uint8, [rows, 1] float32
+    """Scale each row to fit, by a power of two.
+
+    Such a scale moves only the exponent, so a number rounds alike in any rank's share of its row.
+    """
+    ratio = x.abs().amax(1, keepdim=True).float().clamp(min=LEAST_PEAK) * (1 / LARGEST)
+    scale = ((ratio.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+    return encode(x / scale), scale

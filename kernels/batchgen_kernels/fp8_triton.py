@@ -1,0 +1,75 @@
+"""FP8 in Triton. The twins are in fp8.py."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchgen_kernels import fp8
+
+LARGEST, LEAST_PEAK = tl.constexpr(fp8.LARGEST), tl.constexpr(fp8.LEAST_PEAK)
+FORMATS = {torch.uint8: "", torch.float8_e4m3fn: "fn", torch.float8_e4m3fnuz: "fnuz"}
+
+
+@triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A cast. One to uint8 gives FP8, by integer operations that are the same on every chip."""
+    if DTYPE == tl.uint8:  # noqa: SIM300
+        wide = x.to(tl.float32)
+        size = tl.minimum(tl.abs(wide), LARGEST)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+        # Beside 2**14, float32's last place is FP8's smallest number.
+        tiny = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        code = tl.where(size < 0.015625, tiny, normal)
+        return tl.where((wide < 0) & (code > 0), code | 0x80, code).to(tl.uint8)
+    else:
+        return x.to(DTYPE)
+
+
+@triton.jit
+def widen(x: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    """Bytes become numbers, of half the value if FORMAT is fnuz. Other types stay as they are."""
+    if x.dtype != tl.uint8:
+        return x
+    elif FORMAT == "fn":
+        return x.to(tl.float8e4nv, bitcast=True).to(DTYPE)
+    elif FORMAT == "fnuz":
+        return x.to(tl.float8e4b8, bitcast=True).to(DTYPE)
+    else:
+        # float16 has one more bit of exponent, so the same fields in it mean 2**-8 as much.
+        bits = (x.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
+        wide = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+        if DTYPE == tl.bfloat16:  # noqa: SIM300
+            # It is exact, and gfx90a has no instruction that rounds.
+            return wide.to(DTYPE, fp_downcast_rounding="rtz")
+        else:
+            return wide.to(DTYPE)
+
+
+@triton.jit
+def quantize_kernel(
+    output: tl.tensor, scales: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """One program takes one row, and reads it twice."""
+    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    peaks = tl.full((BLOCK,), LEAST_PEAK, tl.float32)
+    for first in range(0, WIDTH, BLOCK):
+        part = tl.load(x + row * WIDTH + first + dims, first + dims < WIDTH, other=0.0)
+        peaks = tl.maximum(peaks, tl.abs(part.to(tl.float32)))
+    ratio = (tl.max(peaks) * (1 / LARGEST)).to(tl.int32, bitcast=True)
+    power = (ratio + 0x7FFFFF) & 0x7F800000
+    tl.store(scales + row, power.to(tl.float32, bitcast=True))
+    inverse = (0x7F000000 - power).to(tl.float32, bitcast=True)
+    for first in range(0, WIDTH, BLOCK):
+        part = tl.load(x + row * WIDTH + first + dims, first + dims < WIDTH, other=0.0)
+        bits = narrow(part.to(tl.float32) * inverse, tl.uint8)
+        tl.store(output + row * WIDTH + first + dims, bits, first + dims < WIDTH)
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    assert x.is_contiguous()
+    output = torch.empty_like(x, dtype=torch.uint8)
+    scales = x.new_empty((len(x), 1), dtype=torch.float32)
+    quantize_kernel[(len(x),)](output, scales, x, WIDTH=x.shape[1], BLOCK=2048)
+    return output, scales

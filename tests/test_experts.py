@@ -1,0 +1,59 @@
+"""Mixtral, Qwen3-MoE and gpt-oss, against transformers."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from batchgen.errors import Refusal
+from batchgen_kernels import TWINS, triton_kernels
+from batchgen_kernels.checks import Checks
+from batchgen_kernels.cpu import CPU_KERNELS
+from checkpoints import BACKEND, CPU, EXPERTS, busy_model, load, save_mxfp4
+from command import ids, run
+from engines import assert_generates_as, assert_logits_as, random_prompts
+from random_models import save_model
+
+
+@pytest.mark.parametrize("kernels", [TWINS, CPU_KERNELS, triton_kernels()], ids=lambda k: k.name)
+@pytest.mark.parametrize("name", EXPERTS)
+def test_logits_match_the_stock_forward_pass(name, kernels, tmp_path):
+    module = busy_model(name)
+    model = load(save_model(tmp_path, module), replace(BACKEND, kernels=kernels)).target
+    assert model.weights.expert_share == 0.5
+    assert_logits_as(module, model)
+
+
+@pytest.mark.parametrize("name", EXPERTS)
+def test_tokens_match_generate_when_the_experts_are_stored_as_one_tensor(name, tmp_path):
+    module = busy_model(name)
+    save_model(tmp_path, module)
+    module.save_pretrained(tmp_path, save_original_format=False)
+    speed = {"num_speculative_tokens": 4, "max_num_batched_tokens": 24, "overlap": True}
+    assert_generates_as(module, load(tmp_path), random_prompts(1, 16, 45, 70), **speed)
+
+
+def test_gpt_oss_loads_from_mxfp4(tmp_path):
+    module = save_mxfp4(tmp_path, busy_model("gpt_oss"))
+    assert_logits_as(module, load(tmp_path).target)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("tokens", "groups"), [(1, 0), (37, 0), (90, 1), (37, 3)])
+def test_the_grouped_kernel_matches_its_twin(dtype, tokens, groups):
+    Checks(triton_kernels(), CPU, dtype).products(tokens, 70, 96, groups, experts=5)
+
+
+@pytest.mark.parametrize(
+    "flags", [("--dtype=bfloat16",), ("--load-format=dummy", "--quantization=fp8")]
+)
+def test_the_command_runs_a_mixture(prompts, tmp_path, flags):
+    model = save_model(tmp_path / "model", busy_model("gpt_oss"))
+    rows = run(model, prompts, tmp_path / "out", "--ignore-eos", *flags)
+    assert {len(tokens) for tokens in ids(rows)} == {24}
+
+
+def test_another_kind_of_experts_is_refused_where_batchgen_would_have_to_read_them(tmp_path):
+    module = busy_model("olmoe", num_experts=4, num_experts_per_tok=2)
+    with pytest.raises(Refusal, match=r"olmoe.*experts"):
+        load(save_model(tmp_path, module), quantization="fp8")

@@ -1,0 +1,145 @@
+"""FP8 numbers, kernels, checkpoints and settings."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from batchgen.errors import Refusal
+from batchgen.job.folder import OutputFolder
+from batchgen.job.manifest import read_manifest
+from batchgen.model import comparison
+from batchgen_kernels import TWINS, fp8, fp8_triton, triton_kernels
+from batchgen_kernels.checks import Checks
+from batchgen_kernels.products import Matrix
+from checkpoints import BACKEND, CPU, FP8_FORMATS, WIDE, busy_model, load, save_fp8
+from command import ids, refused, run
+from engines import assert_logits_as
+from random_models import VOCAB, save_model
+
+TRITON = triton_kernels()
+BYTES = torch.arange(256, dtype=torch.uint8)
+FNUZ = torch.float8_e4m3fnuz
+
+
+def e4m3fn(byte):
+    """By the OCP 8-bit floating point specification."""
+    exponent, fraction = byte >> 3 & 15, byte & 7
+    size = (fraction / 8 + 1) * 2.0 ** (exponent - 7) if exponent else fraction * 2.0**-9
+    return math.nan if byte & 127 == 127 else -size if byte & 128 else size
+
+
+VALUES = torch.tensor([e4m3fn(byte) for byte in range(256)])
+
+
+@pytest.mark.parametrize("dtype", [FNUZ, torch.float8_e4m3fn, torch.uint8])
+def test_each_of_the_256_bytes_keeps_its_value_in_each_chip_s_format(dtype):
+    bits = fp8.clean(BYTES.view(torch.float8_e4m3fn))
+    converted, scale = fp8.reinterpret(bits, torch.tensor(3.0), dtype)
+    assert converted.dtype == dtype
+    found = fp8.decode(converted) * scale
+    torch.testing.assert_close(found, 3 * VALUES, rtol=0, atol=0, equal_nan=True)
+
+
+def test_triton_reads_every_finite_byte():
+    finite = ~VALUES.isnan()
+    matrix = Matrix(BYTES[finite, None].contiguous(), torch.ones(254, 1))
+    assert torch.equal(TRITON.product(torch.ones(1, 1), matrix)[0], VALUES[finite])
+
+
+def test_triton_rounds_every_float16_as_torch_does():
+    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).nan_to_num()
+    caches = TWINS.allocate_kv(1, 1, len(x), torch.uint8, CPU)
+    TRITON.write_kv(x[None, None], x[None, None], *caches, torch.tensor([0]))
+    assert torch.equal(caches[0][0, 0, 0], fp8.encode(x))
+    assert fp8.NEGATIVE_ZERO not in caches[0] and not fp8.decode(caches[0]).isnan().any()
+
+
+def test_a_row_rounds_alike_in_any_share_of_it():
+    x = torch.randn(5, 2500, generator=torch.Generator().manual_seed(0))
+    x = (x + x.sign() / 50) * torch.tensor([1, 1e-6, 300, 0, 7])[:, None]
+    bits, scale = fp8.quantize(x)
+    torch.testing.assert_close(fp8_triton.quantize(x), (bits, scale), rtol=0, atol=0)
+    torch.testing.assert_close(fp8.decode(bits) * scale, x, rtol=1 / 16, atol=0)
+    few_bits, few_scale = fp8.quantize(x[:, :4])
+    assert torch.equal(fp8.decode(few_bits) * few_scale, (fp8.decode(bits) * scale)[:, :4])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_kernels_match_their_twins(dtype):
+    checks = Checks(TRITON, CPU, dtype, fp8_cache=True)
+    checks.attention(4, 2, 32, [(1, 70), (0, 5), (5, 33), (40, 50)], window=40)
+    checks.layers(3, 64, 96, 4, 2, 16)
+    for tokens, groups in ((1, 1), (70, 1), (300, 3)):
+        checks.products(tokens, 70, 96, groups)
+
+
+@pytest.mark.parametrize(("groups", "experts"), [(1, 0), (3, 0), (1, 5)])
+def test_products_with_quantised_inputs_match_their_twin(groups, experts):
+    native = replace(TRITON, fp8_dtype=lambda device: torch.float8_e4m3fn)
+    Checks(native, CPU, torch.float16).products(20, 70, 96, groups, experts)
+
+
+def test_a_product_is_the_same_in_fnuz():
+    x, (bits, scale) = torch.randn(9, 64), fp8.quantize(torch.randn(32, 64))
+    fn, fnuz = (Matrix(*fp8.reinterpret(bits, scale, d)) for d in (torch.float8_e4m3fn, FNUZ))
+    assert torch.equal(TWINS.product(x, fn), TWINS.product(x, fnuz))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_moe"])
+@pytest.mark.parametrize("form", FP8_FORMATS)
+def test_a_checkpoint_gives_the_logits_of_the_weights_that_it_stands_for(name, form, tmp_path):
+    module = save_fp8(tmp_path, busy_model(name, **WIDE), form)
+    assert_logits_as(module, load(tmp_path).target)
+
+
+def test_a_checkpoint_with_experts_runs_in_the_interpreter(tmp_path):
+    module = save_fp8(tmp_path, busy_model("mixtral", **WIDE, num_hidden_layers=1), "block")
+    assert_logits_as(module, load(tmp_path, replace(BACKEND, kernels=TRITON)).target)
+
+
+@pytest.mark.parametrize("setting", ["quantization", "kv_cache_dtype"])
+@pytest.mark.parametrize("name", ["qwen2", "gemma3_text"])
+def test_fp8_takes_a_byte_a_number_and_changes_the_logits_a_little(name, setting, tmp_path):
+    save_model(tmp_path, busy_model(name, initializer_range=0.05))
+    plain, narrow = load(tmp_path).target, load(tmp_path, **{setting: "fp8"}).target
+    tokens = torch.randint(VOCAB, (2, comparison.LENGTH))
+    error = comparison.disagreement(*(comparison.paged_logits(m, tokens) for m in (narrow, plain)))
+    assert 0.003 < error < 0.15
+    if setting == "quantization":
+        assert narrow.weights.dense_bytes == plain.weights.body + 4 * plain.weights.head
+    else:
+        assert 4 * narrow.cache.page_bytes == plain.cache.page_bytes
+
+
+def test_the_settings_are_pinned_and_speed_settings_still_change_nothing(tiny, prompts, tmp_path):
+    flags = ("--quantization=fp8", "--kv-cache-dtype=fp8")
+    rows = run(tiny, prompts, tmp_path / "a", *flags, "--speculate=off")
+    recipe = read_manifest(OutputFolder(tmp_path / "a")).recipe
+    assert (recipe.quantization, recipe.kv_cache_dtype) == ("fp8", "fp8")
+    message = refused(tiny, prompts, tmp_path / "a")
+    assert '--quantization was "fp8"' in message and '--kv-cache-dtype was "fp8"' in message
+    fast = (f"--draft-model={tiny}", "--num-speculative-tokens=3", "--max-num-seqs=2")
+    assert ids(run(tiny, prompts, tmp_path / "b", *flags, *fast)) == ids(rows)
+    assert ids(run(tiny, prompts, tmp_path / "c")) != ids(rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "reason"),
+    [
+        ("weight_scale", None, "with a scale"),
+        ("weight_scale", torch.ones(3, 7), "don't fit"),
+        ("weight", None, "no safetensors file with the weight"),
+        ("weight", torch.ones(4, 4), "by the model's config"),
+        ("weight", torch.ones(128, 128), "Only some"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(name, tensor, reason, tmp_path):
+    save_fp8(tmp_path, busy_model(**WIDE), "channel")
+    file, key = tmp_path / "model.safetensors", f"model.layers.1.mlp.up_proj.{name}"
+    tensors = load_file(file) | {key: tensor}
+    save_file({k: t.clone() for k, t in tensors.items() if t is not None}, file)
+    with pytest.raises(Refusal, match=reason):
+        load(tmp_path)

@@ -1,0 +1,79 @@
+"""Llama 3 70B's and gpt-oss-120b's real sizes, on the meta device."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import AutoConfig
+from triton.runtime.interpreter import InterpretedFunction
+
+from batchgen.assembly import Models
+from batchgen.cluster.gpus import GIB, GPUS
+from batchgen.config import Precision, SpeedSettings
+from batchgen.fit import Planner, Samples
+from batchgen.model.experts import Experts
+from batchgen.model.ranks import Ranks
+from meta_steps import META, launch_steps, meta_model, meta_weights
+from random_models import GPT_OSS_120B, LLAMA_3_70B
+
+
+@pytest.fixture
+def ranks(request, monkeypatch):
+    """Rank 0 of a group whose collectives, like the kernels, do nothing."""
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *arguments, **options: None)
+    monkeypatch.setattr("batchgen_kernels.chips.chip_name", lambda: "gfx942")
+    torch.distributed.init_process_group(
+        "fake", rank=0, world_size=request.param, store=FakeStore()
+    )
+    yield Ranks(0, request.param, META)
+    torch.distributed.destroy_process_group()
+
+
+def planner(name, shape, gpu="mi300x", completion=1024, **precision):
+    target = SimpleNamespace(config=AutoConfig.for_model(name, **shape))
+    samples = Samples(512, completion, 512 + completion)
+    return Planner(target, SpeedSettings(), Precision(**precision), GPUS[gpu], samples)
+
+
+def loaded_bytes(module):
+    tensors = list(module.state_dict().values())
+    tensors += [
+        t for m in module.modules() if isinstance(m, Experts) for x in m.matrices for t in x
+    ]
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8], indirect=True)
+def test_llama_3_70b_is_shared_planned_and_stepped(ranks):
+    size = ranks.size
+    attention, mlp, norms = 2 * 8192 * 8192 + 2 * 1024 * 8192, 3 * 8192 * 28672, 161 * 8192
+    shared = 80 * (attention + mlp) + 2 * 128256 * 8192
+    assert shared + norms == 70_553_706_496  # the published number of parameters
+    weights, token = 2 * (shared // size + norms), 2 * 2 * 80 * 8 * 128 // size
+
+    fit = planner("llama", LLAMA_3_70B).fit(size)
+    assert fit.weight_bytes == weights
+    assert fit.pool_tokens == (0.92 * 192 * GIB - weights - 4 * GIB) // token
+    module = meta_weights("llama", LLAMA_3_70B, ranks)
+    assert loaded_bytes(module) == weights
+    model = meta_model(module, ranks)
+    launch_steps(Models(model), sizes=[256], pages=fit.pool_tokens // 16)
+    assert (
+        sum(tensor.nbytes for tensor in model.cache.tensors) == fit.pool_tokens // 16 * 16 * token
+    )
+
+
+@pytest.mark.parametrize("ranks", [4], indirect=True)
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_the_plan_for_experts_is_what_a_rank_loads(ranks, quantization):
+    shape = GPT_OSS_120B | {"num_hidden_layers": 2, "num_local_experts": 8}
+    module = meta_weights("gpt_oss", shape, ranks, fp8=bool(quantization))
+    planned = planner("gpt_oss", shape, quantization=quantization).fit(4).weight_bytes
+    assert planned == pytest.approx(loaded_bytes(module), abs=1000)
+
+
+def test_longer_completions_are_advised_more_ranks_than_the_least_that_fits():
+    short, long = (planner("llama", LLAMA_3_70B, completion=n).advice() for n in (512, 7000))
+    assert short.startswith("Use -tp 1") and "least" not in short
+    assert not long.startswith("Use -tp 1") and long.endswith("The least that fits is -tp 1.")

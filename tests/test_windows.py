@@ -1,0 +1,50 @@
+"""Sliding-window layers, which give back their pages."""
+
+import pytest
+
+from batchgen.assembly import Models
+from batchgen.engine.capacity import Groups
+from batchgen.model.cache import group_layers
+from batchgen.model.support import LayerShape
+from engines import assert_generates_as, paged, random_prompts, slightly_different
+from random_models import random_model
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA = {"layer_types": [SLIDING, SLIDING, FULL] * 2, "num_hidden_layers": 6, "sliding_window": 20}
+PLACE_BYTES = 6 * 2 * 16 * 32 * 4
+
+
+@pytest.mark.parametrize(
+    ("full", "sliding", "context", "needs_full", "expected"),
+    [
+        (18, 18, 8192, True, Groups(1, 1, 1024)),
+        (10, 52, 8192, False, Groups(1, 4, 1024)),
+        (0, 32, 8192, False, Groups(0, 1, 1024)),
+        (0, 32, 8192, True, Groups()),
+        (18, 18, 1024, False, Groups()),
+    ],
+)
+def test_layers_are_grouped_with_little_waste(full, sliding, context, needs_full, expected):
+    shapes = [LayerShape(8, 2, 64, window, 0, 1) for window in [0] * full + [1024] * sliding]
+    assert group_layers(shapes, context, needs_full) == expected
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("with_drafter", [False, True])
+def test_requests_that_outgrow_the_pool_run_at_once_and_match_generate(overlap, with_drafter):
+    module = random_model("gemma3_text", **GEMMA, eos_token_id=None, tie_word_embeddings=False)
+    module.lm_head.weight.data[1] = 0
+    drafter = paged(slightly_different(module)) if with_drafter else None
+    # Whole, the four requests would take 34 places. The drafter's pages take three times the room.
+    engine = assert_generates_as(
+        module,
+        Models(paged(module), drafter),
+        random_prompts(40, 37, 36, 5),
+        max_tokens=100,
+        overlap=overlap,
+        num_speculative_tokens=2,
+        max_num_batched_tokens=32,
+        kv_cache_memory_bytes=22 * PLACE_BYTES * (4 if with_drafter else 1),
+    )
+    assert engine.capacity.groups == Groups(1, 2, 20) and engine.capacity.pool_tokens < 22 * 16
+    assert engine.preemptions == 0 and engine._scheduler._steps < 120
