@@ -1,4 +1,4 @@
-"""Generate synthetic datasets from Parquet prompts."""
+"""Generate synthetic datasets from prompts and documents."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

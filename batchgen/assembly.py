@@ -12,7 +12,7 @@ from batchgen.device.backend import Backend
 from batchgen.device.drafting import Drafter
 from batchgen.device.forward import DRAFTER, TARGET
 from batchgen.device.graphs import Recorder, gpu_recorder
-from batchgen.device.memory import count_places, plan_batch
+from batchgen.device.memory import check_host_memory, count_places, plan_batch
 from batchgen.device.picking import Picker, Rules
 from batchgen.device.runner import DeviceRunner
 from batchgen.device.self_check import check_kernels
@@ -22,7 +22,7 @@ from batchgen.drafters.eagle3 import Eagle3Drafter
 from batchgen.drafters.forced import ForcedDrafter
 from batchgen.drafters.ngram import NgramDrafter
 from batchgen.engine.capacity import Capacity
-from batchgen.model.cache import KVCache, group_layers
+from batchgen.model.cache import KVCache
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.draft_checkpoint import DraftCheckpoint
 from batchgen.model.eagle3 import Eagle3Head
@@ -73,6 +73,8 @@ def load_models(
     precision: Precision = FULL_PRECISION,
 ) -> Models:
     """Rank 0 alone holds an EAGLE-3 head, or a draft model that the ranks can't share evenly."""
+    if backend.is_cpu:
+        check_host_memory(target.config, precision, backend)
     log.info("Loading %s on %s", " and ".join(c.name for c in (target, drafter) if c), backend)
 
     def load(role: int, checkpoint: Checkpoint, on: Backend, how: Loading) -> PagedModel:
@@ -114,7 +116,7 @@ def prepare_runner(
     compiled = on_gpu and target.kernels is not TWINS
     graphs = bool(launching.recorder) if launching else compiled and not speed.enforce_eager
     peek = int(isinstance(models.drafter, Eagle3Head))
-    groups = group_layers(target.cache.shapes, context, needs_full=models.drafter is not None)
+    groups = target.cache.best_groups(context, sum(c.page_bytes for c in models.caches[1:]))
     target.cache.arrange(groups)
     batch = plan_batch(speed, target.device, context, graphs, peek, groups)
     batch = replace(batch, expert_share=target.weights.expert_share)

@@ -12,6 +12,7 @@ from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.draft_checkpoint import open_drafter
 from batchgen.model.footprint import measure_footprint
 from batchgen.model.formats import stored_format
+from batchgen.model.grouping import group_layers
 from batchgen.model.sharing import why_not_shared
 from batchgen.model.skeleton import build_skeleton
 
@@ -31,6 +32,7 @@ class Samples(NamedTuple):
     prompt: float
     completion: float
     longest: int  # prompt and completion together
+    context: int
 
 
 class Fit(NamedTuple):
@@ -109,7 +111,7 @@ class Planner:
         )
 
     def fit(self, ranks: int) -> Fit:
-        speed, gpu, (prompt, completion, longest) = self._speed, self._gpu, self._samples
+        speed, gpu, (prompt, completion, longest, context) = self._speed, self._gpu, self._samples
         has_head = speed.draft_model is not None and self._drafter is None
         target = measure_footprint(self._target, ranks, self._precision, has_head)
         footprints = [target]
@@ -122,18 +124,23 @@ class Planner:
         pool = max(gpu.memory * speed.gpu_memory_utilization - weights - working, 0)
         if speed.kv_cache_memory_bytes is not None:
             pool = max(min(speed.kv_cache_memory_bytes, gpu.memory - weights), 0)
-        tokens = int(pool // sum(footprint.token_bytes for footprint in footprints))
+        drafter_layers = sum(other.token_bytes for other in footprints[1:]) / target.cell_bytes
+        grouping = group_layers(target.windows, context, drafter_layers)
+        tokens = int(pool // (target.cell_bytes * grouping.held(1)))
         if tokens < longest:
             return Fit(ranks, weights, tokens, 0, 0)
 
         # A running request is halfway, on average, and each step reads its share of new prompts.
-        held = [footprint.held_bytes(prompt + completion / 2) for footprint in footprints]
-        requests = min(pool / sum(held), speed.max_num_seqs or GPU_BATCH[0])
+        length = prompt + completion / 2
+        requests = min(
+            pool / target.cell_bytes / grouping.held(length), speed.max_num_seqs or GPU_BATCH[0]
+        )
         fed, bandwidth = requests * (1 + prompt / completion), gpu.bandwidth * BANDWIDTH_SHARE
         fp8 = self._precision.fp8_weights or stored_format(self._target.config) == "fp8"
         flops = gpu.flops * FLOPS_SHARE * (2 if fp8 and gpu.has_fp8 else 1)
         seconds = max(target.weight_bytes / bandwidth, 2 * target.used_weights * fed / flops)
-        seconds += requests * held[0] / bandwidth
+        read = target.cell_bytes * sum(min(length, window or length) for window in target.windows)
+        seconds += requests * read / bandwidth
         seconds += 2 * len(target.windows) * self._sum_seconds(ranks, fed)
         return Fit(ranks, weights, tokens, requests, requests / seconds / ranks)
 

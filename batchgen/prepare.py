@@ -79,7 +79,7 @@ def prepare(job: Job, workers: int, gpu: Gpu | None = None) -> Prepared:
     check_shared(checkpoint.config, job.speed.tensor_parallel_size)
     if gpu is not None:
         completion = min(recipe.max_tokens, recipe.max_model_len)
-        samples = Samples(USUAL_PROMPT, completion, longest=completion)
+        samples = Samples(USUAL_PROMPT, completion, completion, recipe.max_model_len)
         Planner(checkpoint, job.speed, recipe, gpu, samples).check()
     checkpoint.fetch_weights()
     manifest = Manifest(

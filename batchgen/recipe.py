@@ -187,7 +187,7 @@ def stop_rules(recipe: Recipe, checkpoint: Checkpoint) -> StopRules:
     tokenizer = checkpoint.tokenizer
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     special = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special}
-    hidden = {i for i, content in special.items() if content not in recipe.reasoning_tags}
+    hidden = {i for i, word in special.items() if word not in " ".join(recipe.reasoning_tags)}
 
     def with_tags(tokens: list[int]) -> str:
         return decode([token for token in tokens if token not in hidden])

@@ -11,6 +11,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -46,8 +47,16 @@ ATTENTION = {
 }
 # (fed, context): decoding, verification, idle slots, and prompt chunks
 REQUESTS = [(1, 1), (1, 1500), (5, 900), (0, 7), (9, 5000), (700, 700), (300, 4500)] * 2
+# outputs, inputs, scales in a row, experts
+PRODUCTS = {
+    "FP8 product": (10240, 8192, 1, 0),
+    "FP8 product in blocks": (10240, 5120, 40, 0),
+    "experts": (5760, 2880, 0, 32),
+    "FP8 experts in blocks": (1536, 2048, 16, 128),
+}
 BIG_LAYERS = (2048, 8192, 28672, 64, 8, 128)
 SMALL_REQUESTS = [(1, 1), (5, 40), (0, 7), (40, 40)]
+TINY_GPT_OSS: dict[str, Any] = {"num_local_experts": 8, "sliding_window": 32}
 # Four layers of Llama 3 8B's width.
 WIDE = LLAMA_3_8B | {"num_hidden_layers": 4, "vocab_size": 32000}
 
@@ -61,6 +70,27 @@ def kernel_steps(checks: Checks, small: bool) -> Iterator[Step]:
             few = [(1, 6000), (5, 900), (0, 7), (2, 130)]
             yield f"split attention, {name}", partial(checks.attention, *shape, few, window, cap)
     yield "fused layers", partial(checks.layers, *((3, 64, 96, 4, 2, 16) if small else BIG_LAYERS))
+    sinks = partial(
+        checks.attention, *((8, 1) if small else (64, 8)), 64, requests, 128, has_sinks=True
+    )
+    yield "attention, gpt-oss", sinks
+    narrow = replace(checks, fp8_cache=True)
+    yield (
+        "attention over FP8",
+        partial(narrow.attention, *((2, 1) if small else (64, 8)), 128, requests),
+    )
+    yield (
+        "fused layers into FP8",
+        partial(narrow.layers, *((3, 64, 96, 4, 2, 16) if small else BIG_LAYERS)),
+    )
+    for name, (outputs, inputs, groups, experts) in PRODUCTS.items():
+        for tokens in (3,) if small else (3, 200, 2048):
+            sizes = (
+                (32, 64, min(groups, 2), min(experts, 4))
+                if small
+                else (outputs, inputs, groups, experts)
+            )
+            yield f"{name}, {tokens} tokens", partial(checks.products, tokens, *sizes)
     if not small:
         far = partial(checks.attention, 32, 8, 128, requests, skipped_pages=2**31 // (8 * 16 * 128))
         yield "attention past 2**31 elements", far
@@ -112,12 +142,36 @@ def same_text(folder: Path, small: bool) -> None:
     expected, _ = run("--kernels=torch", "--speculate=off")
     fast = ("--kernels=triton", f"--draft-model={model}", "--kv-cache-memory-bytes=1M")
     found, status = run(*fast, f"--max-num-seqs={rows}", "--num-speculative-tokens=2")
-    wrong = sum(ours != theirs for ours, theirs in zip(found, expected, strict=True))
-    if wrong > rows // 32:
-        raise AssertionError(f"{wrong} of {rows} samples differ")
+    require_same(found, expected)
     # The drafter is the target itself, so only near-ties can fail a draft.
     if not status["accepted_tokens"] > 0.9 * status["draft_tokens"] > 0:
         raise AssertionError(f"too few drafts were accepted: {status}")
+
+
+def large_model(folder: Path, small: bool) -> None:
+    """A gpt-oss, which has experts, sinks and windows: in FP8, and on two ranks if there are."""
+    model = save_model(folder / "experts", random_model("gpt_oss", **TINY_GPT_OSS))
+    rows, tokens = (2, 3) if small else (64, 48)
+    run = partial(
+        generate, folder, model, rows, tokens, f"--max-num-seqs={rows}", "--temperature=0.8"
+    )
+    run("--quantization=fp8", "--kv-cache-dtype=fp8")
+    if not small:
+        ranks = min(torch.cuda.device_count(), 2)
+        click.echo(f"     ranks: {ranks}")
+        expected, _ = run(
+            "--dtype=float32", "--kernels=torch", "--speculate=off", "--device=cuda:0"
+        )
+        require_same(
+            run("--dtype=float32", f"--tensor-parallel-size={ranks}", "--device=cuda:0")[0],
+            expected,
+        )
+
+
+def require_same(found: list[list[int]], expected: list[list[int]]) -> None:
+    wrong = sum(ours != theirs for ours, theirs in zip(found, expected, strict=True))
+    if wrong > len(found) // 32:
+        raise AssertionError(f"{wrong} of {len(found)} samples differ")
 
 
 def no_waiting() -> None:
@@ -182,6 +236,7 @@ def main(rehearse: bool) -> None:
             # These run in processes of their own, which a fault in a later check can't spoil.
             ("same text as the twins", partial(same_text, folder, rehearse)),
             ("a full batch", partial(full_batch, folder, rehearse)),
+            ("a large model's features", partial(large_model, folder, rehearse)),
             *([] if rehearse else [("doctor", lambda: click.echo(batchgen("doctor")))]),
             ("Llama 3 8B's shapes", partial(figures, folder / "8b", checks, rehearse)),
             *kernel_steps(checks, rehearse),

@@ -32,6 +32,8 @@ CPU = torch.device("cpu")
 BANDWIDTH, FLOPS = 0.75 * 5.3e12, 0.5 * 1307e12
 BODY, HEAD, KV_BYTES, PAIR_FLOPS = 6.98e9, 0.525e9, 131072, 4 * 4096 * 32
 LAUNCH_SECONDS, NGRAM_SECONDS, JITTER = 1e-3, 1e-4, 0.03
+# Qwen3-30B-A3B's weights outside its experts and in them, and the share that a token uses.
+TRUNK, EXPERTS, EXPERT_SHARE = 0.92e9, 29e9, 8 / 128
 
 
 class Recording(NamedTuple):
@@ -39,13 +41,19 @@ class Recording(NamedTuple):
     completion: Tokens
 
 
-def step_seconds(tokens: int, rows: int, context: int, pairs: int) -> float:
-    def products(weights: float, count: int) -> float:
+def step_seconds(tokens: int, rows: int, context: int, pairs: int, routed: int = 0) -> float:
+    """With `routed` tokens, the model has experts."""
+
+    def products(weights: float, count: float) -> float:
         """Reading and computing overlap, but not perfectly."""
         return float(np.hypot(2 * weights / BANDWIDTH, 2 * weights * count / FLOPS))
 
     attention = np.hypot(context * KV_BYTES / BANDWIDTH, pairs * PAIR_FLOPS / FLOPS)
-    return LAUNCH_SECONDS + products(BODY, tokens) + products(HEAD, rows) + float(attention)
+    body = products(TRUNK if routed else BODY, tokens)
+    if routed:
+        woken = 1 - (1 - EXPERT_SHARE) ** routed
+        body += products(EXPERTS * woken, routed * EXPERT_SHARE / woken)
+    return LAUNCH_SECONDS + body + products(HEAD, rows) + float(attention)
 
 
 class Guesser(Drafter):
@@ -85,7 +93,9 @@ class SimulatedRunner:
         fed = stage.slots.fed.numpy().astype(int)
         context = (stage.slots.first.numpy() + fed) * (fed > 0)
         tokens, rows = stage.capacity.padded([plan.tokens, plan.logit_rows])
-        seconds = step_seconds(tokens, rows, context.sum(), fed @ (context - fed // 2))
+        # Padding is one token over and over, and so wakes next to no experts.
+        routed = max(fed.sum(), 1) if stage.capacity.expert_share else 0
+        seconds = step_seconds(tokens, rows, context.sum(), fed @ (context - fed // 2), routed)
         self._steps.append((seconds, context.sum() / max(np.count_nonzero(fed), 1)))
 
     def collect(self) -> StepResult:
@@ -104,6 +114,7 @@ def simulate(
     recordings: Sequence[Recording],
     speed: SpeedSettings,
     guesser: tuple[float, float] | None = None,  # its size and accuracy
+    experts: bool = False,
 ) -> tuple[Engine, SimulatedRunner]:
     longest = max(len(recording.completion) for recording in recordings)
     script = torch.zeros((len(recordings), longest + 65), dtype=torch.int32)
@@ -123,6 +134,7 @@ def simulate(
     )
     context = max(len(prompt) + len(completion) for prompt, completion in recordings)
     capacity = plan_batch(replace(speed, max_num_batched_tokens=8192), CPU, context, True, 0)
+    capacity = replace(capacity, expert_share=EXPERT_SHARE * experts)
     stage = Stage(capacity, replace(CPU_KERNELS, sample=recite), CPU, overlap=True)
     drafters: list[Drafter] = []
     if capacity.drafts and speed.speculate != "draft":

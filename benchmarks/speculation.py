@@ -50,7 +50,7 @@ class Side:
         self.requests = copy.deepcopy(workload.requests)
         self.seconds = self.prompt_seconds = 0.0
         self._waiting, self._device = deque(self.requests), models.target.device
-        self._caches = [(cache, list(cache.layers)) for cache in models.caches]
+        self._caches = [(cache, list(cache.pairs)) for cache in models.caches]
 
     @property
     def done(self) -> bool:
@@ -61,8 +61,8 @@ class Side:
         return self._runner.prompt_tokens + self.engine.counts.tokens
 
     def take_turn(self) -> None:
-        for shared, layers in self._caches:
-            shared.layers[:] = layers
+        for shared, pairs in self._caches:
+            shared.pairs[:] = pairs
         started = now = time.perf_counter()
         while now - started < TURN_SECONDS and not self.done:
             while self._waiting and self.engine.has_room:

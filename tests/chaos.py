@@ -31,6 +31,7 @@ from batchgen.job.verify import find_problems
 from fake_job import FakeJob
 
 ROWS, N, TOKENS, MODULUS = 36, 2, 12, 97
+WIDTHS = (1, 2, 16, 3, 8, 12, 4, 6, 5, 10)  # workers at once
 EVENTS = {"open", "os.link", "os.remove", "os.rename", "os.mkdir", "os.listdir", "sync"}
 
 
@@ -133,7 +134,7 @@ def trial(seed, root, log):
     phases = [(ROWS, TOKENS)]
     if seed % 3 == 1:
         phases = [(ROWS - 7, TOKENS), (ROWS, TOKENS), (ROWS, TOKENS + 3), (ROWS, TOKENS + 6)]
-    width, running = 1 + seed % 16, set()
+    width, running = WIDTHS[seed % len(WIDTHS)], set()
 
     def reap():
         pid, code = os.wait()

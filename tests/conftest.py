@@ -1,4 +1,6 @@
 import os
+import shlex
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,10 +10,17 @@ import pytest
 os.environ["TRITON_INTERPRET"] = "1"
 
 from command import PROMPTS
-from quick_interpreter import patch_once_a_launch
+from quick_interpreter import speed_up
 from random_models import random_model, save_model
 
-patch_once_a_launch()
+speed_up()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cached_compiler(tmp_path_factory):
+    """Each of the many engines that the tests start would compile the same C kernels."""
+    command = [Path(__file__).with_name("cached_cc.sh"), tmp_path_factory.mktemp("cc")]
+    os.environ["CC"] = f"{shlex.join(map(str, command))} {os.environ.get('CC', 'cc')}"
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,6 @@ from batchgen.engine.request import Request
 from batchgen.engine.scheduler import Scheduler
 from batchgen.engine.stops import StopRules
 from batchgen.model.attention import ATTENTION_NAME
-from batchgen.model.cache import group_layers
 from batchgen.model.loading import load_weights
 from batchgen.model.paged import PagedModel
 from batchgen.model.ranks import ALONE
@@ -46,7 +45,7 @@ def meta_model(module, ranks=ALONE, fp8_cache=False):
 
 def launch_steps(models, sizes=None, pages=24000):
     """A step with every drafter at work, padded to each of a GPU's sizes."""
-    speed, groups = SpeedSettings(), group_layers(models.target.cache.shapes, 8192, True)
+    speed, groups = SpeedSettings(), models.target.cache.best_groups(8192, 0)
     capacity = replace(plan_batch(speed, torch.device("cuda"), 8192, True, 0, groups), pages=pages)
     models.target.cache.arrange(groups)
     for cache in models.caches:

@@ -1,10 +1,12 @@
-"""Triton's interpreter patches its language anew at each call inside a kernel, which takes most
-of its time. Once for each module in a launch has the same effect."""
+"""Takes from Triton's interpreter two costs that change no result."""
 
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
 
-def patch_once_a_launch():
+def speed_up():
+    # It computes each integer operation again in 64 bits, for an assertion that is off.
+    object.__setattr__(interpreter_builder.options, "sanitize_overflow", False)
+    # It patches its language anew at each call inside a kernel. Once a module and launch will do.
     patched, run, call = set(), InterpretedFunction.run, InterpretedFunction.__call__
 
     def launch(kernel, *arguments, **options):

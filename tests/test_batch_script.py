@@ -81,6 +81,29 @@ def test_each_site_asks_for_a_task_a_gpu(tmp_path, site, in_header, in_srun):
         ]
 
 
+@pytest.mark.parametrize(
+    ("site", "cores"), [("generic", 32), ("frontier", 56), ("lumi", 56), ("setonix", 64)]
+)
+def test_with_tensor_parallelism_a_node_has_one_task_that_sees_all_its_gpus(tmp_path, site, cores):
+    arguments = srun_arguments(script(f"--site={site}", "-tp", 4), tmp_path)
+    assert {"--ntasks=2", f"--cpus-per-task={cores}", "--tensor-parallel-size=4"} <= set(arguments)
+    wrapper = arguments.index("/bin/bash")
+    task = [*arguments[wrapper : wrapper + 4], "printenv", "ROCR_VISIBLE_DEVICES"]
+    slurm = {"SLURM_LOCALID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2"}
+    environment = os.environ | slurm | {"ROCR_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+    assert subprocess.check_output(task, env=environment, text=True) == "0,1,2,3,4,5,6,7\n"
+
+
+def test_groups_that_a_site_can_t_place_are_refused(tmp_path):
+    (tmp_path / "site.yaml").write_text("gpus-per-node: 8")
+    for site, ranks, reason in (
+        ("lumi", 3, "must divide"),
+        (tmp_path / "site.yaml", 2, "node-srun"),
+    ):
+        flags = ("--dry-run", "--site", site, "-tp", ranks)
+        assert reason in invoke("submit", *BASE, *flags, code=2).stderr
+
+
 def test_on_lumi_a_task_gets_its_die_and_that_die_s_cores(tmp_path):
     arguments = srun_arguments(script("--site=lumi", "--container=my image.sif"), tmp_path)
     masks = next(word for word in arguments if "mask_cpu" in word).partition(":")[2].split(",")
@@ -89,7 +112,8 @@ def test_on_lumi_a_task_gets_its_die_and_that_die_s_cores(tmp_path):
     wrapper, command = arguments.index("/bin/bash"), arguments.index("singularity")
     assert arguments[arguments.index("run") - 2 :][:2] == ["my image.sif", "batchgen"]
     task = [*arguments[wrapper:command], "printenv", "ROCR_VISIBLE_DEVICES", "TRITON_CACHE_DIR"]
-    environment = os.environ | {"SLURM_LOCALID": "5"}
+    environment = os.environ | {"SLURM_LOCALID": "5", "SLURM_STEP_NUM_TASKS": "16"}
+    environment["SLURM_STEP_NUM_NODES"] = "2"
     gpu, cache = subprocess.check_output(task, env=environment, text=True).split()
     assert gpu == "5" and cache.startswith("/tmp/")
 

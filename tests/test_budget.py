@@ -32,6 +32,20 @@ def test_auto_is_within_5_percent_of_the_best_fixed_length(batch, prompt, copyin
     assert fixed[0] / seconds(batch, prompt, copying) > 0.97
 
 
+@pytest.mark.parametrize(
+    ("batch", "prompt", "copying"), [(1, 40, 0.2), (4, 40, 0.2), (16, 300, 0.6)]
+)
+def test_drafts_that_wake_experts_are_not_taken_for_free(batch, prompt, copying):
+    recordings = invented_recordings(max(2 * batch, 4), prompt, 150, copying)
+    plain, *fixed, auto = (
+        simulate(
+            recordings, SpeedSettings(max_num_seqs=batch, num_speculative_tokens=n), experts=True
+        )[1].seconds
+        for n in (0, 2, 4, None)
+    )
+    assert plain / auto > 0.97 and min(fixed) / auto > 0.95
+
+
 def test_a_small_batch_gets_long_runs_and_a_full_one_few_drafts():
     small, full = (run(batch)[0].record.summary() for batch in (4, 1024))
     assert len(small["by_position"]) > 8

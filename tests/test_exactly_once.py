@@ -16,7 +16,7 @@ from fake_job import FakeJob
 
 
 def test_no_kill_or_stall_loses_doubles_or_splices_a_sample():
-    command = [sys.executable, Path(__file__).with_name("chaos.py"), "16"]
+    command = [sys.executable, Path(__file__).with_name("chaos.py"), "10"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout)

@@ -1,5 +1,6 @@
 """FP8 numbers, kernels, checkpoints and settings."""
 
+import json
 import math
 from dataclasses import replace
 
@@ -143,3 +144,18 @@ def test_a_damaged_checkpoint_is_refused(name, tensor, reason, tmp_path):
     save_file({k: t.clone() for k, t in tensors.items() if t is not None}, file)
     with pytest.raises(Refusal, match=reason):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("place", ["compression_config", "hf_quant_config.json", "nowhere"])
+def test_scales_are_never_dropped_wherever_the_exporter_described_them(place, tmp_path):
+    module = save_fp8(tmp_path, busy_model(), "channel")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config[place] = config.pop("quantization_config")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    if place.endswith(".json"):
+        (tmp_path / place).write_text('{"quantization": {"quant_algo": "FP8"}}')
+    if place == "nowhere":
+        with pytest.raises(Refusal, match="no quantization_config"):
+            load(tmp_path)
+    else:
+        assert_logits_as(module, load(tmp_path).target)

@@ -20,8 +20,8 @@ ROOT = Path(__file__).parents[1]
 SHARED_MEMORY = {"gfx90a": 65536, "gfx942": 65536, "gfx950": 163840, "sm_90": 232448}
 
 
-def python(*arguments, **environment):
-    paths = os.pathsep.join(str(ROOT / name) for name in ("", "kernels", "benchmarks"))
+def python(*arguments, folders=(), **environment):
+    paths = os.pathsep.join(str(ROOT / name) for name in ("", "kernels", "benchmarks", *folders))
     environment = os.environ | {"PYTHONPATH": paths} | environment
     done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True)
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
@@ -58,7 +58,9 @@ def test_a_step_never_waits_on_the_host_and_its_kernels_compile(target):
 
 
 def test_the_gpu_check_passes_its_rehearsal():
-    report = python(ROOT / "benchmarks/gpu_check.py", "--rehearse")
+    report = python(
+        ROOT / "benchmarks/gpu_check.py", "--rehearse", folders=("tests", "tests/startup")
+    )
     assert "All checks passed" in report and report.count("(goal ") == 4
 
 

@@ -1,9 +1,11 @@
 """Llama 3 70B's and gpt-oss-120b's real sizes, on the meta device."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+import yaml
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
 from triton.runtime.interpreter import InterpretedFunction
@@ -15,7 +17,21 @@ from batchgen.fit import Planner, Samples
 from batchgen.model.experts import Experts
 from batchgen.model.ranks import Ranks
 from meta_steps import META, launch_steps, meta_model, meta_weights
-from random_models import GPT_OSS_120B, LLAMA_3_70B
+from random_models import GPT_OSS_120B, LLAMA_3_8B, LLAMA_3_70B
+
+QWEN3_32B = {
+    "hidden_size": 5120,
+    "intermediate_size": 25600,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 151936,
+}
+RECIPES = {
+    "llama-8b": ("llama", LLAMA_3_8B),
+    "llama-70b": ("llama", LLAMA_3_70B),
+    "qwen3-32b": ("qwen3", QWEN3_32B),
+}
 
 
 @pytest.fixture
@@ -32,7 +48,7 @@ def ranks(request, monkeypatch):
 
 def planner(name, shape, gpu="mi300x", completion=1024, **precision):
     target = SimpleNamespace(config=AutoConfig.for_model(name, **shape))
-    samples = Samples(512, completion, 512 + completion)
+    samples = Samples(512, completion, 512 + completion, 2**17)
     return Planner(target, SpeedSettings(), Precision(**precision), GPUS[gpu], samples)
 
 
@@ -77,3 +93,12 @@ def test_longer_completions_are_advised_more_ranks_than_the_least_that_fits():
     short, long = (planner("llama", LLAMA_3_70B, completion=n).advice() for n in (512, 7000))
     assert short.startswith("Use -tp 1") and "least" not in short
     assert not long.startswith("Use -tp 1") and long.endswith("The least that fits is -tp 1.")
+
+
+@pytest.mark.parametrize("gpu", ["mi250x", "mi300x"])
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_recipe_has_the_advised_ranks(name, gpu):
+    job = yaml.safe_load((Path(__file__).parents[1] / f"jobs/{name}-{gpu}.yaml").read_text())
+    precision = {key.replace("-", "_"): value for key, value in job.items() if value == "fp8"}
+    advice = planner(*RECIPES[name], job["gpu"], job["max-tokens"], **precision).advice()
+    assert advice.startswith(f"Use -tp {job.get('tensor-parallel-size', 1)}:")

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoConfig
 
 from batchgen.cluster.gpus import GPUS
-from command import invoke
+from command import invoke, refused
 from random_models import LLAMA_3_8B, LLAMA_3_70B, byte_tokenizer
 
 
@@ -74,3 +74,9 @@ def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_read(
     message = invoke(command, *job, "--output", tmp_path / "out", *where, code=2).stderr
     assert "does not fit 2 MI250X" in message and "Use -tp 4" in message
     assert not (tmp_path / "out").exists()
+
+
+def test_a_cpu_refuses_weights_that_exceed_its_memory(plan, tmp_path):
+    plan(["a"], shape=LLAMA_3_70B | {"num_hidden_layers": 800, "intermediate_size": 2**20})
+    message = refused(tmp_path / "model", tmp_path / "in.parquet", tmp_path / "out")
+    assert "does not fit this machine" in message

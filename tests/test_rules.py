@@ -186,16 +186,25 @@ def test_thinking_is_told_from_the_answer_and_joined_again(text, opened, expecte
     assert join_thinking(*expected, TAGS, opened) == text
 
 
-@pytest.mark.parametrize("special", [False, True])
-def test_thinking_has_its_own_column_and_a_grammar_holds_only_after_it(prompts, tmp_path, special):
-    module, tokenizer = random_model(vocab_size=261), byte_tokenizer()
-    tokenizer.add_tokens(list(TAGS), special_tokens=special)
+@pytest.mark.parametrize(
+    ("special", "channel"), [(False, ""), (True, ""), (True, "final<message>")]
+)
+def test_thinking_has_its_own_column_and_a_grammar_holds_only_after_it(
+    prompts, tmp_path, special, channel
+):
+    """As gpt-oss's does, the end tag may go on with text and more special tokens."""
+    module, tokenizer = random_model(vocab_size=261 + bool(channel)), byte_tokenizer()
+    tokenizer.add_tokens(
+        [*TAGS, "<message>"][: module.config.vocab_size - 259], special_tokens=special
+    )
     tokenizer.chat_template += "<think>\n"
     module.lm_head.weight.data[260] *= 3
     module.save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
     flags = ("--reasoning", "--choice=yes", "--choice=no", "--n=4", "--max-tokens=100")
-    rows = run(tmp_path / "model", prompts, tmp_path / "out", *flags)
+    rows = run(
+        tmp_path / "model", prompts, tmp_path / "out", *flags, f"--reasoning-end=</think>{channel}"
+    )
     stopped = [row for row in rows if row["finish_reason"] == "stop"]
     assert len(stopped) > 8 and {row["completion"] for row in stopped} == {"yes", "no"}
     for row in stopped:

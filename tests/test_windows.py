@@ -4,9 +4,8 @@ import pytest
 
 from batchgen.assembly import Models
 from batchgen.engine.capacity import Groups
-from batchgen.model.cache import group_layers
-from batchgen.model.support import LayerShape
-from engines import assert_generates_as, paged, random_prompts, slightly_different
+from batchgen.model.grouping import group_layers
+from engines import assert_generates_as, paged, random_prompts
 from random_models import random_model
 
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -15,18 +14,18 @@ PLACE_BYTES = 6 * 2 * 16 * 32 * 4
 
 
 @pytest.mark.parametrize(
-    ("full", "sliding", "context", "needs_full", "expected"),
+    ("full", "sliding", "context", "drafter", "expected"),
     [
-        (18, 18, 8192, True, Groups(1, 1, 1024)),
-        (10, 52, 8192, False, Groups(1, 4, 1024)),
-        (0, 32, 8192, False, Groups(0, 1, 1024)),
-        (0, 32, 8192, True, Groups()),
-        (18, 18, 1024, False, Groups()),
+        (18, 18, 8192, 1, Groups(1, 1, 1024)),
+        (10, 52, 8192, 0, Groups(1, 4, 1024)),
+        (10, 52, 8192, 26, Groups()),
+        (0, 32, 8192, 0, Groups(0, 1, 1024)),
+        (0, 32, 8192, 1, Groups()),
+        (18, 18, 1024, 0, Groups()),
     ],
 )
-def test_layers_are_grouped_with_little_waste(full, sliding, context, needs_full, expected):
-    shapes = [LayerShape(8, 2, 64, window, 0, 1) for window in [0] * full + [1024] * sliding]
-    assert group_layers(shapes, context, needs_full) == expected
+def test_layers_are_grouped_with_little_waste(full, sliding, context, drafter, expected):
+    assert group_layers([0] * full + [1024] * sliding, context, drafter).groups == expected
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -34,8 +33,8 @@ def test_layers_are_grouped_with_little_waste(full, sliding, context, needs_full
 def test_requests_that_outgrow_the_pool_run_at_once_and_match_generate(overlap, with_drafter):
     module = random_model("gemma3_text", **GEMMA, eos_token_id=None, tie_word_embeddings=False)
     module.lm_head.weight.data[1] = 0
-    drafter = paged(slightly_different(module)) if with_drafter else None
-    # Whole, the four requests would take 34 places. The drafter's pages take three times the room.
+    drafter = paged(random_model(num_hidden_layers=1)) if with_drafter else None
+    # Whole, the four requests would take 34 places. A drafter makes each page half as large again.
     engine = assert_generates_as(
         module,
         Models(paged(module), drafter),
@@ -44,7 +43,7 @@ def test_requests_that_outgrow_the_pool_run_at_once_and_match_generate(overlap, 
         overlap=overlap,
         num_speculative_tokens=2,
         max_num_batched_tokens=32,
-        kv_cache_memory_bytes=22 * PLACE_BYTES * (4 if with_drafter else 1),
+        kv_cache_memory_bytes=(33 if with_drafter else 22) * PLACE_BYTES,
     )
     assert engine.capacity.groups == Groups(1, 2, 20) and engine.capacity.pool_tokens < 22 * 16
     assert engine.preemptions == 0 and engine._scheduler._steps < 120

@@ -44,3 +44,6 @@ def bench(inputs: tuple[str, ...], input_len: int, as_json: bool, **flags: Any) 
     with reporting():
         result = bench.bench(inputs, input_len, text, speed)
     click.echo(json.dumps(result) if as_json else bench.describe(result))
+    if speed.tensor_parallel_size > 1 and speed.device != "cpu":
+        # Tearing down RCCL can hang while graphs hold its collectives. `echo` has flushed.
+        os._exit(0)

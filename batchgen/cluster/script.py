@@ -56,7 +56,8 @@ def render_script(job: Job, allocation: Allocation, fetched: bool) -> str:
     """`fetched` says that the models are in the cache, so that the nodes needn't ask the Hub."""
     site = allocation.site
     # RCCL needs a group's GPUs visible to each other, which binding them to tasks would prevent.
-    srun = site.node_srun if job.speed.tensor_parallel_size > 1 else site.srun
+    grouped = job.speed.tensor_parallel_size > 1
+    srun = site.node_srun if grouped else site.srun
     environment = {name: os.environ[name] for name in CACHE_VARIABLES if name in os.environ}
     if fetched or site.offline:
         environment["HF_HUB_OFFLINE"] = "1"
@@ -75,6 +76,7 @@ def render_script(job: Job, allocation: Allocation, fetched: bool) -> str:
         cancel_file=chain_folder(job.output) / "cancelled",
         environment=environment,
         site=site,
+        grouped=grouped,
         setup=allocation.setup and allocation.setup.resolve(),
         command=shlex.join(_command(job, allocation)),
         srun=shlex.join(_fill(option, allocation) for option in srun),

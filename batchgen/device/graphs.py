@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from batchgen_kernels.fp8 import decode
+
 log = logging.getLogger(__name__)
 
 Launch = Callable[[], None]
@@ -37,14 +39,21 @@ def gpu_recorder(device: torch.device) -> Recorder:
 
     def record(function: Launch) -> Launch:
         graph = torch.cuda.CUDAGraph()
+        if torch.distributed.is_initialized():
+            # Before ROCm 7.2.1, a poll by RCCL's watchdog breaks a capture, so it must be idle.
+            torch.cuda.synchronize(device)
+            torch.distributed.group.WORLD._wait_for_pending_works()  # type: ignore[union-attr]
         # The outer context restores the stream even when a capture fails.
-        # Only this thread is held to a capture's rules: RCCL's watchdog polls from another.
         capture = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
         with torch.cuda.stream(stream), capture:
             function()
         return graph.replay
 
     return record
+
+
+class BadGraph(Exception):
+    """Every rank that runs the phase raises it at the same point, so they stay in step."""
 
 
 class Graphs:
@@ -75,9 +84,7 @@ class Graphs:
         elif self._capturing and self._recorder is not None:
             try:
                 self._replays[key] = self._capture(partial(phase, *sizes), self._recorder, agree)
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:
+            except BadGraph as error:
                 self.failure = f"{phase.__name__.strip('_')} at size {list(sizes)}: {error}"
                 log.warning("Going on without graphs, which is slower. In %s", self.failure)
                 self._recorder = None
@@ -94,15 +101,17 @@ class Graphs:
             self._restore(before)
             try:
                 replay = recorder(function)
-            except RuntimeError:
-                agree(False)
+            except torch.OutOfMemoryError:
                 raise
+            except RuntimeError as error:
+                agree(False)
+                raise BadGraph(error) from error
             if not agree(True):
-                raise RuntimeError("another rank could not capture it")
+                raise BadGraph("another rank could not capture it")
             self._restore(before)
             replay()
             if not agree(bool(torch.stack(list(map(_close, self._watched, expected))).all())):
-                raise RuntimeError("the graph's replay differs from the eager step")
+                raise BadGraph("the graph's replay differs from the eager step")
             return replay
         finally:
             self._restore(expected)
@@ -116,6 +125,9 @@ class Graphs:
 
 
 def _close(found: Tensor, expected: Tensor) -> Tensor:
+    if found.dtype == torch.uint8:
+        # In an FP8 cache, a difference in rounding is a whole step.
+        return decode(found).isclose(decode(expected), rtol=1 / 8, atol=TOLERANCE).all()
     if not found.is_floating_point():
         return (found == expected).all()
     return found.isclose(expected, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True).all()

@@ -6,12 +6,16 @@ from collections.abc import Callable
 
 import psutil
 import torch
+from transformers import PreTrainedConfig
 
-from batchgen.config import SpeedSettings
+from batchgen.config import Precision, SpeedSettings
+from batchgen.device.backend import Backend
 from batchgen.device.graphs import size_classes
 from batchgen.engine.capacity import ONE_GROUP, Capacity, Groups
 from batchgen.errors import Refusal
+from batchgen.model.footprint import measure_footprint
 from batchgen.model.ranks import ALONE, Ranks
+from batchgen.model.skeleton import build_skeleton
 from batchgen_kernels.kv_cache import PAGE_SIZE
 
 CPU_POOL_BYTES = 4 * 2**30
@@ -85,6 +89,17 @@ def count_places(
             "--gpu-memory-utilization, or lower --max-num-batched-tokens."
         )
     return budget // place_bytes
+
+
+def check_host_memory(config: PreTrainedConfig, precision: Precision, backend: Backend) -> None:
+    """On a CPU, the kernel would kill the process without a word."""
+    ranks, total = backend.ranks.size, psutil.virtual_memory().total
+    skeleton = build_skeleton(config, backend.dtype)
+    if (weights := ranks * measure_footprint(skeleton, ranks, precision).weight_bytes) > total:
+        raise Refusal(
+            f"The model does not fit this machine's {total / 2**30:,.0f} GiB of memory: its weights "
+            f"take {weights / 2**30:,.0f} GiB on {backend}. Use GPUs, or a smaller model."
+        )
 
 
 def _free_host_bytes() -> int:

@@ -121,4 +121,4 @@ class Budget:
 
     def _padded(self, load: Load, drafts: int) -> Load:
         tokens, rows = self._capacity.padded(np.array([load.tokens, load.rows]) + drafts)
-        return load._replace(tokens=int(tokens), rows=int(rows))
+        return load._replace(tokens=int(tokens), rows=int(rows), routed=load.tokens + drafts)

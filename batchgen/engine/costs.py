@@ -22,6 +22,7 @@ class Load(NamedTuple):
     rows: int  # of logits
     context: int  # cached positions that are read
     pairs: int  # of a query and a key
+    routed: int = 0  # tokens that choose experts of their own, which padding does not
 
 
 def woken_share(expert_share: float, tokens: ArrayLike) -> Floats:
@@ -30,21 +31,19 @@ def woken_share(expert_share: float, tokens: ArrayLike) -> Floats:
 
 
 class StepCosts:
-    """Seconds = a constant + a rising curve of the tokens + prices for rows, context and pairs.
+    """Seconds = a constant + a rising curve of the tokens + prices for the rest of a load.
 
     The curve is piecewise linear, so it can be flat while a step only waits for the weights. The
-    fit is least squares on relative errors, which a stalled step can't pull far.
-
-    With experts, the curve also has a price for those that the tokens wake. It makes a small
-    step's drafts dear, and a large one's no dearer than on a dense model.
+    fit is least squares on relative errors, which a stalled step can't pull far. Experts are priced
+    by the share that is woken, so in a small step even a draft that fills padding has a cost.
     """
 
     def __init__(self, step_tokens: int, expert_share: float = 0.0) -> None:
+        self._expert_share = expert_share
         powers = np.arange(2 * np.log2(max(step_tokens, 2)) + 1) / 2
         self._knots = np.unique(np.minimum(np.ceil(2**powers), max(step_tokens, 2)))
         self._widths = np.diff(self._knots)
-        self._woken = woken_share(expert_share, self._knots) - expert_share
-        # The constant, the curve's slopes, the experts' price, and the three prices.
+        # The constant, the curve's slopes, and the prices of experts, rows, context and pairs.
         self._prices = np.zeros(len(self._knots) + 4)
         self._gram = np.zeros((len(self._prices),) * 2)
         self._moments = np.zeros_like(self._prices)
@@ -58,8 +57,8 @@ class StepCosts:
 
     def observe(self, load: Load, seconds: float) -> None:
         covered = np.clip(load.tokens - self._knots[:-1], 0, self._widths)
-        woken = np.interp(load.tokens, self._knots, self._woken)
-        features = np.concatenate([[1], covered, [woken], load[1:]]) / max(seconds, 1e-9)
+        rest = (self._woken(load.routed), load.rows, load.context, load.pairs)
+        features = np.concatenate([[1], covered, np.array(rest)]) / max(seconds, 1e-9)
         self._gram += np.outer(features, features)
         self._moments += features
         self._steps += 1
@@ -72,7 +71,7 @@ class StepCosts:
     @property
     def of_share(self) -> float:
         """One token's share of a full step."""
-        return float(self._curve[-1] / self._knots[-1])
+        return float((self._curve[-1] + self.of_experts(self._knots[-1])) / self._knots[-1])
 
     def of_tokens(self, tokens: ArrayLike) -> Floats:
         """The constant and the curve. Tokens past a full step take their share of another."""
@@ -80,11 +79,19 @@ class StepCosts:
         beyond = np.maximum(counts - self._knots[-1], 0)
         return np.interp(counts, self._knots, self._curve) + beyond * self.of_share
 
+    def of_experts(self, tokens: ArrayLike) -> Floats:
+        return self._prices[-4] * self._woken(tokens)
+
     def of_rest(self, rows: float, context: float, pairs: float) -> float:
         return float(self._prices[-3:] @ (rows, context, pairs))
 
     def of(self, load: Load) -> float:
-        return float(self.of_tokens(load.tokens)) + self.of_rest(*load[1:])
+        layers = self.of_tokens(load.tokens) + self.of_experts(load.routed)
+        return float(layers) + self.of_rest(load.rows, load.context, load.pairs)
+
+    def _woken(self, tokens: ArrayLike) -> Floats:
+        """Beyond those of the first token, which are part of the constant."""
+        return woken_share(self._expert_share, np.maximum(tokens, 1)) - self._expert_share
 
     def _fit(self, latest: float) -> None:
         # A bend is weighed by what it would add over the next doubling, as a share of the step.
@@ -96,7 +103,6 @@ class StepCosts:
             self._gram + ridge + STIFFNESS * bends.T @ bends, self._moments
         )
         self._curve = np.cumsum(self._prices[:-4] * np.append(1, self._widths))
-        self._curve += self._prices[-4] * self._woken
         self._gram *= 1 - self._unfitted_steps / MEMORY_STEPS
         self._moments *= 1 - self._unfitted_steps / MEMORY_STEPS
         self._unfitted_steps, self._unfitted_seconds = 0, 0.0

@@ -46,11 +46,14 @@ class Quote:
 
     def __init__(self, costs: StepCosts, capacity: Capacity, demand: Demand, most: int) -> None:
         tokens, slots, context = demand.load.tokens, demand.decoding, demand.decoding_context
-        # A step is padded to its size class anyway, so the drafts that fill one are free.
+        # A step is padded to its size class anyway, so the drafts that fill one are free,
+        # unless they wake experts.
         totals = np.minimum(TOTALS[: TOTALS.searchsorted(most) + 1], most)
         rows = demand.load.rows
         filling = np.minimum(*(capacity.padded(size + totals) - size for size in (tokens, rows)))
-        self.totals = totals if demand.crowded else np.minimum(filling, most)
+        self.totals = (
+            totals if demand.crowded or capacity.expert_share else np.minimum(filling, most)
+        )
         self._slots = slots
 
         if demand.crowded:
@@ -62,6 +65,8 @@ class Quote:
             alone, lower, here = costs.of_tokens(sizes)
             slope = (here - lower) / (0.2 * tokens)
             decoding = min(max(curve[0] - (tokens - slots) * slope, slots * slope), alone)
+            decoding += costs.of_experts(slots)
+            curve += costs.of_experts(tokens + self.totals)
         self.plain = decoding + costs.of_rest(slots, context, context)
         more_rows = capacity.padded(rows + self.totals) - capacity.padded(rows)
         self.extra = curve - curve[0] + more_rows * costs.of_rest(1, 0, 0)

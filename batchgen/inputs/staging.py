@@ -7,7 +7,6 @@ import os
 import random
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -118,7 +117,11 @@ def write_once(path: Path, write: Callable[[BinaryIO], object]) -> None:
         with temporary.open("xb") as file:
             write(file)
             sync(file)
-        with suppress(FileExistsError):
+        try:
             os.link(temporary, path)
+        except OSError:
+            # Another writer was first, or NFS reports a failure for a link that it made.
+            if not path.exists():
+                raise
     finally:
         temporary.unlink(missing_ok=True)

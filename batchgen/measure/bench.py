@@ -20,6 +20,7 @@ from batchgen.device.runner import DeviceRunner
 from batchgen.engine.loop import Engine
 from batchgen.engine.plan import Plan, StepResult
 from batchgen.engine.request import Request
+from batchgen.fit import Planner, Samples, local_gpu
 from batchgen.group import leading
 from batchgen.measure.limit import count_work
 from batchgen.measure.machine import measure_machine, wait_for
@@ -82,6 +83,11 @@ def _bench(
         workload = read_workload(inputs, replace(text, max_examples=rows), target)
     else:
         workload = random_workload(input_len, rows, text, target)
+    if gpu := local_gpu(speed.device):
+        prompt = float(np.mean([len(request.prompt) for request in workload.requests]))
+        longest = max(len(request.prompt) + request.max_tokens for request in workload.requests)
+        samples = Samples(prompt, text.max_tokens, longest, workload.context)
+        Planner(target, speed, text, gpu, samples).check()
     drafter, pause = open_drafter(speed, target), time.perf_counter()
     machine = measure_machine(backend.device, backend.dtype)
     started += time.perf_counter() - pause

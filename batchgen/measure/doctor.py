@@ -44,6 +44,14 @@ def list_checks(backend: Backend) -> Iterator[Check]:
     yield "attention", partial(checks.attention, 32, 8, 128, REQUESTS)
     yield "attention over split contexts", partial(checks.attention, 32, 8, 128, REQUESTS[:4])
     yield "attention with a window and a cap", partial(checks.attention, 8, 4, 64, REQUESTS, 99, 9)
+    yield "attention with sinks", partial(checks.attention, 8, 1, 64, REQUESTS, has_sinks=True)
+    yield (
+        "attention over FP8",
+        partial(replace(checks, fp8_cache=True).attention, 8, 2, 128, REQUESTS),
+    )
+    yield "FP8 products", partial(checks.products, 100, 512, 1024, groups=1)
+    yield "FP8 products in blocks", partial(checks.products, 100, 512, 1024, groups=8)
+    yield "experts", partial(checks.products, 100, 512, 1024, groups=0, experts=8)
     yield "fused layers", partial(checks.layers, 20, 4096, 14336, 32, 8, 128)
     yield "verification", partial(checks.sampling, 200, 32000)
     yield "penalties and masks", partial(checks.shaping, 16, 32000, 600)

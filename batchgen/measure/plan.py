@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from tqdm import tqdm
 
+from batchgen.abridging import abridge
 from batchgen.cluster.gpus import GPUS
 from batchgen.config import Job, Recipe
 from batchgen.errors import Refusal
@@ -54,21 +55,19 @@ def plan_job(job: Job, gpu: str | None, bench: Path | None, shown: int) -> Itera
             words = target.tokenizer.decode(
                 prompt.tokens.tolist(), clean_up_tokenization_spaces=False
             )
-            yield f"--- Row {row}, {len(prompt.tokens):,} tokens\n{_abridge(words)}"
+            words = _printable(abridge(words, SHOWN_CHARACTERS))
+            yield f"--- Row {row}, {len(prompt.tokens):,} tokens\n{words}"
     yield "\n".join(_describe_rows(survey, rows, recipe))
     if not survey.lengths:
         raise Refusal("None of these rows can be generated.")
     if gpu is not None:
-        yield "\n".join(_describe_fit(job, target, survey, gpu))
+        yield "\n".join(_describe_fit(job, recipe, target, survey, gpu))
     if bench is not None:
         yield "\n".join(_describe_cost(bench, job, recipe, survey, rows))
 
 
-def _abridge(text: str) -> str:
+def _printable(text: str) -> str:
     """A row's control characters must not reach the terminal."""
-    if len(text) > SHOWN_CHARACTERS:
-        half = SHOWN_CHARACTERS // 2
-        text = f"{text[:half]}\n[... {len(text) - 2 * half:,} characters ...]\n{text[-half:]}"
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -94,10 +93,15 @@ def _describe_rows(survey: Survey, rows: int, recipe: Recipe) -> Iterator[str]:
         yield f"  {share(count)}, such as {survey.examples[kind]}"
 
 
-def _describe_fit(job: Job, target: Checkpoint, survey: Survey, gpu: str) -> Iterator[str]:
+def _describe_fit(
+    job: Job, recipe: Recipe, target: Checkpoint, survey: Survey, gpu: str
+) -> Iterator[str]:
     needs = np.add(survey.lengths, survey.limits)
     samples = Samples(
-        float(np.mean(survey.lengths)), float(np.mean(survey.limits)), int(needs.max())
+        float(np.mean(survey.lengths)),
+        float(np.mean(survey.limits)),
+        int(needs.max()),
+        recipe.max_model_len,
     )
     planner = Planner(target, job.speed, job.text, GPUS[gpu], samples)
     fit = planner.check()

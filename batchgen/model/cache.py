@@ -8,11 +8,10 @@ from torch import Tensor
 
 from batchgen.engine.capacity import ONE_GROUP, Groups
 from batchgen.model.attention import Batch
+from batchgen.model.grouping import group_layers
 from batchgen.model.support import LayerShape
 from batchgen_kernels import Kernels
 from batchgen_kernels.kv_cache import PAGE_SIZE
-
-MOST_GROUPS = 8
 
 
 class Home(NamedTuple):
@@ -20,24 +19,6 @@ class Home(NamedTuple):
 
     group: int
     tensors: int  # which pair of them
-
-
-def group_layers(shapes: Sequence[LayerShape], context: int, needs_full: bool) -> Groups:
-    """Groups of one size, so that any page suits any group, with the fewest unused layers.
-
-    `needs_full` asks for a first group that keeps all of its pages.
-    """
-    windows = [shape.window for shape in shapes if 0 < shape.window < context]
-    full = len(shapes) - len(windows)
-    alike = len({(shape.kv_heads, shape.head_dim) for shape in shapes}) == 1
-    if not (windows and alike and (full or not needs_full)):
-        return ONE_GROUP
-    sizes = {
-        layers: Groups(-(-full // layers), -(-len(windows) // layers), max(windows))
-        for layers in range(len(shapes), 0, -1)
-    }
-    allowed = [layers for layers, groups in sizes.items() if groups.size <= MOST_GROUPS]
-    return sizes[min(allowed, key=lambda layers: layers * sizes[layers].size)]
 
 
 class KVCache:
@@ -54,7 +35,7 @@ class KVCache:
         self.kernels = kernels
         self.dtype = dtype
         self.device = device
-        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self.pairs: list[tuple[Tensor, Tensor]] = []
         self.arrange(ONE_GROUP)
 
     @property
@@ -63,12 +44,18 @@ class KVCache:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for pair in self._pairs for tensor in pair]
+        return [tensor for pair in self.pairs for tensor in pair]
 
     @property
     def page_bytes(self) -> int:
         items = sum(shape.kv_heads * shape.head_dim for shape in self._pair_shapes)
         return 2 * PAGE_SIZE * items * self.dtype.itemsize
+
+    def best_groups(self, context: int, drafter_page_bytes: int) -> Groups:
+        if len({(shape.kv_heads, shape.head_dim) for shape in self.shapes}) > 1:
+            return ONE_GROUP
+        drafter_layers = drafter_page_bytes / self.page_bytes * len(self._pair_shapes)
+        return group_layers([shape.window for shape in self.shapes], context, drafter_layers).groups
 
     def arrange(self, groups: Groups) -> None:
         """Deal the layers out to the groups. The cache must be allocated after this."""
@@ -82,15 +69,15 @@ class KVCache:
 
     def allocate(self, pages: int) -> None:
         """Replace the cache with an empty one of this many pages."""
-        self._pairs.clear()
+        self.pairs.clear()
         for shape in self._pair_shapes:
             sizes = (pages, shape.kv_heads, shape.head_dim)
-            self._pairs.append(self.kernels.allocate_kv(*sizes, self.dtype, self.device))
+            self.pairs.append(self.kernels.allocate_kv(*sizes, self.dtype, self.device))
 
     def destination(self, layer: int, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """A layer's keys and values, and the cells in them for the batch's tokens."""
         home = self._homes[layer]
-        return *self._pairs[home.tensors], batch.cells[home.group]
+        return *self.pairs[home.tensors], batch.cells[home.group]
 
     def attend(
         self,
@@ -102,4 +89,4 @@ class KVCache:
         shape, home = self.shapes[layer], self._homes[layer]
         layout = (batch.page_tables[home.group], batch.query_start, batch.context)
         settings = (shape.scale, shape.window, shape.softcap, sinks)
-        return self.kernels.paged_attention(query, *self._pairs[home.tensors], *layout, *settings)
+        return self.kernels.paged_attention(query, *self.pairs[home.tensors], *layout, *settings)

@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from batchgen.errors import Refusal
+from batchgen.model.formats import gather_quantization
 from batchgen.model.support import check_config
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
@@ -69,6 +70,7 @@ class Checkpoint:
             self.config: PreTrainedConfig = AutoConfig.from_pretrained(
                 self.folder, trust_remote_code=False
             )
+            gather_quantization(self.config, self.folder)
         check_config(self.config)
         self._flag = flag
         if weights:

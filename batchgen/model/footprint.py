@@ -23,10 +23,6 @@ class Footprint(NamedTuple):
     def token_bytes(self) -> int:
         return self.cell_bytes * len(self.windows)
 
-    def held_bytes(self, length: float) -> float:
-        """Of a request that has given back the pages outside its windows."""
-        return self.cell_bytes * sum(min(length, window or length) for window in self.windows)
-
 
 def measure_footprint(
     skeleton: PreTrainedModel, ranks: int, precision: Precision, whole_embedding: bool = False

@@ -1,8 +1,23 @@
 """How a checkpoint's weights are stored, by its config."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
+
+
+def gather_quantization(config: PreTrainedConfig, folder: Path) -> None:
+    """Move the settings to `quantization_config` from where older exporters put them."""
+    if getattr(config, "quantization_config", None):
+        return
+    settings = getattr(config.get_text_config(), "quantization_config", None)
+    settings = settings or getattr(config, "compression_config", None)
+    if not settings and (path := folder / "hf_quant_config.json").exists():
+        listed = json.loads(path.read_bytes()).get("quantization") or {}
+        settings = listed.get("quant_algo") and listed | {"quant_method": "modelopt"}
+    if settings:
+        config.quantization_config = settings
 
 
 def stored_format(config: PreTrainedConfig) -> str | None:

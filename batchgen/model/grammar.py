@@ -1,6 +1,7 @@
 """Turns a JSON schema, a regex or a list of choices into llguidance's matchers."""
 
 import json
+from itertools import groupby
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, grammar_from
@@ -44,9 +45,17 @@ class Grammar:
             return ""
 
         def spelled(tag: str) -> str:
-            tokens = tokenizer.tokenize_str(tag, parse_special=True)
-            special = len(tokens) == 1 and tokenizer.is_special_token(tokens[0])
-            return f"<[{tokens[0]}]>" if special else json.dumps(tag)
+            tokens, words = tokenizer.tokenize_str(tag, parse_special=True), []
+            if not any(map(tokenizer.is_special_token, tokens)):
+                return json.dumps(tag)
+            for special, run in groupby(tokens, tokenizer.is_special_token):
+                ids = list(run)
+                words += (
+                    [f"<[{i}]>" for i in ids]
+                    if special
+                    else [json.dumps(tokenizer.decode_str(ids))]
+                )
+            return " ".join(words)
 
         start, end = map(spelled, self._tags)
         # A lazy rule ends at its first match, which a special token does by itself.

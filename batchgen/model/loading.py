@@ -78,6 +78,9 @@ def _load_whole(
             f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}. "
             "Download or save it again."
         )
+    # transformers would take FP8 weights at face value.
+    if scales := sorted(key for key in report["unexpected_keys"] if "weight_scale" in key):
+        raise Refusal(f"{folder} has {scales[0]}, but its config.json has no quantization_config.")
     return module.to(device)
 
 

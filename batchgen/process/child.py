@@ -1,5 +1,6 @@
 """An engine's own process: what it is asked, what it tells its parent, and its entry point."""
 
+import logging
 import os
 import pkgutil
 import sys
@@ -15,6 +16,8 @@ from batchgen.errors import EXIT_STOPPED, Failure, file_errors
 from batchgen.job.seat import Seat, Step
 from batchgen.logs import logging_to_stderr
 from batchgen.process.signals import StopSignal
+
+log = logging.getLogger(__name__)
 
 
 class Devices(NamedTuple):
@@ -52,6 +55,8 @@ class Link:
     def take_seat(self, assignment: Assignment, gpus: int) -> Seat:
         task, speed = assignment.task, assignment.job.speed
         devices = task.devices(speed.device, gpus, speed.tensor_parallel_size)
+        if assignment.index == 0 and 0 < (idle := gpus % speed.tensor_parallel_size) < gpus:
+            log.warning("-tp %d leaves %d of %d GPUs idle", speed.tensor_parallel_size, idle, gpus)
         self.send(Devices(len(devices)))
         return Seat(
             rank=task.rank * len(devices) + assignment.index,

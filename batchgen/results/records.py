@@ -14,7 +14,8 @@ from batchgen.job.columns import PIECE_COLUMNS, require_columns
 from batchgen.job.folder import OutputFolder
 from batchgen.job.manifest import Manifest
 from batchgen.job.parts import kept_names, sample_columns
-from batchgen.results.samples import Prompts, Written, read_parts
+from batchgen.job.reopened import Written
+from batchgen.results.samples import Prompts, read_parts
 from batchgen.results.seen import Seen
 
 BATCH_RECORDS = 1024

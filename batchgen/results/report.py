@@ -2,19 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchgen.abridging import abridge
 from batchgen.job.chats import BadPrompt
 from batchgen.job.folder import OutputFolder
 from batchgen.job.manifest import require_manifest
+from batchgen.job.reopened import Written
 from batchgen.job.status import Status, read_status
 from batchgen.results.pages import describe_settings, render
-from batchgen.results.samples import Prompts, Written, read_parts
+from batchgen.results.samples import Prompts, read_parts
 from batchgen.results.summary import COLUMNS, Summary
 
-BINS, MOST_WORKERS, SHOWN_CHARACTERS = 30, 64, 6000
+BINS, MOST_WORKERS = 30, 64
+_abridge = partial(abridge, most=6000)
 TITLES = {"stop": "Finished", "length": "Cut at the limit", "loop": "Loops", "error": "Errors"}
 
 
@@ -83,10 +87,3 @@ def _shown(sample: Written, prompts: Prompts) -> dict[str, Any]:
         turns = []
     turns += [(name, sample.get(name)) for name in ("reasoning", "completion", "error")]
     return sample | {"turns": [(role, _abridge(text)) for role, text in turns if text is not None]}
-
-
-def _abridge(text: str) -> str:
-    half = SHOWN_CHARACTERS // 2
-    if len(text) <= SHOWN_CHARACTERS:
-        return text
-    return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters ...]\n{text[-half:]}"

@@ -1,7 +1,6 @@
 """Reads a job's samples, a part at a time, and the prompts that they answer."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import pyarrow as pa
 
@@ -9,9 +8,8 @@ from batchgen.job.chats import Chat
 from batchgen.job.folder import OutputFolder
 from batchgen.job.manifest import Manifest
 from batchgen.job.parts import kept_names, read_part
+from batchgen.job.reopened import Written
 from batchgen.job.wording import Wording
-
-Written = dict[str, Any]  # a sample's columns
 
 
 def read_parts(

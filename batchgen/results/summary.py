@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchgen.results.samples import Written
+from batchgen.job.reopened import Written
 from batchgen.results.seen import Seen
 
 COLUMNS = (
