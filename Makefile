@@ -9,8 +9,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.installed
 	$(BIN)/batchgen run --input jobs/prompts.parquet --max-tokens 128
 
+# Three processes fill two cores, since the Slurm tests mostly wait.
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -25,10 +26,10 @@ gpu-check:
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	$(BIN)/pip install --quiet $(PIP_FLAGS) '$(TORCH)' --editable .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev,triton]'
-	$(BIN)/pip install --quiet --no-deps speculators==0.9.0 hs-connectors==0.9.0
+	$(BIN)/pip install --quiet $(PIP_FLAGS) '$(TORCH)' --editable '.[dev,triton]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --no-deps speculators==0.9.0 hs-connectors==0.9.0
 	touch $@

@@ -1,6 +1,6 @@
-"""A model's perplexity on some text, through the paged engine, with each FP8 setting.
+"""A model's perplexity on some text, through the paged engine, with and without FP8.
 
-"FP8 inputs" is what chips with FP8 compute: the inputs of each product are quantised too.
+The last setting is what chips with FP8 compute: the inputs of each product are quantised too.
 """
 
 import json
@@ -29,8 +29,6 @@ def settings(backend: Backend) -> Iterator[tuple[str, Backend, Precision]]:
     if backend.is_cpu:
         kernels = replace(backend.kernels, fp8_dtype=lambda device: torch.float8_e4m3fnuz)
         yield "FP8 weights, KV and inputs", replace(backend, kernels=kernels), both
-    yield "FP8 weights", backend, Precision(quantization="fp8")
-    yield "FP8 KV", backend, Precision(kv_cache_dtype="fp8")
 
 
 @torch.inference_mode()

@@ -14,6 +14,13 @@ from quick_interpreter import speed_up
 from random_models import random_model, save_model
 
 speed_up()
+LONGEST = ("slurm", "gpu_path", "budget", "ranks", "resuming", "exactly_once", "supervisor")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that the processes end together."""
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 @pytest.fixture(scope="session", autouse=True)

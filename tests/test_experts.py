@@ -6,9 +6,12 @@ import pytest
 import torch
 
 from batchgen.errors import Refusal
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.loading import load_weights
 from batchgen_kernels import TWINS, triton_kernels
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.cpu import CPU_KERNELS
+from batchgen_kernels.fp8 import decode
 from checkpoints import BACKEND, CPU, EXPERTS, busy_model, load, save_mxfp4
 from command import ids, run
 from engines import assert_generates_as, assert_logits_as, random_prompts
@@ -33,9 +36,14 @@ def test_tokens_match_generate_when_the_experts_are_stored_as_one_tensor(name, t
     assert_generates_as(module, load(tmp_path), random_prompts(1, 16, 45, 70), **speed)
 
 
-def test_gpt_oss_loads_from_mxfp4(tmp_path):
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_gpt_oss_loads_from_mxfp4_without_loss(tmp_path, quantization):
     module = save_mxfp4(tmp_path, busy_model("gpt_oss"))
-    assert_logits_as(module, load(tmp_path).target)
+    if quantization is None:
+        return assert_logits_as(module, load(tmp_path).target)
+    loaded = load_weights(Checkpoint(str(tmp_path)), torch.float32, CPU, TWINS, quantize=True)
+    weight, scale, _ = loaded.model.layers[1].mlp.experts.matrices[1]
+    assert torch.equal(decode(weight) * scale, module.model.layers[1].mlp.experts.down_proj.mT)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

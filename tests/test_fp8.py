@@ -58,13 +58,15 @@ def test_triton_rounds_every_float16_as_torch_does():
     assert fp8.NEGATIVE_ZERO not in caches[0] and not fp8.decode(caches[0]).isnan().any()
 
 
-def test_a_row_rounds_alike_in_any_share_of_it():
+def test_under_a_power_of_two_a_row_rounds_alike_in_any_share_of_it():
     x = torch.randn(5, 2500, generator=torch.Generator().manual_seed(0))
     x = (x + x.sign() / 50) * torch.tensor([1, 1e-6, 300, 0, 7])[:, None]
-    bits, scale = fp8.quantize(x)
-    torch.testing.assert_close(fp8_triton.quantize(x), (bits, scale), rtol=0, atol=0)
-    torch.testing.assert_close(fp8.decode(bits) * scale, x, rtol=1 / 16, atol=0)
-    few_bits, few_scale = fp8.quantize(x[:, :4])
+    for power_of_two in (False, True):
+        bits, scale = fp8.quantize(x, power_of_two)
+        found = fp8_triton.quantize(x, power_of_two)
+        torch.testing.assert_close(found, (bits, scale), rtol=0, atol=0)
+        torch.testing.assert_close(fp8.decode(bits) * scale, x, rtol=1 / 16, atol=0)
+    few_bits, few_scale = fp8.quantize(x[:, :4], power_of_two=True)
     assert torch.equal(fp8.decode(few_bits) * few_scale, (fp8.decode(bits) * scale)[:, :4])
 
 

@@ -97,8 +97,8 @@ def check_host_memory(config: PreTrainedConfig, precision: Precision, backend: B
     skeleton = build_skeleton(config, backend.dtype)
     if (weights := ranks * measure_footprint(skeleton, ranks, precision).weight_bytes) > total:
         raise Refusal(
-            f"The model does not fit this machine's {total / 2**30:,.0f} GiB of memory: its weights "
-            f"take {weights / 2**30:,.0f} GiB on {backend}. Use GPUs, or a smaller model."
+            f"The model does not fit this machine's {total / 2**30:,.0f} GiB of memory: its "
+            f"weights take {weights / 2**30:,.0f} GiB on {backend}. Use GPUs, or a smaller model."
         )
 
 

@@ -42,5 +42,7 @@ class Experts(nn.Module):
         kernels, (gate_up, down) = self._kernels, self.matrices
         routing = route(chosen, len(down.weight))
         inner = kernels.silu_mul(kernels.expert_product(x, gate_up, routing), *self._gate)
-        outputs = kernels.expert_product(inner, down, routing).unflatten(0, chosen.shape)
+        outputs = kernels.expert_product(inner, down, routing, split=True).unflatten(
+            0, chosen.shape
+        )
         return self._ranks.sum(torch.bmm(shares[:, None].to(x.dtype), outputs)[:, 0])

@@ -29,7 +29,7 @@ def rotation(rotary: Any, positions: Tensor) -> Tensor:  # [tokens, head_dim] fl
 
 def dense_mlp(weights: Mapping[str, Tensor], kernels: Kernels, ranks: Ranks) -> Layer:
     gate_up = merged(weights, kernels, "mlp.gate_proj", "mlp.up_proj")
-    down = merged(weights, kernels, "mlp.down_proj")
+    down = merged(weights, kernels, "mlp.down_proj", split=True)
     return lambda x: ranks.sum(down(kernels.silu_mul(gate_up(x))))
 
 
@@ -61,7 +61,7 @@ class FusedLayer:
         if "self_attn.q_norm.weight" in weights:
             self._head_norms = torch.stack([weights[f"self_attn.{n}_norm.weight"] for n in "qk"])
         self._sinks = weights["self_attn.sinks"].float() if "self_attn.sinks" in weights else None
-        self._output = merged(weights, cache.kernels, "self_attn.o_proj")
+        self._output = merged(weights, cache.kernels, "self_attn.o_proj", split=True)
         self._mlp_norm = weights["post_attention_layernorm.weight"]
         self._mlp = mlp or dense_mlp(weights, cache.kernels, ranks)
 

@@ -38,38 +38,35 @@ class Linear(nn.Module):
 class Projection(nn.Module):
     """Stands in for an `nn.Linear`, with FP8 weights or a rank's share of them.
 
-    `join` makes the whole layer's output of the ranks' own.
+    `join` makes the whole layer's output of the ranks' own. `split` is as for the kernel.
     """
 
     weight: Tensor
     scale: Tensor | None
     bias: Tensor | None
 
-    def __init__(self, matrix: Matrix, kernels: Kernels, join: Layer | None = None) -> None:
+    def __init__(
+        self, matrix: Matrix, kernels: Kernels, join: Layer | None = None, split: bool = False
+    ) -> None:
         super().__init__()
         for name, tensor in matrix._asdict().items():
             self.register_buffer(name, tensor)
         self.in_features = matrix.weight.shape[1]
-        self._kernels, self._join = kernels, join
-        self._multiply: Layer = partial(kernels.product, matrix=matrix)
+        self._join = join
+        self._multiply: Layer = partial(kernels.product, matrix=matrix, split=split)
 
     @property
     def matrix(self) -> Matrix:
         return Matrix(self.weight, self.scale, self.bias)
 
     def pack(self) -> None:
-        self._multiply = fastest(self.matrix, self._kernels)
+        if self.scale is None:
+            self._multiply = Linear(self.weight, self.bias).forward
         del self.weight
 
     def forward(self, inputs: Tensor) -> Tensor:
         output = self._multiply(inputs.reshape(-1, self.in_features))
         return (self._join(output) if self._join else output).unflatten(0, inputs.shape[:-1])
-
-
-def fastest(matrix: Matrix, kernels: Kernels) -> Layer:
-    if matrix.scale is None:
-        return Linear(matrix.weight, matrix.bias).forward
-    return partial(kernels.product, matrix=matrix)
 
 
 def combine(matrices: Sequence[Matrix], how: Callable[[list[Tensor]], Tensor]) -> Matrix:
@@ -86,10 +83,15 @@ def combine(matrices: Sequence[Matrix], how: Callable[[list[Tensor]], Tensor]) -
     return Matrix(weight.view(matrices[0].weight.dtype), scale, bias)
 
 
-def merged(weights: Mapping[str, Tensor], kernels: Kernels, *names: str) -> Layer:
+def merged(
+    weights: Mapping[str, Tensor], kernels: Kernels, *names: str, split: bool = False
+) -> Layer:
     """One product for the named layers, with their outputs side by side."""
     parts = [Matrix._make(weights.get(f"{n}.{field}") for field in Matrix._fields) for n in names]
-    return fastest(combine(parts, torch.cat) if len(parts) > 1 else parts[0], kernels)
+    matrix = combine(parts, torch.cat) if len(parts) > 1 else parts[0]
+    if matrix.scale is None:
+        return Linear(matrix.weight, matrix.bias).forward
+    return partial(kernels.product, matrix=matrix, split=split)
 
 
 def can_pack(weight: Tensor) -> bool:

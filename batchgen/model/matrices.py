@@ -81,7 +81,7 @@ class MatrixReader:
         (experts, outputs, inputs), read = shape, self._tensors.read
         biases = read(f"{name}_bias", experts, outputs) if gpt_oss else [None] * experts
         scales = read(f"{name}_scale_inv") if f"{name}_scale_inv" in self._tensors else None
-        if f"{name}_blocks" in self._tensors:
+        if from_fp4 := f"{name}_blocks" in self._tensors:
             blocks = (experts, outputs, inputs // FP4_BLOCK)
             packed = (
                 read(f"{name}_blocks", *blocks, FP4_BLOCK // 2),
@@ -94,7 +94,9 @@ class MatrixReader:
             )
         for expert, weight in enumerate(weights):
             scale = None if scales is None else scales[expert]
-            yield partial(self._take, name, Matrix(weight, scale, biases[expert]))
+            yield partial(
+                self._take, name, Matrix(weight, scale, biases[expert]), from_fp4=from_fp4
+            )
 
     def _unpack_fp4(
         self,
@@ -106,7 +108,7 @@ class MatrixReader:
         factors = torch.exp2(exponents.to(self._device).float() - 127)
         return (torch.cat([sizes, -sizes])[codes] * factors[..., None]).flatten(1)
 
-    def _take(self, name: str, whole: Matrix, cut: Cut) -> Matrix:
+    def _take(self, name: str, whole: Matrix, cut: Cut, from_fp4: bool = False) -> Matrix:
         weight, bias = whole.weight[cut.rows, cut.columns], None
         if whole.bias is not None:
             # Outputs that are summed need the bias from one rank only.
@@ -114,7 +116,10 @@ class MatrixReader:
         if weight.element_size() > 1:
             if not self._quantize:
                 return Matrix(self._copy(weight, self._dtype), None, bias)
-            bits, scale = fp8.quantize(self._copy(weight, weight.dtype))
+            # Whole rows, so that their scales don't depend on the number of ranks.
+            rows = whole.weight[cut.rows].to(self._device)
+            bits, scale = fp8.quantize(rows, power_of_two=from_fp4)
+            bits = bits[:, cut.columns].contiguous()
         elif weight.dtype == torch.float8_e4m3fn and whole.scale is not None:
             bits = fp8.clean(self._copy(weight.view(torch.uint8), torch.uint8))
             scale = self._copy(

@@ -61,7 +61,7 @@ class Sharing:
     def __init__(self, config: PreTrainedConfig, rank: int, size: int) -> None:
         check_shared(config, size)
         text = config.get_text_config()
-        self._rank, self._size, self._plan = rank, size, _plan(config) if size > 1 else {}
+        self._rank, self._size, self._plan = rank, size, _plan(config)
         self._all_kv_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
         self.heads: int = text.num_attention_heads // size
         self.kv_heads: int = max(self._all_kv_heads // size, 1)
@@ -71,11 +71,15 @@ class Sharing:
         each = -(-length // self._size)
         return slice(self._rank * each, min((self._rank + 1) * each, length))
 
+    def splits_inputs(self, name: str) -> bool:
+        """Whether several ranks would each take some inputs of the linear layer of this name."""
+        return self._plan.get(_within_layer(name)) == "rowwise"
+
     def cut(self, name: str, outputs: int, inputs: int) -> Cut:
-        """For the linear layer of this name."""
-        within = re.sub(r".*layers\.\d+\.", "", name)
-        if (style := self._plan.get(within)) != "colwise":
-            return Cut(columns=self.span(inputs)) if style else Cut()
+        if self._size == 1 or (within := _within_layer(name)) not in self._plan:
+            return Cut()
+        if self.splits_inputs(name):
+            return Cut(columns=self.span(inputs))
         if within.endswith(("k_proj", "v_proj")) and self._size > self._all_kv_heads:
             # Each KV head is on every rank that has one of its query heads.
             head, each = (
@@ -84,3 +88,7 @@ class Sharing:
             )
             return Cut(slice(head * each, (head + 1) * each))
         return Cut(self.span(outputs))
+
+
+def _within_layer(name: str) -> str:
+    return re.sub(r".*layers\.\d+\.", "", name)

@@ -1,11 +1,20 @@
 """A model's modules without their weights."""
 
 from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+
+class EmptyIsMeta(TorchFunctionMode):
+    """Even an untouched tensor takes address space, which login nodes limit."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}) | ({"device": "meta"} if func is torch.empty else {}))
 
 
 def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
@@ -14,7 +23,7 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
         return None if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)
 
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+    with EmptyIsMeta(), register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         module = AutoModelForCausalLM.from_config(
             deepcopy(config), dtype=dtype, attn_implementation="eager"
         )

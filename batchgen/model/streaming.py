@@ -53,7 +53,9 @@ def fill(
             cut = sharing.cut(name, child.out_features, child.in_features)
             matrix = reader.linear(name, tuple(child.weight.shape), child.bias is not None, cut)
             join: Callable[[Tensor], Tensor] | None = None if cut.columns == ALL else ranks.sum
-            module.set_submodule(name, Projection(matrix, kernels, join))
+            module.set_submodule(
+                name, Projection(matrix, kernels, join, sharing.splits_inputs(name))
+            )
         elif name.endswith(".experts"):
             if config.model_type not in EXPERT_TYPES or config.hidden_act != "silu":
                 raise unsupported(config, "its kind of experts can't be shared or quantised")

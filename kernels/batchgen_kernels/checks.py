@@ -209,13 +209,15 @@ class Checks:
         matrix = Matrix(weight, scale, self._normal(*stack, outputs))
         tolerance = FP8_TOLERANCE if matrix.narrows_inputs else TOLERANCE[self.dtype]
         x, both = self._normal(2 * tokens, inputs), (self.kernels, TWINS)
-        if not experts:
-            results = [kernels.product(x[:tokens], matrix) for kernels in both]
-            return assert_close(*results, rtol=tolerance, atol=tolerance)
-        chosen = self._integers(1, experts - 1, tokens, 2)
+        chosen = self._integers(1, max(experts - 1, 2), tokens, 2)
         chosen[::2, 0] = chosen[1::2, 1] = 0
-        for rows in (x[:tokens], x):
-            results = [k.expert_product(rows, matrix, route(chosen, experts)) for k in both]
+        for rows, split in ((x[:tokens], False), (x, True)):
+            results = [
+                k.expert_product(rows, matrix, route(chosen, experts), split)
+                if experts
+                else k.product(rows[:tokens], matrix, split)
+                for k in both
+            ]
             assert_close(*results, rtol=tolerance, atol=tolerance)
 
     def _allocate(self, kernels: Kernels, *sizes: int) -> tuple[Tensor, Tensor]:

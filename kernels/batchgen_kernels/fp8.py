@@ -38,11 +38,14 @@ def reinterpret(bits: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor
 
 def quantize(
     x: Tensor,  # [rows, width]
+    power_of_two: bool = False,
 ) -> tuple[Tensor, Tensor]:  # [rows, width] uint8, [rows, 1] float32
-    """Scale each row to fit, by a power of two.
+    """Scale each row so that its largest number, which matters most, is exact.
 
-    Such a scale moves only the exponent, so a number rounds alike in any rank's share of its row.
+    A scale that is a power of two gives that up. It moves only the exponent, so a number rounds
+    alike in any rank's share of its row, and one with few digits stays exact.
     """
-    ratio = x.abs().amax(1, keepdim=True).float().clamp(min=LEAST_PEAK) * (1 / LARGEST)
-    scale = ((ratio.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
-    return encode(x / scale), scale
+    scale = x.abs().amax(1, keepdim=True).float().clamp(min=LEAST_PEAK) * (1 / LARGEST)
+    if power_of_two:
+        scale = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+    return encode(x * scale.reciprocal()), scale

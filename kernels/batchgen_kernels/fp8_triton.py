@@ -49,7 +49,12 @@ def widen(x: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def quantize_kernel(
-    output: tl.tensor, scales: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    output: tl.tensor,
+    scales: tl.tensor,
+    x: tl.tensor,
+    POWER_OF_TWO: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """One program takes one row, and reads it twice."""
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -57,19 +62,22 @@ def quantize_kernel(
     for first in range(0, WIDTH, BLOCK):
         part = tl.load(x + row * WIDTH + first + dims, first + dims < WIDTH, other=0.0)
         peaks = tl.maximum(peaks, tl.abs(part.to(tl.float32)))
-    ratio = (tl.max(peaks) * (1 / LARGEST)).to(tl.int32, bitcast=True)
-    power = (ratio + 0x7FFFFF) & 0x7F800000
-    tl.store(scales + row, power.to(tl.float32, bitcast=True))
-    inverse = (0x7F000000 - power).to(tl.float32, bitcast=True)
+    scale = tl.max(peaks) * (1 / LARGEST)
+    if POWER_OF_TWO:
+        power = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+        scale = power.to(tl.float32, bitcast=True)
+    tl.store(scales + row, scale)
+    # 16-bit inputs often land on a tie, which an approximate division would break at random.
+    inverse = tl.math.div_rn(tl.full((), 1, tl.float32), scale)
     for first in range(0, WIDTH, BLOCK):
         part = tl.load(x + row * WIDTH + first + dims, first + dims < WIDTH, other=0.0)
         bits = narrow(part.to(tl.float32) * inverse, tl.uint8)
         tl.store(output + row * WIDTH + first + dims, bits, first + dims < WIDTH)
 
 
-def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, power_of_two: bool = False) -> tuple[Tensor, Tensor]:
     assert x.is_contiguous()
     output = torch.empty_like(x, dtype=torch.uint8)
     scales = x.new_empty((len(x), 1), dtype=torch.float32)
-    quantize_kernel[(len(x),)](output, scales, x, WIDTH=x.shape[1], BLOCK=2048)
+    quantize_kernel[(len(x),)](output, scales, x, power_of_two, WIDTH=x.shape[1], BLOCK=2048)
     return output, scales

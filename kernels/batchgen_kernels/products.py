@@ -44,14 +44,16 @@ def route(
 def product(
     x: Tensor,  # [rows, inputs]
     matrix: Matrix,
+    split: bool = False,
 ) -> Tensor:  # [rows, outputs]
+    """`split` marks a layer whose inputs are shared out whenever there are several ranks."""
     weight, scale, bias = matrix
     if scale is None:
         return torch.nn.functional.linear(x, weight, bias)
     wide = fp8.decode(weight).unflatten(1, (scale.shape[1], -1)).mul_(scale[..., None]).flatten(1)
     inputs = x.float()
     if matrix.narrows_inputs:
-        bits, row_scale = fp8.quantize(x)
+        bits, row_scale = fp8.quantize(x, power_of_two=split)
         inputs = fp8.decode(bits) * row_scale
     output = inputs @ wide.T
     return (output if bias is None else output + bias).to(x.dtype)
@@ -61,6 +63,7 @@ def expert_product(
     x: Tensor,  # [tokens or pairs, inputs]
     matrix: Matrix,
     routing: Routing,
+    split: bool = False,
 ) -> Tensor:  # [pairs, outputs]
     """Multiply each pair's row by its expert's weights."""
     output = x.new_empty((len(routing.order), matrix.weight.shape[1]))
@@ -68,5 +71,5 @@ def expert_product(
         if start < stop:
             own = Matrix._make(part if part is None else part[expert] for part in matrix)
             pairs = routing.order[start:stop]
-            output[pairs] = product(x[pairs // (len(output) // len(x))], own)
+            output[pairs] = product(x[pairs // (len(output) // len(x))], own, split)
     return output

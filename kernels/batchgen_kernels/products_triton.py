@@ -90,35 +90,37 @@ def product_kernel(
     tl.store(target, sums.to(output.dtype.element_ty), real[:, None] & (columns < OUTPUTS)[None, :])
 
 
-def product(x: Tensor, matrix: Matrix) -> Tensor:
+def product(x: Tensor, matrix: Matrix, split: bool = False) -> Tensor:
     """The maker's library takes the cases that it has a tuned kernel for."""
     weight, scale, bias = matrix
     if scale is None:
         return torch.nn.functional.linear(x, weight, bias)
     plain = scale.shape[1] == 1 and not any(size % 16 for size in weight.shape)
     if matrix.narrows_inputs and plain and x.dtype == torch.bfloat16 and not x.is_cpu:
-        narrowed, x_scale = _narrowed(x, weight.dtype)
+        narrowed, x_scale = _narrowed(x, weight.dtype, split)
         row = scale.view(1, -1)
         return torch._scaled_mm(narrowed, weight.T, x_scale, row, bias, out_dtype=x.dtype)
-    return _launch(x, matrix, None)
+    return _launch(x, matrix, None, split)
 
 
-def expert_product(x: Tensor, matrix: Matrix, routing: Routing) -> Tensor:
-    return _launch(x, matrix, routing)
+def expert_product(x: Tensor, matrix: Matrix, routing: Routing, split: bool = False) -> Tensor:
+    return _launch(x, matrix, routing, split)
 
 
-def _narrowed(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    bits, scale = quantize(x.contiguous())
+def _narrowed(x: Tensor, dtype: torch.dtype, split: bool) -> tuple[Tensor, Tensor]:
+    bits, scale = quantize(x.contiguous(), power_of_two=split)
     return bits.view(dtype), 2 * scale if dtype == torch.float8_e4m3fnuz else scale
 
 
-def _launch(x: Tensor, matrix: Matrix, routing: Routing | None) -> Tensor:
+def _launch(x: Tensor, matrix: Matrix, routing: Routing | None, split: bool) -> Tensor:
     weight, scale, _ = matrix
     assert all(part is None or part.is_contiguous() for part in matrix)
     rows, experts = (len(x), 1) if routing is None else (len(routing.order), len(weight))
     (outputs, inputs), groups = weight.shape[-2:], 0 if scale is None else scale.shape[-1]
     output, chip = x.new_empty((rows, outputs)), chip_for(x.device)
-    x, x_scale = _narrowed(x, weight.dtype) if matrix.narrows_inputs else (x.contiguous(), None)
+    x, x_scale = (
+        _narrowed(x, weight.dtype, split) if matrix.narrows_inputs else (x.contiguous(), None)
+    )
     block_m, block_n, row_bytes = next(tile for most, tile in TILES if rows / experts <= most)
     block_k = row_bytes // x.element_size()
     if groups > 1:
