@@ -12,6 +12,7 @@ from batchgen.device.backend import Backend
 from batchgen.device.drafting import Drafter
 from batchgen.device.forward import DRAFTER, TARGET
 from batchgen.device.graphs import Recorder, gpu_recorder
+from batchgen.device.heap import heap_for_loading, heap_for_steps
 from batchgen.device.memory import check_host_memory, count_places, plan_batch
 from batchgen.device.picking import Picker, Rules
 from batchgen.device.runner import DeviceRunner
@@ -93,10 +94,14 @@ def load_models(
 
 def load_model(checkpoint: Checkpoint, backend: Backend, how: Loading) -> PagedModel:
     kernels, ranks, quantize = backend.kernels, backend.ranks, how.precision.fp8_weights
+    if backend.is_cpu:
+        heap_for_loading()
     module = load_weights(
         checkpoint, backend.dtype, backend.device, kernels, ranks, quantize, how.whole_embedding
     )
     model = make_paged(module, kernels, how.vocab, ranks)
+    if backend.is_cpu:
+        heap_for_steps()
     # Only now, since the comparison with the stock model would take FP8's rounding for an error.
     if how.precision.fp8_cache:
         model.cache.dtype = torch.uint8

@@ -21,20 +21,23 @@ from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.skeleton import build_skeleton
 
 
-def run(*flags: str) -> tuple[list[list[int]], list[int], int]:
-    """The tokens, each rank's highest resident bytes by the kernel's count, and accepted drafts."""
-    peaks: dict[int, int] = {}
+def run(*flags: str) -> tuple[list[list[int]], list[list[int]], int]:
+    """The tokens, each rank's peak resident bytes once loaded and in all, and accepted drafts."""
+    peaks: dict[int, list[int]] = {}
     with tempfile.TemporaryDirectory() as output:
         fixed = (f"--output={output}", "--device=cpu", "--dtype=float32", "--token-ids")
         process = psutil.Popen(
             [sys.executable, "-m", "batchgen", "run", *flags, *fixed], stdout=subprocess.DEVNULL
         )
         while process.poll() is None:
+            # The job's folder appears once the model is loaded and warmed up.
+            begun = Path(output, ".batchgen").exists()
             with suppress(psutil.Error, OSError):
                 for child in process.children(recursive=True):
                     status = Path(f"/proc/{child.pid}/status").read_text()
                     if "python" in child.name() and (peak := re.search(r"VmHWM:\s*(\d+)", status)):
-                        peaks[child.pid] = 1024 * int(peak[1])
+                        size, own = 1024 * int(peak[1]), peaks.setdefault(child.pid, [0, 0])
+                        own[:] = own[0] if begun else size, size
             time.sleep(0.2)
         if process.returncode:
             raise click.ClickException(f"batchgen exited with {process.returncode}")
@@ -67,7 +70,8 @@ def main(model: str, draft_model: str, ranks: int, flags: tuple[str, ...]) -> No
             "samples": len(tokens),
             "tokens": sum(map(len, tokens)),
             "same_samples": sum(a == b for a, b in zip(tokens, expected, strict=True)),
-            "peaks_over_weights": [round(peak / weights, 3) for peak in peaks[:size]],
+            "peak_while_loading": [round(loading / weights, 3) for loading, _ in peaks[:size]],
+            "peak_in_all": [round(overall / weights, 3) for _, overall in peaks[:size]],
         }
         click.echo(json.dumps(result))
 

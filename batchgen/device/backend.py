@@ -1,8 +1,6 @@
 """Chooses the device, the dtype and the kernels."""
 
-import ctypes
 import os
-import platform
 from dataclasses import dataclass
 
 import torch
@@ -12,8 +10,6 @@ from batchgen.errors import Refusal
 from batchgen.model.ranks import ALONE, Ranks
 from batchgen_kernels import TWINS, Kernels, triton_kernels
 from batchgen_kernels.cpu import CPU_KERNELS
-
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -52,10 +48,6 @@ def choose_backend(speed: SpeedSettings, rank: int = 0) -> Backend:
     backend = Backend(device, dtype, _choose_kernels(speed.kernels, device))
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    elif platform.libc_ver()[0] == "glibc":
-        # Left alone, malloc gives a step's tensors back, and the next step faults them in.
-        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
-        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**28)
     return backend
 
 
