@@ -161,3 +161,9 @@ def test_scales_are_never_dropped_wherever_the_exporter_described_them(place, tm
             load(tmp_path)
     else:
         assert_logits_as(module, load(tmp_path).target)
+
+
+def test_saved_buffers_are_loaded_too(tmp_path):
+    module = busy_model("apertus")
+    module.model.layers[0].mlp.act_fn.beta += 1
+    assert_logits_as(save_fp8(tmp_path, module, "channel"), load(tmp_path).target)

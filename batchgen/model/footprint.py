@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from batchgen.config import Precision
+from batchgen.model.experts import EXPERT_TYPES
 from batchgen.model.formats import stored_format
 from batchgen.model.sharing import Sharing
 
@@ -33,8 +33,8 @@ def measure_footprint(
     fp8 = precision.fp8_weights or stored_format(skeleton.config) == "fp8"
     embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
 
-    def matrix_bytes(rows: int, weights: int) -> int:
-        return weights + SCALE_BYTES * rows if fp8 else weights * size
+    def matrix_bytes(rows: int, weights: int, has_bias: bool) -> int:
+        return (weights + SCALE_BYTES * rows if fp8 else weights * size) + size * rows * has_bias
 
     for name, child in skeleton.named_modules():
         own = sum(weight.numel() for weight in child.parameters(recurse=False))
@@ -43,19 +43,16 @@ def measure_footprint(
         elif child is head:
             used += (own := -(-head.out_features // ranks) * head.in_features)
             weight_bytes += 0 if head.weight is embedding.weight and ranks == 1 else size * own
-        elif isinstance(child, nn.Linear):
+        elif type(child) is nn.Linear:
             rows, columns = child.weight[sharing.cut(name, *child.weight.shape)].shape
-            weight_bytes += matrix_bytes(rows, rows * columns) + size * rows * (
-                child.bias is not None
-            )
+            weight_bytes += matrix_bytes(rows, rows * columns, child.bias is not None)
             used += rows * columns
-        elif name.endswith(".experts") and isinstance(
-            down := getattr(child, "down_proj", None), torch.Tensor
-        ):
+        elif name.endswith(".experts") and text.model_type in EXPERT_TYPES:
+            down = child.down_proj
             rows = 2 * down.numel() // text.hidden_size // ranks + len(down) * text.hidden_size
-            weights, has_bias = 3 * down.numel() // ranks, hasattr(child, "down_proj_bias")
-            weight_bytes += matrix_bytes(rows, weights) + size * rows * has_bias
-            used += weights * getattr(text, "num_experts_per_tok", len(down)) / len(down)
+            weights = 3 * down.numel() // ranks
+            weight_bytes += matrix_bytes(rows, weights, hasattr(child, "down_proj_bias"))
+            used += weights * text.num_experts_per_tok / len(down)
         else:
             weight_bytes += size * own
 

@@ -31,7 +31,7 @@ def fill(
     config, sharing = module.config, Sharing(module.config, ranks.rank, ranks.size)
     embedding, head = module.get_input_embeddings(), module.get_output_embeddings()
     names = {child: name for name, child in module.named_modules()}
-    tied = head.weight is embedding.weight
+    tied, saved = head.weight is embedding.weight, module.state_dict().keys()
     # The largest tensors come first, while there is the most room for a copy.
     shape = tuple(embedding.weight.shape)
     columns = ALL if whole_embedding else sharing.span(shape[1])
@@ -49,7 +49,7 @@ def fill(
     for child, name in names.items():
         if child is embedding or child is head:
             continue
-        if isinstance(child, nn.Linear):
+        if type(child) is nn.Linear:
             cut = sharing.cut(name, child.out_features, child.in_features)
             matrix = reader.linear(name, tuple(child.weight.shape), child.bias is not None, cut)
             join: Callable[[Tensor], Tensor] | None = None if cut.columns == ALL else ranks.sum
@@ -67,6 +67,9 @@ def fill(
             for key, weight in list(child.named_parameters(recurse=False)):
                 part = (sharing.span(len(weight)),) if key == "sinks" else ()
                 _set(child, key, reader.plain(f"{name}.{key}", tuple(weight.shape), part))
+            for key, buffer in list(child.named_buffers(recurse=False)):
+                if buffer.is_floating_point() and f"{name}.{key}" in saved:
+                    buffer.copy_(reader.plain(f"{name}.{key}", tuple(buffer.shape)))
             if hasattr(child, "num_key_value_groups") and ranks.size > 1:
                 child.num_key_value_groups = sharing.heads // sharing.kv_heads
 
@@ -76,14 +79,14 @@ def _head(
 ) -> Matrix:
     """Each rank has as many rows. The last one's spare rows give logits past the vocabulary."""
     own, each = (sharing.span(head.out_features),), -(-head.out_features // ranks.size)
-    weight, bias = reader.plain(f"{source}.weight", tuple(head.weight.shape), own), None
-    if head.bias is not None:
-        bias = nn.functional.pad(
-            reader.plain(f"{name}.bias", (head.out_features,), own), (0, each - len(weight))
-        )
-    if len(weight) < each:
-        weight = torch.cat([weight, weight.new_zeros(each - len(weight), weight.shape[1])])
-    return Matrix(weight, None, bias)
+
+    def share(key: str, shape: torch.Size) -> Tensor:
+        rows = reader.plain(key, tuple(shape), own)
+        spare = rows.new_zeros((each - len(rows), *shape[1:]))
+        return torch.cat([rows, spare]) if len(spare) else rows
+
+    bias = None if head.bias is None else share(f"{name}.bias", head.bias.shape)
+    return Matrix(share(f"{source}.weight", head.weight.shape), None, bias)
 
 
 def _set(module: nn.Module, name: str, tensor: Tensor) -> None:
