@@ -72,9 +72,11 @@ def ids(rows):
 
 def wait_for(condition, process=None, seconds=180):
     """The condition's first true value. The limit only keeps a broken test from hanging."""
-    deadline = time.monotonic() + seconds
+    deadline = (asked := time.monotonic()) + seconds
     while not (value := condition()):
         assert process is None or process.poll() is None, "the process ended too soon"
         assert time.monotonic() < deadline, "the wait is not ending"
-        time.sleep(0.05)
+        # A costly condition must not take the processor from what it waits for.
+        time.sleep(min(max(10 * (time.monotonic() - asked), 0.05), 0.5))
+        asked = time.monotonic()
     return value

@@ -1,5 +1,6 @@
 """Compile every kernel for GPUs that aren't here, exactly as real engine steps launch it."""
 
+import gc
 import json
 import re
 import subprocess
@@ -13,9 +14,10 @@ from triton.runtime.jit import JITFunction
 
 from batchgen.assembly import Models
 from batchgen_kernels import triton_kernels
+from batchgen_kernels.chips import chip_name
 from batchgen_kernels.products import Matrix, route
 from meta_steps import META, launch_steps, meta_model, meta_weights
-from random_models import GPT_OSS_120B, LLAMA_3_8B, LLAMA_3_70B
+from random_models import LLAMA_3_8B, LLAMA_3_70B
 
 TARGETS = {
     "gfx90a": GPUTarget("hip", "gfx90a", 64),
@@ -23,6 +25,7 @@ TARGETS = {
     "gfx950": GPUTarget("hip", "gfx950", 64),
     "sm_90": GPUTarget("cuda", 90, 32),
 }
+GPT_OSS_20B = {"num_local_experts": 32}
 GEMMA_2_9B = LLAMA_3_8B | {"num_attention_heads": 16, "head_dim": 256, "sliding_window": 4096}
 
 
@@ -34,7 +37,7 @@ class AbsentDriver:
         return self.target
 
     def get_current_device(self):
-        return 0
+        return list(TARGETS.values()).index(self.target)
 
     def get_current_stream(self, device):
         return 0
@@ -45,14 +48,15 @@ def two_layers(name, settings, fp8=False, fp8_cache=False):
     return meta_model(module, fp8_cache=fp8_cache)
 
 
-def launch_block_products(kernels):
-    """Qwen3-235B's published FP8, which has a scale for each 128 inputs."""
+def launch_fp8_products(kernels):
+    """Qwen3-235B's published FP8, which has a scale for each 128 inputs, and one for each row."""
     weight = torch.empty((128, 3072, 4096), dtype=kernels.fp8_dtype(META), device=META)
     scale = torch.empty((128, 3072, 32), device=META)
     for tokens in (16, 2048):
         x = torch.empty((tokens, 4096), dtype=torch.bfloat16, device=META)
         routing = route(torch.empty((tokens, 8), dtype=torch.int64, device=META), 128)
         kernels.expert_product(x, Matrix(weight, scale), routing)
+    kernels.expert_product(x, Matrix(weight, scale[..., :1].contiguous()), routing)
     kernels.product(x, Matrix(weight[0], scale[0]))
 
 
@@ -77,7 +81,8 @@ def describe(kernel):
     }
 
 
-def main(target):
+def compile_for(target):
+    chip_name.cache_clear()
     triton.runtime.driver.set_active(AbsentDriver(TARGETS[target]))
     compiled, run = {}, JITFunction.run
 
@@ -91,13 +96,14 @@ def main(target):
     launch_steps(Models(large, small))
     launch_steps(Models(two_layers("gemma2", GEMMA_2_9B)), sizes=[2048])
     launch_steps(Models(two_layers("llama", LLAMA_3_70B, fp8=True, fp8_cache=True)), sizes=[2048])
-    launch_steps(Models(two_layers("gpt_oss", GPT_OSS_120B)), sizes=[16, 2048])
-    launch_steps(Models(two_layers("gpt_oss", GPT_OSS_120B, fp8=True)), sizes=[2048])
-    launch_block_products(triton_kernels())
+    launch_steps(Models(two_layers("gpt_oss", GPT_OSS_20B)), sizes=[16, 2048])
+    launch_fp8_products(triton_kernels())
     logits = torch.empty((64, 128256), dtype=torch.bfloat16, device="meta")
     triton_kernels().restrict(logits, logits.new_empty((64, 4008), dtype=torch.int32))
-    print(json.dumps([describe(kernel) for kernel in compiled.values()]))
+    JITFunction.run = run
+    return [describe(kernel) for kernel in compiled.values()]
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    gc.disable()
+    print(json.dumps({target: compile_for(target) for target in sys.argv[1:]}))

@@ -1,3 +1,4 @@
+import gc
 import os
 import shlex
 from pathlib import Path
@@ -21,6 +22,8 @@ def pytest_collection_modifyitems(items):
     """The longest files start first, so that the processes end together."""
     places = {f"test_{name}": place for place, name in enumerate(LONGEST)}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+    # Each full collection would go through all that torch and transformers have imported.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,6 +3,7 @@
 import random
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 
@@ -62,19 +63,21 @@ class FakeRunner:
             for number, slot in self.slots.items()
             if plan.feed[number] and len(slot.tokens) < slot.limit
         }
-        budget, written, groups, seen_from = plan.drafts, set(), self.capacity.groups, {}
+        budget, written, groups = plan.drafts, set(), self.capacity.groups
+        seen_from, prefixes = {}, {}
         for number, slot in live.items():
             slot.drafts = slot.drafts[: min(budget, plan.reach)]
             budget -= len(slot.drafts)
             end = slot.computed + plan.feed[number]
             assert end <= len(slot.tokens)
             fed = slot.tokens[:end] + slot.drafts
+            prefixes[number] = list(accumulate(fed, lambda *pair: hash(pair), initial=-2))[1:]
             for position in range(slot.computed, len(fed)):
                 for group in range(groups.size):
                     cell = self.cell(number, position, group)
                     assert cell not in written and cell[0] != SPARE_PAGE
                     written.add(cell)
-                    self.cells[cell] = hash((group, *fed[: position + 1]))
+                    self.cells[cell] = group, prefixes[number][position]
             seen_from[number] = max(slot.computed - groups.window + 1, 0)
             slot.computed = end
 
@@ -82,7 +85,7 @@ class FakeRunner:
         for number, slot in live.items():
             for group in range(groups.size):
                 for position in range(seen_from[number] * (group >= groups.full), slot.computed):
-                    expected = hash((group, *slot.tokens[: position + 1]))
+                    expected = group, prefixes[number][position]
                     assert self.cells[self.cell(number, position, group)] == expected
             if slot.computed == len(slot.tokens):
                 verified, new = len(slot.drafts), self.accept(slot)

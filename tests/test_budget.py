@@ -12,8 +12,12 @@ from simulation import Recording, invented_recordings, simulate, step_seconds
 USELESS, GOOD = (0.12, 0.0), (0.12, 0.8)
 
 
-@cache
 def run(batch, prompt=300, copying=0.6, guesser=None, batches=1.5, **speed):
+    return run_once(batch, prompt, copying, guesser, batches, **speed)
+
+
+@cache
+def run_once(batch, prompt, copying, guesser, batches, **speed):
     recordings = invented_recordings(
         max(int(batch * batches), 4), prompt, 70 if batch > 64 else 250, copying
     )

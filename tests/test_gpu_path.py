@@ -28,9 +28,15 @@ def python(*arguments, folders=(), **environment):
     return done.stdout.decode()
 
 
+@pytest.fixture(scope="module")
+def compiled():
+    environment = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    return json.loads(python(ROOT / "tests/compile_kernels.py", *SHARED_MEMORY, **environment))
+
+
 @pytest.mark.parametrize("target", SHARED_MEMORY)
-def test_a_step_never_waits_on_the_host_and_its_kernels_compile(target):
-    kernels = json.loads(python(ROOT / "tests/compile_kernels.py", target, TRITON_INTERPRET="0"))
+def test_a_step_never_waits_on_the_host_and_its_kernels_compile(compiled, target):
+    kernels = compiled[target]
     assert {kernel["name"] for kernel in kernels} == {
         "write_kv_kernel",
         "paged_attention_kernel",

@@ -77,6 +77,6 @@ def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_read(
 
 
 def test_a_cpu_refuses_weights_that_exceed_its_memory(plan, tmp_path):
-    plan(["a"], shape=LLAMA_3_70B | {"num_hidden_layers": 800, "intermediate_size": 2**20})
+    plan(["a"], shape=LLAMA_3_70B | {"num_hidden_layers": 4, "intermediate_size": 2**28})
     message = refused(tmp_path / "model", tmp_path / "in.parquet", tmp_path / "out")
     assert "does not fit this machine" in message

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 import pyarrow as pa
@@ -121,6 +122,8 @@ class TestTwoRanks:
 
 def test_graphs_replay_on_both_ranks(tmp_path, monkeypatch):
     monkeypatch.setattr("batchgen.device.graphs.CLASS_WIDTHS", ((8, 8),))
+    tests = Path(__file__).parent
+    monkeypatch.setenv("PYTHONPATH", f"{tests}:{tests / 'startup'}")
     module = busy_model("mixtral", num_hidden_layers=1, num_attention_heads=2, num_local_experts=2)
     target = save_model(tmp_path, module)
     speed = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "num_speculative_tokens": 1}

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from batchgen.errors import EXIT_STOPPED, Failure, file_errors
 from batchgen.job.seat import Seat, Step
 from batchgen.logs import logging_to_stderr
 from batchgen.process.signals import StopSignal
+from batchgen.process.spawning import import_entry
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def main(connection: Connection) -> None:
         try:
             assignment = connection.recv()
             with file_errors():
-                pkgutil.resolve_name(assignment.entry)(assignment, Link(stop, connection.send))
+                import_entry(assignment.entry)(assignment, Link(stop, connection.send))
             code = EXIT_STOPPED if stop.received else 0
         except Failure as failure:
             connection.send(failure)

@@ -1,7 +1,6 @@
 """The processes of an engine's other ranks. They never see a signal, and end with rank 0."""
 
 import os
-import pkgutil
 import threading
 import traceback
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from typing import Any, Self
 
 from batchgen.errors import Failure, file_errors
 from batchgen.process.child import Crash
-from batchgen.process.spawning import describe_exit, spawn
+from batchgen.process.spawning import describe_exit, import_entry, spawn
 
 Loss = Failure | Crash
 
@@ -63,7 +62,7 @@ def main(line: Connection) -> None:
         entry, rank = line.recv()
         try:
             with file_errors():
-                pkgutil.resolve_name(entry)(rank, line)
+                import_entry(entry)(rank, line)
         except Failure as failure:
             line.send(failure)
         except EOFError:

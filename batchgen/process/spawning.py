@@ -1,11 +1,14 @@
 """Starts a Python process that has a line to its parent, and ends with it."""
 
 import ctypes
+import gc
 import os
+import pkgutil
 import resource
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
@@ -44,6 +47,15 @@ def attach(descriptor: int, parent: int) -> Connection:
     if os.getppid() != parent:
         sys.exit()
     return Connection(descriptor)
+
+
+def import_entry(name: str) -> Callable[..., None]:
+    """Python's collector would go through torch's objects again and again, also between steps."""
+    gc.disable()
+    entry = pkgutil.resolve_name(name)
+    gc.freeze()
+    gc.enable()
+    return entry
 
 
 def describe_exit(code: int) -> str:

@@ -157,6 +157,6 @@ def rotate_and_store(
         HEAD_DIM=head_dim,
         BLOCK_H=16,
         BLOCK_D=triton.next_power_of_2(head_dim // 2),
-        num_warps=2,
+        num_warps=4 if key_cache.dtype == torch.uint8 else 2,
     )
     return query
