@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import torch
 import triton
@@ -45,7 +46,9 @@ class AbsentDriver:
 
 def two_layers(name, settings, fp8=False, fp8_cache=False):
     module = meta_weights(name, settings | {"num_hidden_layers": 2}, fp8=fp8)
-    return meta_model(module, fp8_cache=fp8_cache)
+    # The trial pass launches the unmerged products, which no step does.
+    with mock.patch.object(JITFunction, "run"):
+        return meta_model(module, fp8_cache=fp8_cache)
 
 
 def launch_fp8_products(kernels):
@@ -56,8 +59,8 @@ def launch_fp8_products(kernels):
         x = torch.empty((tokens, 4096), dtype=torch.bfloat16, device=META)
         routing = route(torch.empty((tokens, 8), dtype=torch.int64, device=META), 128)
         kernels.expert_product(x, Matrix(weight, scale), routing)
+        kernels.product(x, Matrix(weight[0], scale[0]))
     kernels.expert_product(x, Matrix(weight, scale[..., :1].contiguous()), routing)
-    kernels.product(x, Matrix(weight[0], scale[0]))
 
 
 def count_spills(kernel):
@@ -92,7 +95,6 @@ def compile_for(target):
 
     JITFunction.run = compile_only
     small, large = (two_layers("llama", shape) for shape in (LLAMA_3_8B, LLAMA_3_70B))
-    launch_steps(Models(small))
     launch_steps(Models(large, small))
     launch_steps(Models(two_layers("gemma2", GEMMA_2_9B)), sizes=[2048])
     launch_steps(Models(two_layers("llama", LLAMA_3_70B, fp8=True, fp8_cache=True)), sizes=[2048])

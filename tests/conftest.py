@@ -26,6 +26,10 @@ def pytest_collection_modifyitems(items):
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cached_compiler(tmp_path_factory):
     """Each of the many engines that the tests start would compile the same C kernels."""

@@ -1,22 +1,20 @@
 """Takes from Triton's interpreter two costs that change no result."""
 
-from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+from types import SimpleNamespace
+
+from triton.runtime import interpreter
 
 
 def speed_up():
     # It computes each integer operation again in 64 bits, for an assertion that is off.
-    object.__setattr__(interpreter_builder.options, "sanitize_overflow", False)
-    # It patches its language anew at each call inside a kernel. Once a module and launch will do.
-    patched, run, call = set(), InterpretedFunction.run, InterpretedFunction.__call__
+    object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
+    # It patches its language for each launch and each call in one. Nothing here needs that undone.
+    patch, patched = interpreter._patch_lang, set()
 
-    def launch(kernel, *arguments, **options):
-        patched.clear()
-        return run(kernel, *arguments, **options)
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patch(function)
+            patched.add(function.__module__)
+        return SimpleNamespace(restore=lambda: None)
 
-    def inner_call(function, *arguments, **options):
-        if function.fn.__module__ in patched:
-            return function.rewrite()(*arguments, **options)
-        patched.add(function.fn.__module__)
-        return call(function, *arguments, **options)
-
-    InterpretedFunction.run, InterpretedFunction.__call__ = launch, inner_call
+    interpreter._patch_lang = patch_once

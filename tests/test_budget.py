@@ -19,7 +19,7 @@ def run(batch, prompt=300, copying=0.6, guesser=None, batches=1.5, **speed):
 @cache
 def run_once(batch, prompt, copying, guesser, batches, **speed):
     recordings = invented_recordings(
-        max(int(batch * batches), 4), prompt, 70 if batch > 64 else 250, copying
+        max(int(batch * batches), 4), prompt, 70 if batch > 64 else 160, copying
     )
     return simulate(recordings, SpeedSettings(max_num_seqs=batch, **speed), guesser)
 

@@ -97,11 +97,9 @@ def test_the_real_engine_runs_on_two_nodes_and_leaves_nothing_queued(cluster, ti
 
 
 def test_two_groups_of_two_finish_exactly_once_after_a_rank_is_killed(cluster, tiny):
-    pq.write_table(pa.table({"prompt": [f"row {row}" for row in range(600)]}), "in.parquet")
+    pq.write_table(pa.table({"prompt": [f"row {row}" for row in range(280)]}), "in.parquet")
     job = ("--model", tiny, "--input=in.parquet", "--output=out", *DEFAULTS, "--max-num-seqs=4")
-    invoke(
-        "submit", "--site=generic", "--nodes=2", "--time=9", "-tp", 2, *job, "--rows-per-part=20"
-    )
+    invoke("submit", "--site=generic", "--nodes=2", "--time=9", "-tp", 2, *job, "--rows-per-part=4")
     wait_for(lambda: status("out")["live_workers"] == 2 and list(Path("out").glob("*.parquet")))
     followers = [
         process

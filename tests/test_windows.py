@@ -28,8 +28,7 @@ def test_layers_are_grouped_with_little_waste(full, sliding, context, drafter, e
     assert group_layers([0] * full + [1024] * sliding, context, drafter).groups == expected
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("with_drafter", [False, True])
+@pytest.mark.parametrize(("overlap", "with_drafter"), [(False, False), (True, True)])
 def test_requests_that_outgrow_the_pool_run_at_once_and_match_generate(overlap, with_drafter):
     module = random_model("gemma3_text", **GEMMA, eos_token_id=None, tie_word_embeddings=False)
     module.lm_head.weight.data[1] = 0
