@@ -8,7 +8,7 @@ from batchgen.model.linear import Linear
 from batchgen_kernels import TWINS, Kernels, triton_kernels
 from batchgen_kernels.acceptance import Sequences
 from batchgen_kernels.checks import Checks
-from batchgen_kernels.cpu import CPU_KERNELS
+from batchgen_kernels.cpu import CPU_KERNELS, products
 from batchgen_kernels.cpu.compiler import compile_library
 from batchgen_kernels.ngrams import KINDS
 
@@ -85,6 +85,26 @@ def test_packed_products_match_torch(tokens, outputs, inputs):
     )
     expected = torch.nn.functional.linear(x[..., :inputs], weight, bias)
     torch.testing.assert_close(Linear(weight, bias)(x[..., :inputs]), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 8, 9, 97, 200])
+@pytest.mark.parametrize(("outputs", "inputs"), [(32, 2), (224, 1600), (64, 7), (48, 8)])
+def test_packed_products_in_bfloat16_round_once(tokens, outputs, inputs):
+    shapes = ((tokens, 2 * inputs), (outputs, inputs), (outputs,))
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in shapes)
+    exact = torch.nn.functional.linear(x[:, inputs:].double(), weight.double(), bias.double())
+    found = Linear(weight, bias)(x[:, inputs:])
+    torch.testing.assert_close(found.double(), exact, rtol=2**-8, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_s_neighbours_change_no_bit_of_its_product(dtype):
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((200, 1600), (96, 1600), (96,)))
+    if not products.can_multiply(weight):
+        pytest.skip("this processor leaves the dtype to oneDNN")
+    product = Linear(weight, bias)
+    pieces = x.split([1, 5, 8, 9, 177])
+    assert torch.equal(product(x), torch.cat([product(piece) for piece in pieces]))
 
 
 def test_the_table_drafts_what_usually_followed_in_other_slots():

@@ -28,8 +28,7 @@ class Linear(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         operands = (inputs, self._weight, self._bias)
         if self._in_panels:
-            output = products.multiply(inputs, self._weight)
-            return output if self._bias is None else output.add_(self._bias)
+            return products.multiply(*operands)
         if self._weight.is_mkldnn:
             return torch.ops.mkldnn._linear_pointwise(*operands, "none", [], "")
         return nn.functional.linear(*operands)

@@ -1,41 +1,54 @@
-/* A float32 matrix product for AVX2, with weights packed as [panels][inputs][PANEL]. */
+/* A matrix product with weights packed as [panels][words][PANEL].
+ *
+ * A word is one float32 input, or two bfloat16 ones. Each output sums its words in one order,
+ * however many rows there are, so a row's neighbours don't change it.
+ */
 #include "vectors.h"
 
 #define PANEL (2 * LANES)
-#define ROWS 6          /* Their sums fill 12 of the 16 registers. */
-#define DEPTH 768       /* With BLOCK_ROWS, it keeps a block of the input in the L2 cache. */
-#define BLOCK_ROWS 96
-#define GROUP 6         /* panels in a task */
+#define BLOCK_ROWS 96   /* With DEPTH, it keeps a block of the input in the L2 cache. */
+#define GROUP (96 / PANEL) /* panels in a task */
+
+#if BFLOAT16
+#define ROWS 8
+#define DEPTH INT32_MAX /* The output is too narrow to hold a partial sum. */
+#define MADD(sum, x, w) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x))
+#else
+#define ROWS 6 /* Their sums fill 12 of AVX2's 16 registers. */
+#define DEPTH 768
+/* Left to reorder these, GCC spills the sums. */
+#define MADD(sum, x, w) sum += x * w; __asm__ volatile("" : "+x"(sum))
+#endif
 
 static inline __attribute__((always_inline)) void
-tile(int rows, float *out, int64_t out_stride, const float *x, int64_t x_stride, const float *w,
-     int depth, int first, const char *ahead, int ahead_step) {
+tile(int rows, stored *out, int64_t out_stride, const stored *start, int64_t start_stride,
+     const int32_t *x, int64_t x_stride, const floats *w, int depth, const char *ahead, int step) {
     floats sums[ROWS][2] = {0};
-    for (int k = 0; k < depth; k++, ahead += ahead_step) {
-        __builtin_prefetch(ahead, 0, 2);
-        floats low = load(w + k * PANEL), high = load(w + k * PANEL + LANES);
+#pragma GCC unroll 16
+    for (int i = 0; i < 2 * rows; i++)
+        if (start) sums[i / 2][i % 2] = load(start + i / 2 * start_stride + i % 2 * LANES);
+    for (int k = 0; k < depth; k++, ahead += step) {
+        for (int line = 0; line < PANEL / 16; line++) __builtin_prefetch(ahead + 64 * line, 0, 2);
+        floats low = w[2 * k], high = w[2 * k + 1];
+#pragma GCC unroll 8
         for (int r = 0; r < rows; r++) {
-            sums[r][0] += x[r * x_stride + k] * low;
-            sums[r][1] += x[r * x_stride + k] * high;
-            /* Left to reorder these, GCC spills the sums. */
-            __asm__ volatile("" : "+x"(sums[r][0]), "+x"(sums[r][1]));
+            floats word = (floats)(x[r * x_stride + k] + (ints){0});
+            MADD(sums[r][0], word, low);
+            MADD(sums[r][1], word, high);
         }
     }
-    for (int r = 0; r < rows; r++)
-        for (int half = 0; half < 2; half++) {
-            float *to = out + r * out_stride + half * LANES;
-            if (!first) sums[r][half] += load(to);
-            store(to, sums[r][half]);
-        }
+#pragma GCC unroll 16
+    for (int i = 0; i < 2 * rows; i++)
+        store(out + i / 2 * out_stride + i % 2 * LANES, sums[i / 2][i % 2]);
 }
 
 /* One task multiplies a block of rows by GROUP panels, and fetches each panel during the last. */
-void multiply(float *out, const float *x, const float *weights, int64_t tokens, int64_t inputs,
-              int64_t panels, int64_t x_stride) {
+void multiply(stored *out, const int32_t *x, const int32_t *weights, const stored *bias, int64_t tokens,
+              int64_t words, int64_t panels) {
     int64_t blocks = (tokens + BLOCK_ROWS - 1) / BLOCK_ROWS, groups = (panels + GROUP - 1) / GROUP;
     int64_t block_rows = ((tokens + blocks - 1) / blocks + ROWS - 1) / ROWS * ROWS;
-    int64_t width = panels * PANEL, slices = (inputs + DEPTH - 1) / DEPTH;
-    int64_t slice = tokens <= ROWS ? inputs : (inputs + slices - 1) / slices;
+    int64_t width = panels * PANEL, slices = (words + DEPTH - 1) / DEPTH;
+    int64_t slice = tokens <= ROWS ? words : (words + slices - 1) / slices;
 #pragma omp parallel for schedule(guided)
     for (int64_t task = 0; task < blocks * groups; task++) {
         int64_t top = task / groups * block_rows, left = task % groups * GROUP;
@@ -43,22 +56,27 @@ void multiply(float *out, const float *x, const float *weights, int64_t tokens, 
         int64_t right = left + GROUP < panels ? left + GROUP : panels;
         int tiles = (bottom - top + ROWS - 1) / ROWS;
         if (tiles <= 0) continue;
-        int step = (PANEL * sizeof(float) + tiles - 1) / tiles;
-        for (int64_t start = 0; start < inputs; start += slice) {
-            int depth = start + slice < inputs ? slice : inputs - start;
+        int step = (PANEL * sizeof *weights + tiles - 1) / tiles;
+        for (int64_t start = 0; start < words; start += slice) {
+            int depth = start + slice < words ? slice : words - start;
             for (int64_t panel = left; panel < right; panel++) {
-                const float *w = weights + (panel * inputs + start) * PANEL;
-                int64_t next = panel + 1 < right        ? (panel + 1) * inputs + start
-                               : start + depth < inputs ? left * inputs + start + depth
-                                                        : right * inputs;
+                const floats *w = (const floats *)(weights + (panel * words + start) * PANEL);
+                int64_t next = panel + 1 < right       ? (panel + 1) * words + start
+                               : start + depth < words ? left * words + start + depth
+                                                       : right * words;
                 const char *ahead = tiles > 1 ? (const char *)(weights + next * PANEL)
                                               : (const char *)w + 4096;
                 for (int64_t row = top; row < bottom; row += ROWS, ahead += depth * step) {
-                    float *to = out + row * width + panel * PANEL;
-                    const float *from = x + row * x_stride + start;
-#define TILE(n) case n: tile(n, to, width, from, x_stride, w, depth, !start, ahead, step); break;
+                    stored *to = out + row * width + panel * PANEL;
+                    const stored *sums = start ? to : bias ? bias + panel * PANEL : NULL;
+                    const int32_t *from = x + row * words + start;
+#define TILE(n) \
+    case n: tile(n, to, width, sums, start ? width : 0, from, words, w, depth, ahead, step); break;
                     switch (bottom - row < ROWS ? bottom - row : ROWS) {
                         TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6)
+#if ROWS == 8
+                        TILE(7) TILE(8)
+#endif
                     }
                 }
             }
