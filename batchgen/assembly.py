@@ -31,7 +31,7 @@ from batchgen.model.eagle3_checkpoint import HeadCheckpoint
 from batchgen.model.loading import load_weights, make_paged
 from batchgen.model.paged import PagedModel
 from batchgen.model.ranks import ALONE
-from batchgen.model.sharing import why_not_shared
+from batchgen.model.sharing import drafter_ranks
 from batchgen.rehearsal import rehearse
 from batchgen_kernels import TWINS
 
@@ -73,7 +73,7 @@ def load_models(
     backend: Backend,
     precision: Precision = FULL_PRECISION,
 ) -> Models:
-    """Rank 0 alone holds an EAGLE-3 head, or a draft model that the ranks can't share evenly."""
+    """Rank 0 alone holds an EAGLE-3 head."""
     if backend.is_cpu:
         check_host_memory(target.config, precision, backend)
     log.info("Loading %s on %s", " and ".join(c.name for c in (target, drafter) if c), backend)
@@ -86,9 +86,9 @@ def load_models(
     model = load(TARGET, target, backend, how)
     if not isinstance(drafter, Checkpoint):
         return Models(model, None if drafter is None else Eagle3Head(drafter, model))
-    if why_not_shared(drafter.config, backend.ranks.size):
+    if drafter_ranks(drafter.config, backend.ranks.size) == 1:
         backend = replace(backend, ranks=ALONE)
-    how = Loading(target.vocab, Precision(kv_cache_dtype=precision.kv_cache_dtype))
+    how = Loading(target.vocab, precision.for_drafter)
     return Models(model, load(DRAFTER, drafter, backend, how))
 
 
@@ -127,7 +127,7 @@ def prepare_runner(
     batch = replace(batch, expert_share=target.weights.expert_share)
     for model in models if compiled else ():
         if isinstance(model, PagedModel):
-            check_kernels(model, batch)
+            check_kernels(model, batch, rules.shaped)
 
     def rehearsed(capacity: Capacity, pages: int) -> DeviceRunner:
         target.ranks.tell("set_stage", capacity, pages, launching)

@@ -40,6 +40,11 @@ class Precision:
     def fp8_cache(self) -> bool:
         return self.kv_cache_dtype == "fp8"
 
+    @property
+    def for_drafter(self) -> "Precision":
+        """A draft model's weights stay as they are stored."""
+        return Precision(kv_cache_dtype=self.kv_cache_dtype)
+
 
 FULL_PRECISION = Precision()
 

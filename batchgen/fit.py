@@ -1,5 +1,6 @@
 """Whether a model fits a GPU, and the number of ranks that gets the most from each GPU."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -11,9 +12,8 @@ from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.draft_checkpoint import open_drafter
 from batchgen.model.footprint import measure_footprint
-from batchgen.model.formats import stored_format
 from batchgen.model.grouping import group_layers
-from batchgen.model.sharing import why_not_shared
+from batchgen.model.sharing import drafter_ranks, why_not_shared
 from batchgen.model.skeleton import build_skeleton
 
 SIZES = (1, 2, 4, 8)
@@ -91,13 +91,14 @@ class Planner:
             f"the weights take {fit.weight_bytes / GIB:,.1f} GiB{' on each' * shared}"
         )
 
+    @cached_property
     def options(self) -> list[Fit]:
         """The numbers of ranks that fit."""
         sizes = [size for size in SIZES if not why_not_shared(self._target.config, size)]
         return [fit for fit in map(self.fit, sizes) if fit.requests]
 
     def advice(self) -> str:
-        if not (options := self.options()):
+        if not (options := self.options):
             return (
                 f"No -tp up to {SIZES[-1]} fits. Try --quantization fp8, --kv-cache-dtype fp8 or "
                 "a lower --max-tokens."
@@ -116,8 +117,8 @@ class Planner:
         target = measure_footprint(self._target, ranks, self._precision, has_head)
         footprints = [target]
         if self._drafter is not None:
-            sharers = 1 if why_not_shared(self._drafter.config, ranks) else ranks
-            precision = Precision(kv_cache_dtype=self._precision.kv_cache_dtype)
+            sharers = drafter_ranks(self._drafter.config, ranks)
+            precision = self._precision.for_drafter
             footprints.append(measure_footprint(self._drafter, sharers, precision))
         weights = sum(footprint.weight_bytes for footprint in footprints)
         working = min(WORKING_BYTES, gpu.memory * WORKING_SHARE)
@@ -136,8 +137,7 @@ class Planner:
             pool / target.cell_bytes / grouping.held(length), speed.max_num_seqs or GPU_BATCH[0]
         )
         fed, bandwidth = requests * (1 + prompt / completion), gpu.bandwidth * BANDWIDTH_SHARE
-        fp8 = self._precision.fp8_weights or stored_format(self._target.config) == "fp8"
-        flops = gpu.flops * FLOPS_SHARE * (2 if fp8 and gpu.has_fp8 else 1)
+        flops = gpu.flops * FLOPS_SHARE * (2 if target.fp8_weights and gpu.has_fp8 else 1)
         seconds = max(target.weight_bytes / bandwidth, 2 * target.used_weights * fed / flops)
         read = target.cell_bytes * sum(min(length, window or length) for window in target.windows)
         seconds += requests * read / bandwidth

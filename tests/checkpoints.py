@@ -41,6 +41,7 @@ QUARK = {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "f
 FP8_FORMATS = {
     "tensor": ({"quant_method": "fp8"}, "weight_scale", (2**20, 2**20), 0),
     "channel": (COMPRESSED, "weight_scale", (1, 2**20), 2),
+    "fbgemm": ({"quant_method": "fbgemm_fp8"}, "weight_scale", (1, 2**20), 2),
     "quark": (QUARK, "weight_scale", (1, 2**20), 1),
     "block": (
         {"quant_method": "fp8", "weight_block_size": [64, 64]},

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from batchgen.device.picking import Rules
 from batchgen.device.self_check import check_kernels
 from batchgen.engine.capacity import Capacity
 from batchgen.errors import Failure
@@ -80,3 +81,11 @@ def test_the_start_up_check_passes_right_kernels_and_stops_on_a_wrong_one():
     wrong = make_paged(random_model(), Kernels(paged_attention=reads_one_block), VOCAB)
     with pytest.raises(Failure, match="differs from its twin"):
         check_kernels(wrong, capacity)
+
+
+def test_a_wrong_mask_kernel_stops_only_the_jobs_that_need_it():
+    capacity = Capacity(slots=8, step_tokens=64, pages=9, page_size=16, context=64, drafts=0)
+    wrong = make_paged(random_model(), Kernels(restrict=lambda *_: None), VOCAB)
+    check_kernels(wrong, capacity, Rules().shaped)
+    with pytest.raises(Failure, match="differs from its twin"):
+        check_kernels(wrong, capacity, Rules(grammar=object()).shaped)

@@ -20,7 +20,7 @@ from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.eagle3_checkpoint import HeadCheckpoint
 from batchgen.model.sharing import Cut, Sharing
 from checkpoints import WIDE, busy_model, load, save_fp8, save_mxfp4
-from command import ids, refused, run, run_arguments, spawn, wait_for
+from command import DEFAULTS, ids, invoke, refused, run, run_arguments, spawn, wait_for
 from engines import (
     assert_generates_as,
     complete,
@@ -133,6 +133,13 @@ def test_graphs_replay_on_both_ranks(tmp_path, monkeypatch):
         engine = assert_generates_as(module, models, random_prompts(9, 3), 3, **speed, **options)
         graphs = engine._runner.stage.graphs
         assert graphs.failure is None and len(graphs) >= 6 and engine.counts.accepted
+
+
+def test_bench_runs_on_two_ranks(tiny, prompts, tmp_path):
+    flags = ("--model", tiny, "--input", prompts, *DEFAULTS)
+    result = json.loads(invoke("bench", *flags, "-tp", 2, "--json").stdout)
+    tokens = sum(row["completion_tokens"] for row in run(tiny, prompts, tmp_path))
+    assert (result["gpus"], result["output_tokens"]) == (2, tokens)
 
 
 def test_sixteen_ranks_hold_each_of_eight_kv_heads_twice():

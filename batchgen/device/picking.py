@@ -26,6 +26,11 @@ class Rules:
     grammar: "Grammar | None" = None
     logprobs: bool = False
 
+    @property
+    def shaped(self) -> bool:
+        """Whether the kernels for penalties or masks run."""
+        return self.penalties != Penalties() or self.grammar is not None
+
 
 class Picker:
     """A row's history holds the drafts before it, so it is right whenever they are accepted."""

@@ -6,7 +6,8 @@ from batchgen.model.paged import PagedModel
 from batchgen_kernels.checks import Checks
 
 
-def check_kernels(model: PagedModel, capacity: Capacity) -> None:
+def check_kernels(model: PagedModel, capacity: Capacity, shaped: bool = True) -> None:
+    """A fault in the kernels for penalties and masks only stops a job that is `shaped` by them."""
     checks = Checks(model.kernels, model.device, model.dtype, model.cache.is_fp8)
     try:
         for shape in dict.fromkeys(model.cache.shapes):
@@ -23,7 +24,8 @@ def check_kernels(model: PagedModel, capacity: Capacity) -> None:
             for tokens in (5, 150, 1100):
                 checks.products(tokens, 256, 512, 4 if groups > 1 else groups, 6 * stacked)
         checks.sampling(rows=200, vocab=model.vocab)
-        checks.shaping(rows=8, vocab=model.vocab, width=600)
+        if shaped:
+            checks.shaping(rows=8, vocab=model.vocab, width=600)
         checks.acceptance(slots=64, most=capacity.drafts + 1)
         if capacity.drafts:
             checks.lookup(slots=16, width=1500, count=capacity.drafts)

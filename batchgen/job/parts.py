@@ -166,12 +166,16 @@ def read_part(path: Path, columns: Iterable[str]) -> pa.Table:
 
 def read_totals(path: Path) -> Totals:
     with _reading_part(path):
-        return Totals(**json.loads(pq.read_metadata(path).metadata[FOOTER_KEY])["totals"])
+        return Totals(**_footer(path)["totals"])
 
 
 def read_round(path: Path) -> int:
     with _reading_part(path):
-        return json.loads(pq.read_metadata(path).metadata[FOOTER_KEY])["round"]
+        return _footer(path)["round"]
+
+
+def _footer(path: Path) -> dict[str, Any]:
+    return json.loads(pq.read_metadata(path).metadata[FOOTER_KEY])
 
 
 @contextmanager

@@ -119,6 +119,10 @@ class Prompter:
             "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro +%}" + template
         )
 
+    @cached_property
+    def _template_kwargs(self) -> dict[str, Any]:
+        return json.loads(self.recipe.chat_template_kwargs or "{}")
+
     def _render(self, chat: Chat) -> str:
         begun = chat[-1]["role"] == "assistant"
         try:
@@ -128,7 +132,7 @@ class Prompter:
                 add_generation_prompt=not begun,
                 continue_final_message=begun,
                 tokenize=False,
-                **json.loads(self.recipe.chat_template_kwargs or "{}"),
+                **self._template_kwargs,
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise BadPrompt(f"the chat template rejects this chat: {error}") from error

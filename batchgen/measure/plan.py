@@ -110,7 +110,7 @@ def _describe_fit(
         f"{fit.pool_tokens:,} tokens, which is {fit.pool_tokens / needs.mean():,.0f} samples at "
         "their full length."
     )
-    options = planner.options()
+    options = planner.options
     for option in options:
         share = option.tokens_per_second / max(other.tokens_per_second for other in options)
         yield (

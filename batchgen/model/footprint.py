@@ -15,6 +15,7 @@ SCALE_BYTES = 4
 
 class Footprint(NamedTuple):
     weight_bytes: int
+    fp8_weights: bool
     used_weights: int  # that a token is multiplied by
     cell_bytes: int  # of one token in one layer's cache
     windows: tuple[int, ...]  # of each layer; 0 is none
@@ -61,6 +62,7 @@ def measure_footprint(
     types = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
     return Footprint(
         weight_bytes=weight_bytes,
+        fp8_weights=fp8,
         used_weights=int(used),
         cell_bytes=2 * sharing.kv_heads * head_dim * (1 if precision.fp8_cache else size),
         windows=tuple(window * (kind == "sliding_attention") for kind in types),

@@ -34,6 +34,10 @@ def _plan(config: PreTrainedConfig) -> dict[str, str]:
     return plan | ATTENTION_PLAN if text.model_type in EXPERT_TYPES else plan
 
 
+def _kv_heads(text: PreTrainedConfig) -> int:
+    return getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+
+
 def why_not_shared(config: PreTrainedConfig, size: int) -> str | None:
     """What keeps `size` ranks from sharing the model, if anything."""
     text, plan = config.get_text_config(), _plan(config)
@@ -41,14 +45,18 @@ def why_not_shared(config: PreTrainedConfig, size: int) -> str | None:
         return None
     if not ATTENTION_PLAN.items() <= plan.items() or set(plan.values()) - {"colwise", "rowwise"}:
         return "its class in transformers has no plan that splits attention by heads"
-    heads = text.num_attention_heads
-    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    heads, kv_heads = text.num_attention_heads, _kv_heads(text)
     if heads % size or (kv_heads % size and size % kv_heads):
         return f"{size} ranks can't share its {heads} heads and {kv_heads} KV heads evenly"
     for name in ("hidden_size", "intermediate_size", "moe_intermediate_size"):
         if (getattr(text, name, None) or 0) % size:
             return f"{size} does not divide its {name} of {getattr(text, name)}"
     return None
+
+
+def drafter_ranks(config: PreTrainedConfig, size: int) -> int:
+    """Rank 0 alone holds a draft model that the target's ranks can't share evenly."""
+    return 1 if why_not_shared(config, size) else size
 
 
 def check_shared(config: PreTrainedConfig, size: int) -> None:
@@ -62,7 +70,7 @@ class Sharing:
         check_shared(config, size)
         text = config.get_text_config()
         self._rank, self._size, self._plan = rank, size, _plan(config)
-        self._all_kv_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+        self._all_kv_heads = _kv_heads(text)
         self.heads: int = text.num_attention_heads // size
         self.kv_heads: int = max(self._all_kv_heads // size, 1)
 

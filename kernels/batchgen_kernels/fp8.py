@@ -30,10 +30,15 @@ def decode(values: Tensor) -> Tensor:  # float32
 
 def reinterpret(bits: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The same scaled numbers in a chip's own format."""
-    if dtype != torch.float8_e4m3fnuz:
-        return bits.view(dtype), scale
-    # e4m3fn's two NaNs would be read as the largest numbers.
-    return bits.masked_fill(bits & 0x7F == 0x7F, NEGATIVE_ZERO).view(dtype), 2 * scale
+    if dtype == torch.float8_e4m3fnuz:
+        # e4m3fn's two NaNs would be read as the largest numbers.
+        bits = bits.masked_fill(bits & 0x7F == 0x7F, NEGATIVE_ZERO)
+    return reinterpret_finite(bits, scale, dtype)
+
+
+def reinterpret_finite(bits: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """As `reinterpret`, without a pass over bytes that hold no NaN."""
+    return bits.view(dtype), 2 * scale if dtype == torch.float8_e4m3fnuz else scale
 
 
 def quantize(

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from batchgen_kernels.chips import chip_for
+from batchgen_kernels.fp8 import reinterpret_finite
 from batchgen_kernels.fp8_triton import quantize, widen
 from batchgen_kernels.products import Matrix, Routing
 
@@ -108,8 +109,7 @@ def expert_product(x: Tensor, matrix: Matrix, routing: Routing, split: bool = Fa
 
 
 def _narrowed(x: Tensor, dtype: torch.dtype, split: bool) -> tuple[Tensor, Tensor]:
-    bits, scale = quantize(x.contiguous(), power_of_two=split)
-    return bits.view(dtype), 2 * scale if dtype == torch.float8_e4m3fnuz else scale
+    return reinterpret_finite(*quantize(x.contiguous(), power_of_two=split), dtype)
 
 
 def _launch(x: Tensor, matrix: Matrix, routing: Routing | None, split: bool) -> Tensor:
