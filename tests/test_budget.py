@@ -6,7 +6,11 @@ import numpy as np
 import pytest
 
 from batchgen.config import SpeedSettings
+from batchgen.engine.budget import Budget
+from batchgen.engine.capacity import Capacity
 from batchgen.engine.costs import Load, StepCosts
+from batchgen.engine.plan import Drafters, StepResult, Timing
+from batchgen.engine.prices import Demand
 from simulation import Recording, invented_recordings, simulate, step_seconds
 
 USELESS, GOOD = (0.12, 0.0), (0.12, 0.8)
@@ -141,3 +145,23 @@ def test_drafts_are_not_taken_for_free_while_prompts_fill_every_step(copying):
     real = plain.seconds / auto.seconds
     assert real > 0.99
     assert engine.record.summary()["estimated_gain"] == pytest.approx(real, rel=0.03)
+
+
+@pytest.mark.parametrize(("tokens", "drafted"), [(1000, True), (120, False)])
+def test_after_steps_of_one_size_a_smaller_one_is_first_timed_without_drafts(tokens, drafted):
+    capacity = Capacity(slots=128, step_tokens=1024, pages=9, page_size=16, context=64, drafts=4)
+    budget, slots = Budget(capacity, Drafters(("ngram",)), lead=0), np.arange(120)
+    zeros, confidence = np.zeros(128, np.int32), np.full((128, 1, 4), 0.2, np.float32)
+
+    def step(tokens):
+        demand = Demand(Load(tokens, 120, 12000, 12000), 120, 12000, crowded=False)
+        drafts = budget.order(demand, 4, zeros, 0.0).drafts
+        timing = Timing(1e-3 * tokens)
+        budget.update(
+            StepResult(zeros + 1, zeros, zeros, zeros, zeros, confidence, timing), slots, slots
+        )
+        return drafts
+
+    for _ in range(5):
+        step(1000)
+    assert bool(step(tokens)) == drafted

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.costs import Load, StepCosts
+from batchgen.engine.gain import PlainTime
 from batchgen.engine.pacing import Pacer
 from batchgen.engine.plan import NO_PASSES, Drafters, Passes, StepResult
 from batchgen.engine.prices import Demand, Outlook, Quote, best_proposals
@@ -29,7 +30,7 @@ class Order(NamedTuple):
 class Planned(NamedTuple):
     demand: Demand
     order: Order
-    token_seconds: float  # what a new token costs without drafts
+    token_seconds: float  # what the layers take for a new token without drafts
 
 
 class Budget:
@@ -39,6 +40,7 @@ class Budget:
         self._capacity = capacity
         self._lead = lead
         self._costs = StepCosts(capacity.step_tokens, capacity.expert_share)
+        self._plain = PlainTime(self._costs)
         self._pacer = None
         if drafters.model_size is not None and not drafters.fixed:
             self._pacer = Pacer(capacity, self._costs, drafters.model_size)
@@ -66,11 +68,11 @@ class Budget:
         most = min(capacity.step_tokens - load.tokens, capacity.step_rows - load.rows)
         drafts, token_seconds = 0, 0.0
         passes = NO_PASSES if self._pacer is None else self._pacer.idle_order()
-        if self.drafters.names and demand.decoding and self._outlooks:
+        if self.drafters.names and demand.decoding and self._outlooks and self._priced(demand):
             self._steps += 1
             spare = min(capacity.step_tokens, capacity.step_rows) - demand.decoding
             quote = Quote(self._costs, capacity, demand, min(demand.decoding * reach, spare))
-            token_seconds = quote.plain / demand.decoding
+            token_seconds = quote.token_seconds
             discount = 1.0 if self._steps % EXPLORE_STEPS else 0.5
             seconds = quote.per_token(self._outlooks, discount=discount)
             drafts = self._wanted = int(quote.totals[seconds.argmin()])
@@ -101,12 +103,8 @@ class Budget:
         accepted = result.counts[sampled] - 1
         self.record.add(result.source[sampled], result.verified[sampled], accepted)
         self.record.seconds += timing.target + timing.following + timing.passes
-        without = self._costs.of(plain)
-        if demand.crowded:
-            shares = (load.tokens - demand.load.tokens) * self._costs.of_share
-            without = self._costs.of(plain._replace(tokens=load.tokens)) - shares
-        without += token_seconds * int(accepted.sum())
-        self.record.plain_seconds += timing.target * without / self._costs.of(load)
+        self._plain.add(timing.target, demand, load, plain, int(accepted.sum()), token_seconds)
+        self.record.plain_seconds = self._plain.seconds
 
         stride = 1 if self.drafters.fixed and not self._lead else len(going_on) // OUTLOOK_SLOTS + 1
         confidence = result.confidence[going_on[::stride]]
@@ -118,6 +116,12 @@ class Budget:
             if 0 < passes.slots < len(going_on):
                 confidence = result.confidence[going_on]
             self._pacer.update(passes, timing, context, confidence)
+
+    def _priced(self, demand: Demand) -> bool:
+        """If not, the step runs without drafts, which shows its price."""
+        if demand.crowded or self.drafters.fixed:
+            return True
+        return self._costs.can_price(int(self._capacity.padded(demand.load.tokens)))
 
     def _padded(self, load: Load, drafts: int) -> Load:
         tokens, rows = self._capacity.padded(np.array([load.tokens, load.rows]) + drafts)

@@ -50,10 +50,11 @@ class StepCosts:
         self._curve = np.zeros_like(self._knots)
         self._steps = self._unfitted_steps = 0
         self._unfitted_seconds = 0.0
+        self._smallest, self._largest = step_tokens, 0
 
-    @property
-    def known(self) -> bool:
-        return self._steps > 0
+    def can_price(self, tokens: int) -> bool:
+        """Steps of about one size say nothing of what a smaller one would save."""
+        return tokens >= self._smallest or self._largest >= 2 * self._smallest
 
     def observe(self, load: Load, seconds: float) -> None:
         covered = np.clip(load.tokens - self._knots[:-1], 0, self._widths)
@@ -61,6 +62,8 @@ class StepCosts:
         features = np.concatenate([[1], covered, np.array(rest)]) / max(seconds, 1e-9)
         self._gram += np.outer(features, features)
         self._moments += features
+        self._smallest = min(self._smallest, load.tokens)
+        self._largest = max(self._largest, load.tokens)
         self._steps += 1
         self._unfitted_steps += 1
         self._unfitted_seconds += seconds
@@ -85,12 +88,16 @@ class StepCosts:
     def of_rest(self, rows: float, context: float, pairs: float) -> float:
         return float(self._prices[-3:] @ (rows, context, pairs))
 
+    def of_layers(self, load: Load) -> float:
+        return float(self.of_tokens(load.tokens) + self.of_experts(load.routed))
+
     def of(self, load: Load) -> float:
-        layers = self.of_tokens(load.tokens) + self.of_experts(load.routed)
-        return float(layers) + self.of_rest(load.rows, load.context, load.pairs)
+        return self.of_layers(load) + self.of_rest(load.rows, load.context, load.pairs)
 
     def _woken(self, tokens: ArrayLike) -> Floats:
         """Beyond those of the first token, which are part of the constant."""
+        if not self._expert_share:
+            return np.zeros(np.shape(tokens))
         return woken_share(self._expert_share, np.maximum(tokens, 1)) - self._expert_share
 
     def _fit(self, latest: float) -> None:

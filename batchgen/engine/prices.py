@@ -67,6 +67,7 @@ class Quote:
             decoding = min(max(curve[0] - (tokens - slots) * slope, slots * slope), alone)
             decoding += costs.of_experts(slots)
             curve += costs.of_experts(tokens + self.totals)
+        self.token_seconds = float(decoding) / slots  # in the layers alone
         self.plain = decoding + costs.of_rest(slots, context, context)
         more_rows = capacity.padded(rows + self.totals) - capacity.padded(rows)
         self.extra = curve - curve[0] + more_rows * costs.of_rest(1, 0, 0)

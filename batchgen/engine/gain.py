@@ -1,0 +1,42 @@
+"""Estimates how long the same tokens would have taken without drafts."""
+
+import numpy as np
+
+from batchgen.engine.costs import MEMORY_STEPS, Load, StepCosts
+from batchgen.engine.prices import Demand
+
+
+class PlainTime:
+    """Rows, context and pairs rise together as a batch fills, so their first prices are poor.
+
+    What drafts save of them is therefore kept as counts, and priced again as the fit improves.
+    """
+
+    def __init__(self, costs: StepCosts) -> None:
+        self._costs = costs
+        self._settled = 0.0
+        self._saved = np.zeros(3)  # rows, context and pairs
+
+    @property
+    def seconds(self) -> float:
+        return self._settled + self._costs.of_rest(*self._saved)
+
+    def add(
+        self,
+        seconds: float,
+        demand: Demand,
+        load: Load,  # as it ran
+        plain: Load,  # the same step without drafts
+        accepted: int,
+        token_seconds: float,  # what the layers take for a new token without drafts
+    ) -> None:
+        costs, context = self._costs, demand.decoding_context / max(demand.decoding, 1)
+        if demand.crowded:
+            spent = (load.tokens - demand.load.tokens) * costs.of_share
+        else:
+            spent = costs.of_layers(load) - costs.of_layers(plain)
+        self._saved += accepted * np.array([1, context, context])
+        self._saved -= (load.rows - plain.rows, 0, load.pairs - plain.pairs)
+        settling = self._saved / MEMORY_STEPS
+        self._saved -= settling
+        self._settled += seconds - spent + accepted * token_seconds + costs.of_rest(*settling)
