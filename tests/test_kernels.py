@@ -76,7 +76,9 @@ def test_fused_layers_match_their_twins(checks, shape):
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 6, 7, 97, 200])
-@pytest.mark.parametrize(("outputs", "inputs"), [(16, 3), (112, 769), (208, 1600), (30, 8)])
+@pytest.mark.parametrize(
+    ("outputs", "inputs"), [(16, 3), (112, 769), (208, 1600), (30, 8), (64, 3), (320, 769)]
+)
 def test_packed_products_match_torch(tokens, outputs, inputs):
     x, weight, bias = (
         torch.randn(1, tokens, 2 * inputs),
@@ -99,7 +101,8 @@ def test_packed_products_in_bfloat16_round_once(tokens, outputs, inputs):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_row_s_neighbours_change_no_bit_of_its_product(dtype):
-    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((200, 1600), (96, 1600), (96,)))
+    shapes = ((200, 1600), (192, 1600), (192,))
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in shapes)
     if not products.can_multiply(weight):
         pytest.skip("this processor leaves the dtype to oneDNN")
     product = Linear(weight, bias)

@@ -5,7 +5,7 @@
  */
 #include "vectors.h"
 
-#define PANEL (2 * LANES)
+#define VECTORS (PANEL / LANES)
 #define BLOCK_ROWS 96   /* With DEPTH, it keeps a block of the input in the L2 cache. */
 #define GROUP (96 / PANEL) /* panels in a task */
 
@@ -14,32 +14,35 @@
 #define DEPTH INT32_MAX /* The output is too narrow to hold a partial sum. */
 #define MADD(sum, x, w) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x))
 #else
-#define ROWS 6 /* Their sums fill 12 of AVX2's 16 registers. */
-#define DEPTH 768
+#define ROWS 6 /* Their sums fill 12 of AVX2's 16 registers, or 24 of AVX-512's 32. */
+#define DEPTH (LANES == 16 ? 128 : 768)
 /* Left to reorder these, GCC spills the sums. */
-#define MADD(sum, x, w) sum += x * w; __asm__ volatile("" : "+x"(sum))
+#define MADD(sum, x, w) sum += x * w; __asm__ volatile("" : "+v"(sum))
 #endif
 
 static inline __attribute__((always_inline)) void
 tile(int rows, stored *out, int64_t out_stride, const stored *start, int64_t start_stride,
      const int32_t *x, int64_t x_stride, const floats *w, int depth, const char *ahead, int step) {
-    floats sums[ROWS][2] = {0};
-#pragma GCC unroll 16
-    for (int i = 0; i < 2 * rows; i++)
-        if (start) sums[i / 2][i % 2] = load(start + i / 2 * start_stride + i % 2 * LANES);
+    floats sums[ROWS * VECTORS] = {0};
+#pragma GCC unroll 24
+    for (int i = 0; i < VECTORS * rows; i++)
+        if (start) sums[i] = load(start + i / VECTORS * start_stride + i % VECTORS * LANES);
     for (int k = 0; k < depth; k++, ahead += step) {
         for (int line = 0; line < PANEL / 16; line++) __builtin_prefetch(ahead + 64 * line, 0, 2);
-        floats low = w[2 * k], high = w[2 * k + 1];
+        floats weights[VECTORS];
+        for (int v = 0; v < VECTORS; v++) weights[v] = w[VECTORS * k + v];
 #pragma GCC unroll 8
         for (int r = 0; r < rows; r++) {
             floats word = (floats)(x[r * x_stride + k] + (ints){0});
-            MADD(sums[r][0], word, low);
-            MADD(sums[r][1], word, high);
+#pragma GCC unroll 4
+            for (int v = 0; v < VECTORS; v++) {
+                MADD(sums[r * VECTORS + v], word, weights[v]);
+            }
         }
     }
-#pragma GCC unroll 16
-    for (int i = 0; i < 2 * rows; i++)
-        store(out + i / 2 * out_stride + i % 2 * LANES, sums[i / 2][i % 2]);
+#pragma GCC unroll 24
+    for (int i = 0; i < VECTORS * rows; i++)
+        store(out + i / VECTORS * out_stride + i % VECTORS * LANES, sums[i]);
 }
 
 /* One task multiplies a block of rows by GROUP panels, and fetches each panel during the last. */
