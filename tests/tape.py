@@ -7,6 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime.interpreter import InterpretedFunction
 
+from batchgen_kernels.cpu import products
+
 # Each would make the host wait for the device, or copy from the host into a graph.
 HOST_READS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "lift_fresh"}
 DATA_SHAPES = {"nonzero", "masked_select", "unique", "_unique2", "repeat_interleave", "bincount"}
@@ -17,15 +19,20 @@ class Tape(TorchDispatchMode):
 
     def __init__(self, function):
         super().__init__()
-        self.calls, launch = [], InterpretedFunction.run
-
-        def recorded_launch(kernel, *arguments, **options):
-            self.calls.append((launch, (kernel, *arguments), options, None))
-            with _disable_current_modes():
-                launch(kernel, *arguments, **options)
-
-        with self, mock.patch.object(InterpretedFunction, "run", recorded_launch):
+        self.calls = []
+        # The CPU's matrix product is C, which torch's dispatcher doesn't see.
+        with self, self._recording(InterpretedFunction, "run"), self._recording(products, "call"):
             function()
+
+    def _recording(self, owner, name):
+        launch = getattr(owner, name)
+
+        def recorded_launch(*arguments, **options):
+            self.calls.append((launch, arguments, options, None))
+            with _disable_current_modes():
+                launch(*arguments, **options)
+
+        return mock.patch.object(owner, name, recorded_launch)
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         name = operation.overloadpacket.__name__
