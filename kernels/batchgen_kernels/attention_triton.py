@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels.chips import chip_for
 from batchgen_kernels.fp8_triton import FORMATS, widen
+from batchgen_kernels.launch_table import LaunchTable
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LEAST_SPLIT = tl.constexpr(128)  # keys
@@ -169,6 +169,8 @@ def paged_attention(
     window: int = 0,
     softcap: float = 0.0,
     sinks: Tensor | None = None,
+    *,
+    launches: LaunchTable,
 ) -> Tensor:
     """Launch twice: small tiles for decoding and verification, large ones for prompt chunks.
 
@@ -177,7 +179,7 @@ def paged_attention(
     tokens, heads, head_dim = query.shape
     _, kv_heads, page_size, _ = key_cache.shape
     assert query.stride(2) == 1
-    chip, slots, group = chip_for(query.device), len(context), heads // kv_heads
+    chip, slots, group = launches.chip(query.device), len(context), heads // kv_heads
     block_d = max(16, triton.next_power_of_2(head_dim))
     block_n = max(16, min(64, chip.key_bytes // (block_d * query.element_size())))
     # A small tile holds a token and four drafts.

@@ -1,4 +1,4 @@
-"""Launch settings for each chip. They follow from its data sheet: none has been tuned on one."""
+"""What the kernels need to know about each chip, from its data sheet."""
 
 from functools import cache
 from typing import NamedTuple
@@ -8,6 +8,7 @@ import triton
 
 
 class Chip(NamedTuple):
+    name: str
     compute_units: int
     shared_memory: int  # bytes for one program
     key_bytes: int  # of a block of keys in attention. Values take as many, and so does each stage
@@ -15,16 +16,23 @@ class Chip(NamedTuple):
     stages: int
     fp8: torch.dtype = torch.uint8  # the format that it computes in, if any
 
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
+
 
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 CHIPS = {
-    "gfx90a": Chip(110, 64 * 1024, key_bytes=16384, prompt_warps=4, stages=1),
-    "gfx942": Chip(304, 64 * 1024, key_bytes=16384, prompt_warps=4, stages=2, fp8=FNUZ),
-    "gfx950": Chip(256, 160 * 1024, key_bytes=16384, prompt_warps=4, stages=2, fp8=FN),
-    # A warp has half the lanes of a wavefront, so a large tile needs twice as many.
-    "sm_90": Chip(132, 227 * 1024, key_bytes=16384, prompt_warps=8, stages=3, fp8=FN),
+    chip.name: chip
+    for chip in (
+        Chip("gfx90a", 110, 64 * 1024, key_bytes=16384, prompt_warps=4, stages=1),
+        Chip("gfx942", 304, 64 * 1024, key_bytes=16384, prompt_warps=4, stages=2, fp8=FNUZ),
+        Chip("gfx950", 256, 160 * 1024, key_bytes=16384, prompt_warps=4, stages=2, fp8=FN),
+        # A warp has half the lanes of a wavefront, so a large tile needs twice as many.
+        Chip("sm_90", 132, 227 * 1024, key_bytes=16384, prompt_warps=8, stages=3, fp8=FN),
+    )
 }
-OTHER_CHIP = Chip(64, 64 * 1024, key_bytes=8192, prompt_warps=4, stages=1)
+OTHER_CHIP = Chip("other", 64, 64 * 1024, key_bytes=8192, prompt_warps=4, stages=1)
 
 
 def chip_for(device: torch.device) -> Chip:

@@ -43,6 +43,34 @@ def sample(
     return tokens.where(peak.isfinite(), NO_TOKEN).int()
 
 
+def sample_draft(
+    logits: Tensor,  # [rows, the drafter's vocab]
+    slots: Tensor,  # [rows] int64
+    positions: Tensor,  # [rows] int64
+    table: SamplingTable,
+    ids: Tensor | None = None,  # [the drafter's vocab] int32, rising: each column's token
+) -> tuple[Tensor, Tensor]:  # tokens [rows] int32, and their probabilities [rows] float32
+    """Draw as `sample` would if the tokens outside `ids` had logits of minus infinity.
+
+    The probability is at temperature 1 without cuts. An unusable row gives token 0 and 0.
+    """
+    if ids is not None:
+        spread = logits.new_full((len(logits), int(ids[-1]) + 1), -torch.inf)
+        logits = spread.index_copy_(1, ids.long(), logits)
+    tokens = sample(logits, slots, positions, table)
+    drafts = tokens.clamp(min=0)
+    return drafts, logprobs(logits, drafts).exp().where(tokens != NO_TOKEN, 0)
+
+
+def logprobs(
+    logits: Tensor,  # [rows, vocab]
+    tokens: Tensor,  # [rows] int32; NO_TOKEN is read as 0
+) -> Tensor:  # [rows] float32
+    """Each token's log probability under its row."""
+    all_tokens = logits.log_softmax(1, dtype=torch.float32)
+    return all_tokens.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
+
+
 def _weights(logits: Tensor, settings: SamplingTable) -> Tensor:
     """Unnormalised probabilities after temperature, top-k, top-p and min-p. Cuts keep ties."""
     weights = ((logits - logits.amax(1, keepdim=True)) / settings.temperature).exp()

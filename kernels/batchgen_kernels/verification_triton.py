@@ -1,11 +1,14 @@
 """The verification kernel in Triton. Its twin is in verification.py."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from batchgen_kernels import noise, verification
+from batchgen_kernels.launch_table import LaunchTable
 from batchgen_kernels.verification import SamplingTable
 
 VOCAB_BLOCK = tl.constexpr(verification.VOCAB_BLOCK)
@@ -169,3 +172,8 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTabl
         num_warps=8,
     )
     return output
+
+
+def bind(launches: LaunchTable) -> dict[str, Any]:
+    """The sampler's entries in `Kernels`."""
+    return {"sample": sample}

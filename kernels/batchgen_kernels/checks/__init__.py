@@ -1,0 +1,10 @@
+"""Compare a set of kernels with the twins on random inputs. A mismatch is an AssertionError."""
+
+from batchgen_kernels.checks.attention import AttentionChecks
+from batchgen_kernels.checks.layers import LayerChecks
+from batchgen_kernels.checks.sampling import SamplingChecks
+from batchgen_kernels.checks.step import StepChecks
+
+
+class Checks(AttentionChecks, LayerChecks, SamplingChecks, StepChecks):
+    """Every check."""
