@@ -1,0 +1,184 @@
+"""Vector memory instructions: `global_*`, `buffer_*` and `scratch_*` loads, stores and atomics."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from batchgen_kernels.emulator.atomics import atomic
+from batchgen_kernels.emulator.formats import Array, i64, u8, u32
+from batchgen_kernels.emulator.machine import LANES, M0, Allocation, Cells, Fault, Step, Wave
+from batchgen_kernels.emulator.operands import (
+    CACHE_HINTS,
+    Instruction,
+    registers,
+    require,
+    scalar_reader,
+    vector_reader,
+)
+
+# On gfx90a, spills go through a buffer descriptor. This base address marks it.
+SCRATCH_BASE = 0x5C000000
+CACHE_CONTROL = (
+    "buffer_wbl2",
+    "buffer_inv",
+    "buffer_invl2",
+    "buffer_wbinvl1",
+    "buffer_wbinvl1_vol",
+)
+TRANSFER = re.compile(
+    r"(?:global|buffer|scratch)_(?P<access>load|store)_(?P<to_lds>lds_)?"
+    r"(?:[us]?(?P<part>byte|short)|dword(?:x(?P<dwords>\d))?)(?:_d16(?:_hi)?)?"
+)
+ATOMIC = re.compile(
+    r"(?:global|buffer)_atomic_(?:(?P<sign>[su])(?=min|max))?"
+    r"(?P<update>\w+?)(?:_(?P<float>f32|f64)|(?P<wide>_x2))?"
+)
+# Each memory that an instruction accesses, with an index of the lanes and their offsets in it.
+Places = Iterable[tuple[Cells, Any, Array]]
+
+
+def decode(instruction: Instruction) -> Step:
+    name = instruction.name
+    instruction.allow("offset", "offen", "lds", *CACHE_HINTS)
+    if name in CACHE_CONTROL:
+        return lambda wave: None
+    if match := ATOMIC.fullmatch(name):
+        return _atomic(instruction, match)
+    match = TRANSFER.fullmatch(name)
+    if not match:
+        raise NotImplementedError("this instruction is not emulated")
+    size = {"byte": 1, "short": 2}.get(match["part"]) or 4 * int(match["dwords"] or 1)
+    if match["access"] == "store":
+        return _store(instruction, size)
+    return _load(instruction, size, bool(match["to_lds"]) or "lds" in instruction.modifiers)
+
+
+def register_writer(name: str, first: int, size: int) -> Callable[[Wave, Array], None]:
+    """Puts what the load `name` fetched, [64, size] uint8, in registers."""
+    if size >= 4:
+        return lambda wave, data: wave.set_bytes(first, data)
+    dtype = f"{'i' if re.search('_(sbyte|sshort|i8|i16)', name) else 'u'}{size}"
+
+    def write(wave: Wave, data: Array) -> None:
+        bits = data.view(dtype)[:, 0].astype(u32)
+        # These chips run with SRAM ECC, under which a d16 load zeroes the register's other half.
+        if "d16" in name:
+            bits = bits << 16 if "d16_hi" in name else bits & 0xFFFF
+        wave.set_vector(first, bits)
+
+    return write
+
+
+def register_reader(name: str, first: int, size: int) -> Callable[[Wave], Array]:
+    """Takes what the store `name` writes, [64, size] uint8, from registers."""
+    start, count = 2 if "d16_hi" in name else 0, (size + 3) // 4
+    return lambda wave: wave.get_bytes(first, count)[:, start : start + size]
+
+
+def _locator(instruction: Instruction, operands: list[str], size: int) -> Callable[[Wave], Places]:
+    """Finds where each live lane's access goes, from the operands that make up the address."""
+    offset, per_lane = instruction.modifiers.get("offset", 0), operands[0]
+    is_wide = per_lane != "off" and registers(per_lane).size == 2
+    read_lanes = vector_reader(per_lane.replace("off", "0"), "i64" if is_wide else "u32")
+    read_base = scalar_reader(operands[-1].replace("off", "0"))
+
+    def addresses(wave: Wave) -> Array:
+        return read_lanes(wave).astype(i64, copy=False) + (read_base(wave) + offset)
+
+    def in_global(wave: Wave, at: Array, live: Array) -> Places:
+        lanes = live.nonzero()[0]
+        for allocation, part, offsets in wave.memory.locate(at[lanes], size):
+            yield allocation, lanes[part], offsets
+
+    def in_scratch(wave: Wave) -> Places:
+        at, lane_bytes = addresses(wave)[wave.live], len(wave.scratch.data) // 64
+        if ((at < 0) | (at + size > lane_bytes)).any():
+            raise Fault("scratch access out of bounds")
+        return [(wave.scratch, wave.live, at + LANES[wave.live] * lane_bytes)]
+
+    if instruction.name.startswith("scratch"):
+        return in_scratch
+    if instruction.name.startswith("global"):
+        return lambda wave: in_global(wave, addresses(wave), wave.live)
+    descriptor = registers(operands[1]).first
+
+    def in_buffer(wave: Wave) -> Places:
+        low, high, limit = wave.sgprs[descriptor : descriptor + 3]
+        base = low | (high & 0xFFFF) << 32
+        if base >> 24 == SCRATCH_BASE >> 24:
+            return in_scratch(wave)
+        # Past the descriptor's limit, a load gives zero and a store is dropped. Triton masks so.
+        at = addresses(wave)
+        return in_global(wave, at + base, wave.live & (at < limit))
+
+    return in_buffer
+
+
+def _load(instruction: Instruction, size: int, to_lds: bool) -> Step:
+    operands, offset = instruction.operands, instruction.modifiers.get("offset", 0)
+    locate = _locator(instruction, operands if to_lds else operands[1:], size)
+
+    def fetch(wave: Wave) -> Array:
+        data = np.zeros((64, size), u8)
+        for cells, lanes, offsets in locate(wave):
+            data[lanes] = cells.read(offsets, size)
+            if isinstance(cells, Allocation):
+                cells.loads += 1
+                cells.bytes_loaded += size * len(offsets)
+        return data
+
+    def load_to_lds(wave: Wave) -> None:
+        addresses = (wave.sgprs[M0] & 0x3FFFF) + offset + LANES[wave.live] * size
+        wave.outstanding.append(wave.lds.begin_load(wave, addresses, fetch(wave)[wave.live]))
+
+    if to_lds:
+        require(size in (4, 16), "a load of this width into LDS")
+        return load_to_lds
+    write = register_writer(instruction.name, registers(operands[0]).first, size)
+
+    def load(wave: Wave) -> None:
+        write(wave, fetch(wave))
+        wave.outstanding.append(None)
+
+    return load
+
+
+def _store(instruction: Instruction, size: int) -> Step:
+    operands = list(instruction.operands)
+    source = operands.pop(0 if instruction.name.startswith("buffer") else 1)
+    read = register_reader(instruction.name, registers(source).first, size)
+    locate = _locator(instruction, operands, size)
+
+    def step(wave: Wave) -> None:
+        data = read(wave)
+        for cells, lanes, offsets in locate(wave):
+            cells.write(offsets, data[lanes])
+        wave.outstanding.append(None)
+
+    return step
+
+
+def _atomic(instruction: Instruction, match: re.Match[str]) -> Step:
+    integer = ("i" if match["sign"] == "s" else "u") + ("64" if match["wide"] else "32")
+    operation = atomic(match["update"], match["float"] or integer)
+    # On an atomic, this cache hint asks for the old value.
+    returns = bool({"sc0", "glc"} & instruction.modifiers.keys())
+    operands = list(instruction.operands)
+    if instruction.name.startswith("buffer"):
+        destination = source = registers(operands.pop(0))
+    else:
+        source = registers(operands.pop(-2))
+        destination = registers(operands.pop(0)) if returns else source
+    locate = _locator(instruction, operands, operation.size)
+
+    def step(wave: Wave) -> None:
+        data, found = wave.get_bytes(source.first, source.size), np.zeros((64, operation.size), u8)
+        for cells, lanes, offsets in locate(wave):
+            found[lanes] = operation.apply(cells, offsets, data[lanes])
+        if returns:
+            wave.set_bytes(destination.first, found)
+        wave.outstanding.append(None)
+
+    return step
