@@ -11,7 +11,7 @@ from batchgen_kernels.emulator.machine import Cells, Fault
 from batchgen_kernels.emulator.operands import require
 
 # The new value, from the old one and the instruction's data.
-UPDATES: dict[str, Callable[..., Array]] = {
+UPDATES: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "min": np.fmin,

@@ -1,4 +1,4 @@
-"""Conversions to and from FP8 and FP4, and to float16, whose overflow the MODE register governs."""
+"""Conversions to and from FP8 and FP4, and to 16 bits, whose overflow the MODE register governs."""
 
 import re
 from collections.abc import Callable
@@ -28,19 +28,13 @@ from batchgen_kernels.emulator.operands import (
     vector_reader,
 )
 
+LARGEST_F16, LARGEST_BF16 = f16(65504), f32(2.0**128 - 2.0**120)
+
 
 def decode(instruction: Instruction) -> Step:
     name = instruction.name
-    if name == "v_cvt_pk_f16_f32":
-        instruction.allow()
-        first = registers(instruction.operands[0]).first
-        low, high = (
-            float16_result(lambda x: x, [vector_reader(source, "f32")])
-            for source in instruction.operands[1:]
-        )
-        return lambda wave: wave.set_vector(
-            first, join_halves(low(wave).view(u16), high(wave).view(u16))
-        )
+    if name in ("v_cvt_pk_f16_f32", "v_cvt_pk_bf16_f32"):
+        return _to_16_bits(instruction)
     if match := re.fullmatch(r"v_cvt_(?:scalef32_)?(?:pk_)?(f32|b?f16)_(fp8|bf8|fp4)", name):
         return _widen(instruction, match[1], match[2])
     if match := re.fullmatch(r"v_cvt_(?:scalef32_)?pk_(fp8|bf8|fp4)_(f32|b?f16)", name):
@@ -56,10 +50,26 @@ def float16_result(function: Callable[..., Array], readers: list[Reader]) -> Rea
         result = function(*sources).astype(f16)
         if wave.mode & FP16_OVERFLOW:
             finite = np.all([np.isfinite(source) for source in sources], axis=0)
-            result = np.where(finite, np.clip(result, f16(-65504), f16(65504)), result)
+            result = np.where(finite, np.clip(result, -LARGEST_F16, LARGEST_F16), result)
         return result
 
     return compute
+
+
+def _to_16_bits(instruction: Instruction) -> Step:
+    instruction.allow()
+    first, is_bf16 = registers(instruction.operands[0]).first, "bf16" in instruction.name
+    readers = [vector_reader(source, "f32") for source in instruction.operands[1:]]
+    largest = LARGEST_BF16 if is_bf16 else LARGEST_F16
+
+    def step(wave: Wave) -> None:
+        pair = np.array([read(wave) for read in readers])
+        if wave.mode & FP16_OVERFLOW:
+            pair = np.where(np.isfinite(pair), np.clip(pair, -largest, largest), pair)
+        halves = to_bf16(pair) if is_bf16 else pair.astype(f16).view(u16)
+        wave.set_vector(first, join_halves(*halves))
+
+    return step
 
 
 def _scale_reader(instruction: Instruction) -> Callable[[Wave], Array | float]:

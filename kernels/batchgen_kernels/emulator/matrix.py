@@ -10,6 +10,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from batchgen_kernels.emulator.formats import (
     TYPES,
     Array,
@@ -63,23 +65,27 @@ def decode(instruction: Instruction) -> Step:
     if not match:
         raise NotImplementedError("this instruction is not emulated")
     n, k, result = int(match["n"]), int(match["k"]), match["result"]
+    modifiers = instruction.modifiers
     _, first, size = registers(instruction.operands[0])
     require(size == max(n * n // 64, 4), "this number of blocks")
     if match["inputs"] == "f8f6f4":
         instruction.allow("cbsz", "blgp", "op_sel", "op_sel_hi")
         read_a, read_b = (_mx_reader(instruction, side, n) for side in (0, 1))
     else:
-        instruction.allow()
+        instruction.allow(*(("cbsz", "abid") if n == 4 else ()))
         kinds = match["inputs"].split("_")
         read_a = _lane_reader(instruction.operands[1], kinds[0], instruction.target)
         read_b = _lane_reader(instruction.operands[2], kinds[-1], instruction.target)
+    # Each run of 2 ** cbsz groups takes A from the one among them that `abid` names.
+    a_groups = np.arange(16) & -(1 << modifiers.get("cbsz", 0)) | modifiers.get("abid", 0)
     dtype = TYPES[result]
     read_c = _accumulator_reader(instruction.operands[3], result)
 
     def step(wave: Wave) -> None:
-        a, b = read_a(wave), read_b(wave)  # [groups, n, values in a lane], if reshaped
+        a, b = read_a(wave), read_b(wave)
         if n == 4:
-            d = (a.reshape(16, 4, k) @ b.reshape(16, 4, k).transpose(0, 2, 1)).transpose(1, 0, 2)
+            a, b = a.reshape(16, 4, k)[a_groups], b.reshape(16, 4, k)
+            d = (a @ b.transpose(0, 2, 1)).transpose(1, 0, 2)
         else:
             a, b = (x.reshape(64 // n, n, -1).transpose(1, 0, 2).reshape(n, k) for x in (a, b))
             d = (a @ b.T).reshape(size // 4, 64 // n, 4, n).transpose(0, 2, 1, 3)

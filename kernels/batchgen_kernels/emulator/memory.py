@@ -62,7 +62,7 @@ def register_writer(name: str, first: int, size: int) -> Callable[[Wave, Array],
     dtype = f"{'i' if re.search('_(sbyte|sshort|i8|i16)', name) else 'u'}{size}"
 
     def write(wave: Wave, data: Array) -> None:
-        bits = data.view(dtype)[:, 0].astype(u32)
+        bits: Array = data.view(dtype)[:, 0].astype(u32)
         # These chips run with SRAM ECC, under which a d16 load zeroes the register's other half.
         if "d16" in name:
             bits = bits << 16 if "d16_hi" in name else bits & 0xFFFF
@@ -92,14 +92,14 @@ def _locator(instruction: Instruction, operands: list[str], size: int) -> Callab
         for allocation, part, offsets in wave.memory.locate(at[lanes], size):
             yield allocation, lanes[part], offsets
 
-    def in_scratch(wave: Wave) -> Places:
-        at, lane_bytes = addresses(wave)[wave.live], len(wave.scratch.data) // 64
+    def in_scratch(wave: Wave, at: Array) -> Places:
+        at, lane_bytes = at[wave.live], len(wave.scratch.data) // 64
         if ((at < 0) | (at + size > lane_bytes)).any():
             raise Fault("scratch access out of bounds")
         return [(wave.scratch, wave.live, at + LANES[wave.live] * lane_bytes)]
 
     if instruction.name.startswith("scratch"):
-        return in_scratch
+        return lambda wave: in_scratch(wave, addresses(wave))
     if instruction.name.startswith("global"):
         return lambda wave: in_global(wave, addresses(wave), wave.live)
     descriptor = registers(operands[1]).first
@@ -108,7 +108,8 @@ def _locator(instruction: Instruction, operands: list[str], size: int) -> Callab
         low, high, limit = wave.sgprs[descriptor : descriptor + 3]
         base = low | (high & 0xFFFF) << 32
         if base >> 24 == SCRATCH_BASE >> 24:
-            return in_scratch(wave)
+            # Here the scalar offset counts the bytes of all 64 lanes.
+            return in_scratch(wave, read_lanes(wave).astype(i64) + read_base(wave) // 64 + offset)
         # Past the descriptor's limit, a load gives zero and a store is dropped. Triton masks so.
         at = addresses(wave)
         return in_global(wave, at + base, wave.live & (at < limit))

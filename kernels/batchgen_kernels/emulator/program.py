@@ -37,6 +37,8 @@ MODE_FIELDS = {
     "ieee_mode": 9,
     "fp16_overflow": FP16_OVERFLOW.bit_length() - 1,
 }
+# A jump of over 128 KiB, which adds the distance of its label to the program counter.
+LONG_JUMP = re.compile(r"s_getpc_b64.*\n.*:\n.*\((\.\w+)-\.Lpost_getpc.*\n.*\n\s*s_setpc_b64.*")
 
 
 class UnknownInstruction(NotImplementedError):
@@ -68,7 +70,8 @@ class Program:
         )
         self.lines: list[str] = []
         labels = {}
-        for line in assembly.split(f"\n{name}:")[1].split(".amdhsa_kernel")[0].splitlines():
+        body = assembly.split(f"\n{name}:")[1].split(".amdhsa_kernel")[0]
+        for line in LONG_JUMP.sub(r"s_branch \1", body).splitlines():
             line = line.split(";")[0].strip()
             if line.endswith(":"):
                 labels[line[:-1]] = len(self.lines)

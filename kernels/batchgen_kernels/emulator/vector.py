@@ -30,7 +30,7 @@ from batchgen_kernels.emulator.vector_table import OPERATIONS, Function, Operati
 
 # Parts of the names of instructions that write a carry, and of those that add to their destination.
 WITH_CARRY = ("_co_", "div_scale", "mad_u64", "mad_i64")
-ACCUMULATING = ("fmac", "dot2c", "dot4c")
+ACCUMULATING = ("mac_", "dot2c", "dot4c")
 SDWA = ("src0_sel", "src1_sel", "dst_sel", "dst_unused")
 
 
@@ -130,7 +130,8 @@ def _in_field(compute: Reader, dtype: Any, register: int, field: str, keeps_rest
     mask = (1 << width) - 1 << shift
 
     def bits(wave: Wave) -> Array:
-        value = compute(wave).astype(dtype, copy=False).view(unsigned).astype(u32, copy=False)
+        result = compute(wave).astype(dtype, copy=False)
+        value: Array = result.view(unsigned).astype(u32, copy=False)
         if width < 32:
             value = value << shift & mask
         return value | wave.vgprs[register] & (MASK32 ^ mask) if keeps_rest else value

@@ -21,7 +21,6 @@ from batchgen_kernels.emulator.formats import (
     i32,
     i64,
     join_halves,
-    to_bf16,
     u8,
     u16,
     u32,
@@ -89,13 +88,18 @@ def _count_ones(a: Array) -> Array:
     return np.unpackbits(_bytes(a.astype(u32)), axis=1).sum(1, dtype=u32)
 
 
+def _flush(a: Array) -> Array:
+    return np.where(np.abs(a) < 2.0**-126, a * 0, a)
+
+
 def _transcendental(function: Function) -> Function:
     """That unit flushes float32 denormals. Its error in the last place is not modelled."""
+    return lambda a: _flush(function(_flush(a.astype(f64))))
 
-    def flush(a: Array) -> Array:
-        return np.where(np.abs(a) < 2.0**-126, a * 0, a)
 
-    return lambda a: flush(function(flush(a.astype(f64))))
+def _mad(a: Array, b: Array, c: Array) -> Array:
+    """gfx90a's older multiply-add, which rounds twice and flushes denormals."""
+    return _flush(_flush(_flush(a) * _flush(b)) + _flush(c))
 
 
 def _permute_bytes(a: Array, b: Array, selectors: Array) -> Array:
@@ -280,6 +284,7 @@ define("i32 i16 i16 i32", mad_i32_i16=lambda a, b, c: _wide(a) * b + c)
 define("u64 u32 u32 u64", mad_u64_u32=lambda a, b, c: (x := a.astype(u64) * b + c, x < c))
 define("i64 i32 i32 i64", mad_i64_i32=lambda a, b, c: (_wide(a) * b + c, NO_LANES))
 define("u64 u64 u32 u64", lshl_add_u64=lambda a, b, c: (a << (b & 7)) + c)
+define("f32 f32 f32 f32", "_f32", mad=_mad, mac=_mad, madak=_mad, madmk=_mad)
 # Typed as floats, because its sources can be negated.
 define("f32 f32 f32 mask", cndmask_b32=lambda a, b, mask: np.where(mask, b, a))
 define("f32 u32", **{f"cvt_f32_ubyte{n}": lambda a, n=n: _bytes(a)[:, n] for n in range(4)})
@@ -287,7 +292,6 @@ define("f32 u16", cvt_f32_bf16=from_bf16)
 define("u32 f16 f16", pack_b32_f16=lambda a, b: join_halves(a.view(u16), b.view(u16)))
 define(
     "u32 f32 f32",
-    cvt_pk_bf16_f32=lambda a, b: join_halves(to_bf16(a), to_bf16(b)),
     cvt_pkrtz_f16_f32=lambda a, b: join_halves(_f16_toward_zero(a), _f16_toward_zero(b)),
 )
 for _type, _widen in (("bf16", from_bf16), ("f16", lambda a: a.astype(u16).view(f16))):
