@@ -114,12 +114,12 @@ class Planner:
     def fit(self, ranks: int) -> Fit:
         speed, gpu, (prompt, completion, longest, context) = self._speed, self._gpu, self._samples
         has_head = speed.draft_model is not None and self._drafter is None
-        target = measure_footprint(self._target, ranks, self._precision, has_head)
+        target = measure_footprint(self._target, ranks, self._precision, has_head, on_gpu=True)
         footprints = [target]
         if self._drafter is not None:
             sharers = drafter_ranks(self._drafter.config, ranks)
             precision = self._precision.for_drafter
-            footprints.append(measure_footprint(self._drafter, sharers, precision))
+            footprints.append(measure_footprint(self._drafter, sharers, precision, on_gpu=True))
         weights = sum(footprint.weight_bytes for footprint in footprints)
         working = min(WORKING_BYTES, gpu.memory * WORKING_SHARE)
         pool = max(gpu.memory * speed.gpu_memory_utilization - weights - working, 0)

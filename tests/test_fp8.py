@@ -38,9 +38,9 @@ VALUES = torch.tensor([e4m3fn(byte) for byte in range(256)])
 @pytest.mark.parametrize("dtype", [FNUZ, torch.float8_e4m3fn, torch.uint8])
 def test_each_of_the_256_bytes_keeps_its_value_in_each_chip_s_format(dtype):
     bits = fp8.clean(BYTES.view(torch.float8_e4m3fn))
-    converted, scale = fp8.reinterpret(bits, torch.tensor(3.0), dtype)
-    assert converted.dtype == dtype
-    found = fp8.decode(converted) * scale
+    matrix = Matrix(*fp8.reinterpret(bits[:, None], torch.full((256, 1), 3.0), dtype))
+    assert matrix.weight.dtype == dtype
+    found = TWINS.product(torch.ones(1, 1), matrix, split=True)[0]
     torch.testing.assert_close(found, 3 * VALUES, rtol=0, atol=0, equal_nan=True)
 
 

@@ -1,12 +1,13 @@
-"""A layer's experts, in the place of transformers' own module. Its router stays."""
+"""A layer's experts, in the place of transformers' own module."""
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from batchgen.model.ranks import Ranks
 from batchgen_kernels import Kernels
-from batchgen_kernels.products import Matrix, route
+from batchgen_kernels.fp8 import Quantized
+from batchgen_kernels.products import MatmulShape, Matrix
+from batchgen_kernels.routing import Mixture, Routing, combine, route
 
 EXPERT_TYPES = {"mixtral", "qwen3_moe", "gpt_oss"}
 # Older releases of transformers have these in their code rather than in the config.
@@ -27,7 +28,12 @@ class Experts(nn.Module):
         super().__init__()
         self.matrices = (gate_up, down)
         self.share: float = config.num_experts_per_tok / len(down.weight)
+        self.shapes = tuple(
+            MatmulShape.of(matrix, split, config.num_experts_per_tok)
+            for matrix, split in ((gate_up, False), (down, True))
+        )
         self._kernels, self._ranks = kernels, ranks
+        self._activation = kernels.silu_mul_fp8 if down.narrows_inputs else kernels.silu_mul
         self._gate: tuple[float, ...] = ()
         if config.model_type == "gpt_oss":
             limit = getattr(config, "swiglu_limit", GPT_OSS_LIMIT)
@@ -39,10 +45,18 @@ class Experts(nn.Module):
         chosen: Tensor,  # [tokens, choices] int64
         shares: Tensor,  # [tokens, choices]
     ) -> Tensor:  # [tokens, width]
+        """For the stock forward pass, in which transformers' router has chosen."""
+        routing = route(chosen, self.shapes[0].experts)
+        return self._ranks.sum(combine(self.mixture(x, routing, shares.to(x.dtype))))
+
+    def mixture(
+        self,
+        x: Tensor | Quantized,  # [tokens, width]
+        routing: Routing,
+        shares: Tensor,  # [tokens, choices]
+    ) -> Mixture:
+        """This rank's part."""
         kernels, (gate_up, down) = self._kernels, self.matrices
-        routing = route(chosen, len(down.weight))
-        inner = kernels.silu_mul(kernels.expert_product(x, gate_up, routing), *self._gate)
-        outputs = kernels.expert_product(inner, down, routing, split=True).unflatten(
-            0, chosen.shape
-        )
-        return self._ranks.sum(torch.bmm(shares[:, None].to(x.dtype), outputs)[:, 0])
+        inner = self._activation(kernels.expert_product(x, gate_up, routing), *self._gate)
+        outputs = kernels.expert_product(inner, down, routing, split=True)
+        return Mixture(outputs.unflatten(0, shares.shape), shares)

@@ -9,6 +9,7 @@ from batchgen.config import Precision
 from batchgen.model.experts import EXPERT_TYPES
 from batchgen.model.formats import stored_format
 from batchgen.model.sharing import Sharing
+from batchgen_kernels import mxfp4
 
 SCALE_BYTES = 4
 
@@ -26,12 +27,17 @@ class Footprint(NamedTuple):
 
 
 def measure_footprint(
-    skeleton: PreTrainedModel, ranks: int, precision: Precision, whole_embedding: bool = False
+    skeleton: PreTrainedModel,
+    ranks: int,
+    precision: Precision,
+    whole_embedding: bool = False,
+    on_gpu: bool = False,
 ) -> Footprint:
-    """The scales of FP8 weights are counted as one for each row."""
+    """The scales of FP8 weights are counted as one for each row. A GPU keeps MXFP4 packed."""
     text, size = skeleton.config.get_text_config(), skeleton.dtype.itemsize
     sharing, weight_bytes, used = Sharing(skeleton.config, 0, ranks), 0, 0.0
     fp8 = precision.fp8_weights or stored_format(skeleton.config) == "fp8"
+    packed = on_gpu and not fp8 and stored_format(skeleton.config) == "mxfp4"
     embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
 
     def matrix_bytes(rows: int, weights: int, has_bias: bool) -> int:
@@ -49,11 +55,15 @@ def measure_footprint(
             weight_bytes += matrix_bytes(rows, rows * columns, child.bias is not None)
             used += rows * columns
         elif name.endswith(".experts") and text.model_type in EXPERT_TYPES:
-            down = child.down_proj
-            rows = 2 * down.numel() // text.hidden_size // ranks + len(down) * text.hidden_size
-            weights = 3 * down.numel() // ranks
-            weight_bytes += matrix_bytes(rows, weights, hasattr(child, "down_proj_bias"))
-            used += weights * text.num_experts_per_tok / len(down)
+            experts, width = len(child.down_proj), text.hidden_size
+            whole, block = child.down_proj[0].numel() // width, mxfp4.BLOCK if packed else 1
+            inner = block * sharing.blocks(whole, block).stop
+            rows, weights = experts * (2 * inner + width), 3 * experts * inner * width
+            if packed:
+                weight_bytes += weights // 2 + weights // block + size * rows
+            else:
+                weight_bytes += matrix_bytes(rows, weights, hasattr(child, "down_proj_bias"))
+            used += weights * text.num_experts_per_tok / experts
         else:
             weight_bytes += size * own
 

@@ -4,42 +4,35 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from batchgen.model.attention import Batch
 from batchgen.model.cache import KVCache
-from batchgen.model.experts import EXPERT_TYPES
-from batchgen.model.linear import Layer, merged
+from batchgen.model.experts import EXPERT_TYPES, Experts
+from batchgen.model.linear import merged
+from batchgen.model.mlp import MLP, DenseMLP, RoutedMLP, Update
 from batchgen.model.ranks import ALONE, Ranks
-from batchgen_kernels import Kernels
+from batchgen_kernels import TWINS, Kernels
+from batchgen_kernels.fp8 import Quantized
 
 FUSED_TYPES = {"llama", "mistral", "qwen2", "qwen3", *EXPERT_TYPES}
 
 
 def can_fuse(module: PreTrainedModel) -> bool:
-    return module.config.model_type in FUSED_TYPES and module.config.hidden_act == "silu"
+    """A mixture of experts also needs its experts as batchgen's own loader leaves them."""
+    if module.config.model_type not in FUSED_TYPES or module.config.hidden_act != "silu":
+        return False
+    return all(isinstance(m.experts, Experts) for m in module.modules() if hasattr(m, "experts"))
 
 
-def rotation(rotary: Any, positions: Tensor) -> Tensor:  # [tokens, head_dim] float32
+def rotation(
+    rotary: Any,
+    positions: Tensor,  # [tokens] int64
+    kernels: Kernels = TWINS,
+) -> Tensor:  # [tokens, head_dim] float32
     """Cosines, then sines, from the frequencies of one of transformers' rotary modules."""
-    angles = positions[:, None].float() * rotary.inv_freq.float()
-    return torch.cat([angles.cos(), angles.sin()], 1) * rotary.attention_scaling
-
-
-def dense_mlp(weights: Mapping[str, Tensor], kernels: Kernels, ranks: Ranks) -> Layer:
-    gate_up = merged(weights, kernels, "mlp.gate_proj", "mlp.up_proj")
-    down = merged(weights, kernels, "mlp.down_proj", split=True)
-    return lambda x: ranks.sum(down(kernels.silu_mul(gate_up(x))))
-
-
-def routed_mlp(block: nn.Module) -> Layer:
-    def mlp(x: Tensor) -> Tensor:
-        output = block(x[None])
-        # gpt-oss adds its router's scores.
-        return (output[0] if isinstance(output, tuple) else output)[0]
-
-    return mlp
+    return kernels.rotary_table(positions, rotary.inv_freq, rotary.attention_scaling)
 
 
 class FusedLayer:
@@ -52,9 +45,9 @@ class FusedLayer:
         cache: KVCache,
         number: int,
         ranks: Ranks = ALONE,
-        mlp: Layer | None = None,
+        mlp: MLP | None = None,
     ) -> None:
-        self.input_norm = weights["input_layernorm.weight"]
+        self._input_norm = weights["input_layernorm.weight"]
         self._eps, self._cache, self._number, self._ranks = eps, cache, number, ranks
         self._qkv = merged(weights, cache.kernels, *(f"self_attn.{name}_proj" for name in "qkv"))
         self._head_norms = None
@@ -63,9 +56,17 @@ class FusedLayer:
         self._sinks = weights["self_attn.sinks"].float() if "self_attn.sinks" in weights else None
         self._output = merged(weights, cache.kernels, "self_attn.o_proj", split=True)
         self._mlp_norm = weights["post_attention_layernorm.weight"]
-        self._mlp = mlp or dense_mlp(weights, cache.kernels, ranks)
+        self._mlp = mlp or DenseMLP(weights, cache.kernels, ranks)
+        self.matmuls = (self._qkv.shape, self._output.shape, *self._mlp.matmuls)
 
-    def store(self, normed: Tensor, turn: Tensor, batch: Batch) -> Tensor:
+    def begin(self, update: Update | None, stream: Tensor) -> tuple[Tensor | Quantized, Tensor]:
+        """Add the previous layer's output to the stream. Return attention's input, and that."""
+        kernels, operands = self._cache.kernels, (update, stream, self._input_norm, self._eps)
+        if self._qkv.narrows_inputs:
+            return kernels.add_norm_fp8(*operands, keep=False)
+        return kernels.add_norm(*operands)
+
+    def store(self, normed: Tensor | Quantized, turn: Tensor, batch: Batch) -> Tensor:
         """Write the tokens' keys and values, and return their queries."""
         cache = self._cache
         qkv = self._qkv(normed).view(len(normed), -1, cache.shapes[self._number].head_dim)
@@ -73,15 +74,14 @@ class FusedLayer:
             qkv, turn, self._head_norms, self._eps, *cache.destination(self._number, batch)
         )
 
-    def attend(self, normed: Tensor, turn: Tensor, batch: Batch) -> Tensor:
+    def attend(self, normed: Tensor | Quantized, turn: Tensor, batch: Batch) -> Tensor:
         query = self.store(normed, turn, batch)
         return self._cache.attend(self._number, query, batch, self._sinks).flatten(1)
 
-    def finish(self, attended: Tensor, stream: Tensor) -> tuple[Tensor, Tensor]:
+    def finish(self, attended: Tensor, stream: Tensor) -> tuple[Update, Tensor]:
         """The MLP's output, and the residual stream that it has yet to be added to."""
         update = self._ranks.sum(self._output(attended))
-        normed, stream = self._cache.kernels.add_norm(update, stream, self._mlp_norm, self._eps)
-        return self._mlp(normed), stream
+        return self._mlp(update, stream, self._mlp_norm, self._eps)
 
 
 class FusedDecoder:
@@ -100,16 +100,19 @@ class FusedDecoder:
         # One at a time, so that the weights are never held twice.
         while model.layers:
             number, layer = len(self._layers), model.layers.pop(0)
-            mlp = routed_mlp(layer.mlp) if hasattr(layer.mlp, "experts") else None
+            routed = hasattr(layer.mlp, "experts")
+            mlp = RoutedMLP(layer.mlp, module.config, cache.kernels, ranks) if routed else None
             self._layers.append(
                 FusedLayer(layer.state_dict(), self._eps, cache, number, ranks, mlp)
             )
+        self.matmuls = [*(m for layer in self._layers for m in layer.matmuls), self._logits.shape]
 
     def body(self, batch: Batch, taps: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
-        turn, tapped = rotation(self._rotary, batch.positions), {}
-        update, stream = None, self._embedding(batch.tokens)
+        turn, tapped = rotation(self._rotary, batch.positions, self._kernels), {}
+        update: Update | None = None
+        stream = self._embedding(batch.tokens)
         for number, layer in enumerate(self._layers):
-            normed, stream = self._kernels.add_norm(update, stream, layer.input_norm, self._eps)
+            normed, stream = layer.begin(update, stream)
             if number in taps:
                 tapped[number] = stream
             attended = layer.attend(normed, turn, batch)

@@ -1,6 +1,7 @@
 """Matrix products with fixed weights. On a CPU, packing them once is much faster."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -10,7 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from batchgen.errors import Refusal
 from batchgen_kernels import Kernels
 from batchgen_kernels.cpu import products
-from batchgen_kernels.products import Matrix
+from batchgen_kernels.fp8 import Quantized
+from batchgen_kernels.products import MatmulShape, Matrix
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -51,6 +53,7 @@ class Projection(nn.Module):
         for name, tensor in matrix._asdict().items():
             self.register_buffer(name, tensor)
         self.in_features = matrix.weight.shape[1]
+        self.shape = MatmulShape.of(matrix, split)
         self._join = join
         self._multiply: Layer = partial(kernels.product, matrix=matrix, split=split)
 
@@ -68,6 +71,21 @@ class Projection(nn.Module):
         return (self._join(output) if self._join else output).unflatten(0, inputs.shape[:-1])
 
 
+class Matmul:
+    """One of the fused layers' matmuls. If it narrows its inputs, they may come quantised."""
+
+    def __init__(self, matrix: Matrix, kernels: Kernels, split: bool = False) -> None:
+        self.shape, self.narrows_inputs = MatmulShape.of(matrix, split), matrix.narrows_inputs
+        self._multiply: Callable[..., Tensor] = (
+            Linear(matrix.weight, matrix.bias).forward
+            if matrix.scale is None
+            else partial(kernels.product, matrix=matrix, split=split)
+        )
+
+    def __call__(self, x: Tensor | Quantized) -> Tensor:  # [rows, inputs] to [rows, outputs]
+        return self._multiply(x)
+
+
 def combine(matrices: Sequence[Matrix], how: Callable[[list[Tensor]], Tensor]) -> Matrix:
     """Concatenate or stack each of their tensors."""
     if len({matrix.weight.dtype for matrix in matrices}) > 1:
@@ -77,20 +95,27 @@ def combine(matrices: Sequence[Matrix], how: Callable[[list[Tensor]], Tensor]) -
         )
     # Not every build of torch can copy FP8 tensors together.
     weight = how([matrix.weight.view(torch.uint8) for matrix in matrices])
-    _, *others = zip(*matrices, strict=True)
+    _, *others = zip(*_with_equal_blocks(matrices), strict=True)
     scale, bias = (None if parts[0] is None else how(list(parts)) for parts in others)
     return Matrix(weight.view(matrices[0].weight.dtype), scale, bias)
 
 
+def _with_equal_blocks(matrices: Sequence[Matrix]) -> Iterator[Matrix]:
+    """A matrix whose edge cuts its blocks of scales has lower ones. The others then follow."""
+    heights = [0 if m.scale is None else len(m.weight) // len(m.scale) for m in matrices]
+    common = math.gcd(*heights)
+    for matrix, height in zip(matrices, heights, strict=True):
+        if matrix.scale is not None and height > common:
+            matrix = matrix._replace(scale=matrix.scale.repeat_interleave(height // common, 0))
+        yield matrix
+
+
 def merged(
     weights: Mapping[str, Tensor], kernels: Kernels, *names: str, split: bool = False
-) -> Layer:
+) -> Matmul:
     """One product for the named layers, with their outputs side by side."""
     parts = [Matrix._make(weights.get(f"{n}.{field}") for field in Matrix._fields) for n in names]
-    matrix = combine(parts, torch.cat) if len(parts) > 1 else parts[0]
-    if matrix.scale is None:
-        return Linear(matrix.weight, matrix.bias).forward
-    return partial(kernels.product, matrix=matrix, split=split)
+    return Matmul(combine(parts, torch.cat) if len(parts) > 1 else parts[0], kernels, split)
 
 
 def can_pack(weight: Tensor) -> bool:

@@ -10,8 +10,8 @@ from torch import Tensor
 from batchgen.errors import Refusal
 from batchgen.model.linear import combine
 from batchgen.model.sharing import ALL, Cut
-from batchgen.model.tensors import Tensors
-from batchgen_kernels import fp8
+from batchgen.model.tensors import RandomTensors, Tensors
+from batchgen_kernels import fp8, mxfp4
 from batchgen_kernels.products import Matrix
 
 # In spite of its name, the second also multiplies.
@@ -19,7 +19,8 @@ SCALE_NAMES = ("weight_scale", "weight_scale_inv")
 LEAST_GROUP = 32  # inputs under one scale, for the chips' FP8 products
 # Gate, up and down: Mixtral's names, and Qwen's.
 EXPERT_NAMES = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))
-FP4_SIZES, FP4_BLOCK = (0, 0.5, 1, 1.5, 2, 3, 4, 6), 32
+# Random 4-bit numbers times 2**-7 have about the spread of the other random weights.
+RANDOM_EXPONENT = mxfp4.EXPONENT_BIAS - 7
 
 
 class MatrixReader:
@@ -74,6 +75,43 @@ class MatrixReader:
         gate_ups = [combine(halves.pop(), torch.cat) for _ in range(experts)]
         return combine(gate_ups, torch.stack), combine(downs, torch.stack)
 
+    def can_pack(self, name: str) -> bool:
+        """Whether the experts of a model that is stored in MXFP4 may stay so."""
+        is_random = isinstance(self._tensors, RandomTensors)
+        return not self._quantize and (is_random or f"{name}.down_proj_blocks" in self._tensors)
+
+    def packed_experts(
+        self, name: str, sizes: tuple[int, int, int], own: slice
+    ) -> tuple[Matrix, Matrix]:
+        """As `experts`, for gpt-oss in MXFP4. `own` counts blocks of an expert's inner features.
+
+        Blocks past the last are filled with zeros, which add nothing.
+        """
+        (experts, width, inner), block = sizes, mxfp4.BLOCK
+        count, gate_up, down = own.stop - own.start, f"{name}.gate_up_proj", f"{name}.down_proj"
+
+        def gate_above_up(rows: Tensor, dtype: torch.dtype) -> Tensor:  # they alternate
+            halves = rows[:, 2 * block * own.start : 2 * block * own.stop].to(self._device, dtype)
+            result = halves.new_zeros((experts, 2, count * block, *rows.shape[2:]))
+            for half in range(2):
+                result[:, half, : halves.shape[1] // 2] = halves[:, half::2]
+            return result.flatten(1, 2)
+
+        def own_blocks(blocks: Tensor) -> Tensor:
+            part = blocks[:, :, own]
+            result = part.new_zeros((experts, width, count, *part.shape[3:]), device=self._device)
+            result[:, :, : part.shape[2]] = part
+            return result
+
+        parts = self._read_mxfp4(gate_up, (experts, 2 * inner, width))
+        pairs, exponents = (gate_above_up(part, torch.uint8) for part in parts)
+        bias = self._tensors.read(f"{gate_up}_bias", experts, 2 * inner)
+        first = Matrix(pairs.flatten(2), exponents, gate_above_up(bias, self._dtype))
+        pairs, exponents = map(own_blocks, self._read_mxfp4(down, (experts, width, inner)))
+        # Outputs that are summed need the bias from one rank only.
+        bias = self.plain(f"{down}_bias", (experts, width)) * (not own.start)
+        return first, Matrix(pairs.flatten(2), exponents, bias)
+
     def _stacked(
         self, name: str, shape: tuple[int, int, int], gpt_oss: bool
     ) -> Iterator[Callable[[Cut], Matrix]]:
@@ -81,32 +119,34 @@ class MatrixReader:
         (experts, outputs, inputs), read = shape, self._tensors.read
         biases = read(f"{name}_bias", experts, outputs) if gpt_oss else [None] * experts
         scales = read(f"{name}_scale_inv") if f"{name}_scale_inv" in self._tensors else None
+        weights: Iterator[Tensor]
         if from_fp4 := f"{name}_blocks" in self._tensors:
-            blocks = (experts, outputs, inputs // FP4_BLOCK)
-            packed = (
-                read(f"{name}_blocks", *blocks, FP4_BLOCK // 2),
-                read(f"{name}_scales", *blocks),
+            weights = (
+                mxfp4.decode(pairs.to(self._device).flatten(1), exponents.to(self._device))
+                for pairs, exponents in zip(*self._read_mxfp4(name, shape), strict=True)
             )
-            weights = map(self._unpack_fp4, *packed)
         else:
-            weights = iter(
-                read(name, experts, inputs, outputs).mT if gpt_oss else read(name, *shape)
-            )
+            stored = read(name, experts, inputs, outputs).mT if gpt_oss else read(name, *shape)
+            weights = iter(stored)
         for expert, weight in enumerate(weights):
             scale = None if scales is None else scales[expert]
             yield partial(
                 self._take, name, Matrix(weight, scale, biases[expert]), from_fp4=from_fp4
             )
 
-    def _unpack_fp4(
-        self,
-        blocks: Tensor,  # [outputs, blocks, FP4_BLOCK / 2] uint8: two numbers each, low first
-        exponents: Tensor,  # [outputs, blocks] uint8
-    ) -> Tensor:  # [outputs, inputs] float32
-        sizes, blocks = torch.tensor(FP4_SIZES, device=self._device), blocks.to(self._device)
-        codes = torch.stack([blocks & 0xF, blocks >> 4], 3).flatten(2).int()
-        factors = torch.exp2(exponents.to(self._device).float() - 127)
-        return (torch.cat([sizes, -sizes])[codes] * factors[..., None]).flatten(1)
+    def _read_mxfp4(
+        self, name: str, shape: tuple[int, int, int]
+    ) -> tuple[Tensor, Tensor]:  # [experts, outputs, blocks, 16] and [experts, outputs, blocks]
+        blocks = (*shape[:2], shape[2] // mxfp4.BLOCK)
+        pairs = self._tensors.read(f"{name}_blocks", *blocks, mxfp4.BLOCK // 2)
+        if isinstance(self._tensors, RandomTensors):
+            # The lowest byte of a random float is a random byte.
+            pairs = pairs.view(torch.uint8)[..., :: pairs.itemsize]
+            return pairs, pairs.new_full(blocks, RANDOM_EXPONENT)
+        exponents = self._tensors.read(f"{name}_scales", *blocks)
+        if pairs.dtype != torch.uint8 or exponents.dtype != torch.uint8:
+            raise Refusal(f"The blocks and scales of {name} are not bytes, as MXFP4's must be.")
+        return pairs, exponents
 
     def _take(self, name: str, whole: Matrix, cut: Cut, from_fp4: bool = False) -> Matrix:
         weight, bias = whole.weight[cut.rows, cut.columns], None
@@ -135,7 +175,11 @@ class MatrixReader:
 
 
 def _cut_scale(name: str, scale: Tensor, shape: torch.Size, cut: Cut) -> Tensor:
-    """From one for the tensor, for each row or for each block, to [rows, groups of columns]."""
+    """From one for the tensor, for each row or for each block, to the cut's own blocks.
+
+    Those are all of one size: the largest that fits between the stored blocks' borders and the
+    cut's. A scale that doesn't change along a row becomes one for each row, as libraries want it.
+    """
     blocks = scale.float() if scale.dim() == 2 else scale.float().reshape(-1, 1)
     height, width = (
         1 << (-(-length // count) - 1).bit_length()
@@ -146,9 +190,11 @@ def _cut_scale(name: str, scale: Tensor, shape: torch.Size, cut: Cut) -> Tensor:
         -(-shape[1] // width),
     ):
         raise Refusal(f"The scales of {name}, {list(scale.shape)}, don't fit its {list(shape)}.")
-    rows = blocks[torch.arange(shape[0])[cut.rows] // height]
+    owners = torch.arange(shape[0])[cut.rows] // height
     if blocks.shape[1] == 1:
-        return rows
+        return blocks[owners]
+    borders = owners.diff().nonzero().flatten() + 1
+    rows = blocks[owners[:: math.gcd(height, len(owners), *borders.tolist())]]
     start, stop, _ = cut.columns.indices(shape[1])
     if (group := math.gcd(width, start, stop)) < LEAST_GROUP:
         advice = "" if cut.columns == ALL else " Use a lower -tp."

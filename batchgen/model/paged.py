@@ -14,10 +14,12 @@ from batchgen.model.stock import StockDecoder
 from batchgen.model.support import survey_layers
 from batchgen.model.weights import count_weights
 from batchgen_kernels import Kernels
+from batchgen_kernels.products import MatmulShape
 
 
 class Decoder(Protocol):
     widths: tuple[int, ...]  # of the tensors that pass from the body to the head
+    matmuls: list[MatmulShape]  # all that a step launches
 
     def body(self, batch: Batch, taps: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
         """The head's inputs, and the inputs of the layers in `taps`. All are [tokens, width]."""
@@ -44,6 +46,8 @@ class PagedModel:
             if can_fuse(module)
             else StockDecoder(module, self.cache)
         )
+        # Each distinct one, as this rank launches it.
+        self.matmuls = tuple(dict.fromkeys(self.decoder.matmuls))
 
     def body(self, batch: Batch, taps: Sequence[int] = ()) -> tuple[list[Tensor], list[Tensor]]:
         # A drafter's table may lack the last few tokens of the target's.

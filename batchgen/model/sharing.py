@@ -79,6 +79,11 @@ class Sharing:
         each = -(-length // self._size)
         return slice(self._rank * each, min((self._rank + 1) * each, length))
 
+    def blocks(self, length: int, block: int) -> slice:
+        """Whole blocks, and as many on every rank, so the last ranks' may lie past the end."""
+        each = -(-length // (block * self._size))
+        return slice(self._rank * each, (self._rank + 1) * each)
+
     def splits_inputs(self, name: str) -> bool:
         """Whether several ranks would each take some inputs of the linear layer of this name."""
         return self._plan.get(_within_layer(name)) == "rowwise"

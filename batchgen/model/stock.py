@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from batchgen.model.attention import AttentionCall, Batch
 from batchgen.model.cache import KVCache
 from batchgen.model.linear import pack_linear_layers
+from batchgen.model.weights import matmul_shapes
 
 
 class GivenStates:
@@ -36,6 +37,7 @@ class StockDecoder:
         self.widths: tuple[int, ...] = (module.get_output_embeddings().in_features,)
         self._cache, self._head = cache, module
         self._body = getattr(module.base_model, "decoder", module.base_model)
+        self.matmuls = matmul_shapes(module)
         pack_linear_layers(module)
         name = next(name for name, child in module.named_modules() if child is self._body)
         module.set_submodule(name, Bypass())

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from batchgen.model.experts import EXPERT_TYPES, Experts
+from batchgen.model.formats import stored_format
 from batchgen.model.linear import Projection
 from batchgen.model.matrices import MatrixReader
 from batchgen.model.ranks import Ranks
 from batchgen.model.sharing import ALL, Sharing
 from batchgen.model.support import unsupported
-from batchgen_kernels import Kernels
+from batchgen_kernels import Kernels, mxfp4
 from batchgen_kernels.products import Matrix
 
 
@@ -46,6 +47,7 @@ def fill(
         )
     module.set_submodule(names[head], Projection(matrix, kernels, ranks.gather))
 
+    packed = stored_format(config) == "mxfp4" and kernels.packs_mxfp4(embedding.weight.device)
     for child, name in names.items():
         if child is embedding or child is head:
             continue
@@ -61,7 +63,11 @@ def fill(
                 raise unsupported(config, "its kind of experts can't be shared or quantised")
             experts, width = child.down_proj.shape[0], config.hidden_size
             inner, gpt_oss = child.down_proj[0].numel() // width, config.model_type == "gpt_oss"
-            matrices = reader.experts(name, (experts, width, inner), sharing.span(inner), gpt_oss)
+            sizes = (experts, width, inner)
+            if packed and reader.can_pack(name):
+                matrices = reader.packed_experts(name, sizes, sharing.blocks(inner, mxfp4.BLOCK))
+            else:
+                matrices = reader.experts(name, sizes, sharing.span(inner), gpt_oss)
             module.set_submodule(name, Experts(*matrices, config, kernels, ranks))
         else:
             for key, weight in list(child.named_parameters(recurse=False)):

@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from batchgen.model.experts import Experts
 from batchgen.model.linear import Projection
-from batchgen_kernels.products import Matrix
+from batchgen_kernels.products import MatmulShape, Matrix
 
 
 class Weights(NamedTuple):
@@ -34,13 +34,13 @@ def count_weights(module: PreTrainedModel) -> Weights:
     layers = [m for m in module.modules() if isinstance(m, Experts)]
     stacked = [matrix for layer in layers for matrix in layer.matrices]
     share, head = layers[0].share if layers else 0.0, module.get_output_embeddings().weight.numel()
-    used = sum(m.weight.numel() for m in dense) + share * sum(m.weight.numel() for m in stacked)
+    used = sum(map(_count, dense)) + share * sum(map(_count, stacked))
     special = [m for m in dense if m.scale is not None] + stacked
     return Weights(
         body=int(used) - head,
         head=head,
-        dense_bytes=sum(m.weight.nbytes for m in dense),
-        expert_bytes=sum(m.weight.nbytes for m in stacked),
+        dense_bytes=sum(map(_bytes, dense)),
+        expert_bytes=sum(map(_bytes, stacked)),
         expert_share=share,
         kinds=frozenset(
             (0 if m.scale is None else min(m.scale.shape[-1], 2), m.weight.dim() == 3)
@@ -48,3 +48,26 @@ def count_weights(module: PreTrainedModel) -> Weights:
         ),
         narrows_inputs=any(m.narrows_inputs for m in special),
     )
+
+
+def _count(matrix: Matrix) -> int:
+    return matrix.weight.shape[:-1].numel() * matrix.inputs
+
+
+def _bytes(matrix: Matrix) -> int:
+    """MXFP4's scales add a sixteenth. FP8's are too few to count."""
+    if matrix.scale is not None and matrix.format == "mxfp4":
+        return matrix.weight.nbytes + matrix.scale.nbytes
+    return matrix.weight.nbytes
+
+
+def matmul_shapes(module: nn.Module) -> list[MatmulShape]:
+    """Of a model that runs its layers as they are, with nothing merged."""
+    shapes: list[MatmulShape] = []
+    for child in module.modules():
+        if isinstance(child, Projection):
+            shapes.append(child.shape)
+        elif isinstance(child, nn.Linear | Conv1D):
+            weight = child.weight if isinstance(child, nn.Linear) else child.weight.T
+            shapes.append(MatmulShape.of(Matrix(weight, None, child.bias)))
+    return shapes

@@ -4,12 +4,30 @@ Every chip can read those bytes: as e4m3fn, as e4m3fnuz at half the value, or wi
 operations. A tensor of uint8 holds them for a chip that can't compute in FP8.
 """
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 LARGEST = 448.0
 LEAST_PEAK = 1e-20
 NEGATIVE_ZERO = 0x80
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A matmul's inputs, as `quantize` gives them."""
+
+    bits: Tensor  # [rows, width] uint8
+    scale: Tensor  # [rows, 1] float32
+    dtype: torch.dtype  # what they were, and what the matmul's output will be
+    plain: Tensor | None = None  # [rows, width]: as they were, where a router needs them too
+
+    def __len__(self) -> int:
+        return len(self.bits)
+
+    def __getitem__(self, rows: Tensor) -> "Quantized":
+        return Quantized(self.bits[rows], self.scale[rows], self.dtype)
 
 
 def encode(x: Tensor) -> Tensor:  # uint8
@@ -29,16 +47,15 @@ def decode(values: Tensor) -> Tensor:  # float32
 
 
 def reinterpret(bits: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The same scaled numbers in a chip's own format."""
-    if dtype == torch.float8_e4m3fnuz:
-        # e4m3fn's two NaNs would be read as the largest numbers.
-        bits = bits.masked_fill(bits & 0x7F == 0x7F, NEGATIVE_ZERO)
-    return reinterpret_finite(bits, scale, dtype)
+    """Weights in a chip's own format, and their scale for a matmul.
 
-
-def reinterpret_finite(bits: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """As `reinterpret`, without a pass over bytes that hold no NaN."""
-    return bits.view(dtype), 2 * scale if dtype == torch.float8_e4m3fnuz else scale
+    In e4m3fnuz, both the weights' bytes and the inputs' are read at half their value. The weights'
+    scale makes up for both, which is exact and leaves a step nothing to do.
+    """
+    if dtype != torch.float8_e4m3fnuz:
+        return bits.view(dtype), scale
+    # e4m3fn's two NaNs would be read as the largest numbers.
+    return bits.masked_fill(bits & 0x7F == 0x7F, NEGATIVE_ZERO).view(dtype), 4 * scale
 
 
 def quantize(

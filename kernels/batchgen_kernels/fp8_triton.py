@@ -48,6 +48,18 @@ def widen(x: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def store_scale(target: tl.tensor, peak: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
+    """Store the scale of a row whose largest magnitude is `peak`, and return its inverse."""
+    scale = tl.maximum(peak, LEAST_PEAK) * (1 / LARGEST)
+    if POWER_OF_TWO:
+        power = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+        scale = power.to(tl.float32, bitcast=True)
+    tl.store(target, scale)
+    # 16-bit inputs often land on a tie, which an approximate division would break at random.
+    return tl.math.div_rn(tl.full((), 1, tl.float32), scale)
+
+
+@triton.jit
 def quantize_kernel(
     output: tl.tensor,
     scales: tl.tensor,
@@ -58,17 +70,11 @@ def quantize_kernel(
 ) -> None:
     """One program takes one row, and reads it twice."""
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    peaks = tl.full((BLOCK,), LEAST_PEAK, tl.float32)
+    peaks = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, WIDTH, BLOCK):
         part = tl.load(x + row * WIDTH + first + dims, first + dims < WIDTH, other=0.0)
         peaks = tl.maximum(peaks, tl.abs(part.to(tl.float32)))
-    scale = tl.max(peaks) * (1 / LARGEST)
-    if POWER_OF_TWO:
-        power = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
-        scale = power.to(tl.float32, bitcast=True)
-    tl.store(scales + row, scale)
-    # 16-bit inputs often land on a tie, which an approximate division would break at random.
-    inverse = tl.math.div_rn(tl.full((), 1, tl.float32), scale)
+    inverse = store_scale(scales + row, tl.max(peaks), POWER_OF_TWO)
     for first in range(0, WIDTH, BLOCK):
         part = tl.load(x + row * WIDTH + first + dims, first + dims < WIDTH, other=0.0)
         bits = narrow(part.to(tl.float32) * inverse, tl.uint8)

@@ -3,18 +3,28 @@
 import torch
 from torch import Tensor
 
+from batchgen_kernels.fp8 import Quantized, quantize
 from batchgen_kernels.kv_cache import write_kv
+from batchgen_kernels.routing import Mixture, combine
 
 
 def add_norm(
-    update: Tensor | None,  # [tokens, width]
+    update: Tensor | Mixture | None,  # [tokens, width]
     residual: Tensor,  # [tokens, width]
     weight: Tensor,  # [width]
     eps: float,
 ) -> tuple[Tensor, Tensor]:  # [tokens, width] each
     """Add to the residual stream. Return its RMSNorm, and the stream."""
-    stream = residual if update is None else residual + update
+    stream = residual if update is None else residual + combine(update)
     return _normed(stream.float(), weight, eps).to(stream.dtype), stream
+
+
+def add_norm_fp8(
+    update: Tensor | Mixture | None, residual: Tensor, weight: Tensor, eps: float, keep: bool
+) -> tuple[Quantized, Tensor]:
+    """`add_norm`, with its rounded result quantised. With `keep`, that result is kept as well."""
+    normed, stream = add_norm(update, residual, weight, eps)
+    return Quantized(*quantize(normed), normed.dtype, normed if keep else None), stream
 
 
 def silu_mul(
@@ -27,6 +37,20 @@ def silu_mul(
     if limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
     return (gate * (gate * slope).sigmoid() * up).to(gate_up.dtype)
+
+
+def silu_mul_fp8(gate_up: Tensor, limit: float = 0.0, slope: float = 1.0) -> Quantized:
+    """`silu_mul`, with its rounded result quantised as inputs that ranks would split."""
+    return Quantized(*quantize(silu_mul(gate_up, limit, slope), power_of_two=True), gate_up.dtype)
+
+
+def rotary_table(
+    positions: Tensor,  # [tokens] int64
+    frequencies: Tensor,  # [head_dim / 2]
+    factor: float,
+) -> Tensor:  # [tokens, head_dim] float32: cosines, then sines
+    angles = positions[:, None].float() * frequencies.float()
+    return torch.cat([angles.cos(), angles.sin()], 1) * factor
 
 
 def rotate_and_store(

@@ -5,34 +5,66 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels.fp8_triton import narrow
+from batchgen_kernels.fp8 import Quantized
+from batchgen_kernels.fp8_triton import narrow, store_scale
+from batchgen_kernels.routing import Mixture
+from batchgen_kernels.routing_triton import weighted_sum
+
+# The most features of a row that a program holds in registers while it finds their FP8 scale.
+MOST_HELD = 16384
 
 
 @triton.jit
 def add_norm_kernel(
     normed: tl.tensor,
+    bits: tl.tensor,
+    scales: tl.tensor,
     stream: tl.tensor,
     update: tl.tensor,
+    shares: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
     residual_stride: tl.tensor,
     eps: tl.tensor,
+    CHOICES: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program takes one token."""
+    """One program takes one token. With `shares`, the update is its experts' outputs."""
     token = tl.program_id(0).to(tl.int64)
     dims = tl.arange(0, BLOCK)
     mask = dims < WIDTH
     x = tl.load(residual + token * residual_stride + dims, mask, other=0.0)
     if update is not None:
-        added = tl.load(update + token * WIDTH + dims, mask, other=0.0)
+        if shares is not None:
+            added = weighted_sum(update, shares, token, dims, CHOICES, WIDTH)
+        else:
+            added = tl.load(update + token * WIDTH + dims, mask, other=0.0)
         x = (x.to(tl.float32) + added.to(tl.float32)).to(x.dtype)
         tl.store(stream + token * WIDTH + dims, x, mask)
     wide = x.to(tl.float32)
     wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
     wide *= tl.load(weight + dims, mask, other=0.0).to(tl.float32)
-    tl.store(normed + token * WIDTH + dims, wide.to(x.dtype), mask)
+    rounded = wide.to(x.dtype)
+    if normed is not None:
+        tl.store(normed + token * WIDTH + dims, rounded, mask)
+    if bits is not None:
+        wide = rounded.to(tl.float32)
+        inverse = store_scale(scales + token, tl.max(tl.abs(wide)), False)
+        tl.store(bits + token * WIDTH + dims, narrow(wide * inverse, tl.uint8), mask)
+
+
+@triton.jit
+def _gated(
+    row: tl.tensor, dims: tl.tensor, LIMIT: tl.constexpr, SLOPE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Features `dims` of a row's result, rounded to its dtype. Past the width they are zero."""
+    gate = tl.load(row + dims, dims < WIDTH, other=0.0)
+    up = tl.load(row + WIDTH + dims, dims < WIDTH, other=0.0)
+    wide, factor = gate.to(tl.float32), up.to(tl.float32)
+    if LIMIT > 0:
+        wide, factor = tl.minimum(wide, LIMIT), tl.minimum(tl.maximum(factor, -LIMIT), LIMIT) + 1
+    return (wide * tl.sigmoid(wide * SLOPE) * factor).to(gate.dtype)
 
 
 @triton.jit
@@ -47,13 +79,50 @@ def silu_mul_kernel(
     """One program takes BLOCK features of one token."""
     token = tl.program_id(0).to(tl.int64)
     dims = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(gate_up + token * 2 * WIDTH + dims, dims < WIDTH, other=0.0)
-    up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + dims, dims < WIDTH, other=0.0)
-    wide, factor = gate.to(tl.float32), up.to(tl.float32)
-    if LIMIT > 0:
-        wide, factor = tl.minimum(wide, LIMIT), tl.minimum(tl.maximum(factor, -LIMIT), LIMIT) + 1
-    product = wide * tl.sigmoid(wide * SLOPE) * factor
-    tl.store(output + token * WIDTH + dims, product.to(gate.dtype), dims < WIDTH)
+    product = _gated(gate_up + token * 2 * WIDTH, dims, LIMIT, SLOPE, WIDTH)
+    tl.store(output + token * WIDTH + dims, product, dims < WIDTH)
+
+
+@triton.jit
+def silu_mul_fp8_kernel(
+    bits: tl.tensor,
+    scales: tl.tensor,
+    gate_up: tl.tensor,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program takes one token. It holds BLOCK features, and computes any others twice."""
+    token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row, target = gate_up + token * 2 * WIDTH, bits + token * WIDTH
+    peak = 0.0
+    for first in range(BLOCK, WIDTH, BLOCK):
+        part = _gated(row, first + dims, LIMIT, SLOPE, WIDTH).to(tl.float32)
+        peak = tl.maximum(peak, tl.max(tl.abs(part)))
+    held = _gated(row, dims, LIMIT, SLOPE, WIDTH).to(tl.float32)
+    inverse = store_scale(scales + token, tl.maximum(peak, tl.max(tl.abs(held))), True)
+    tl.store(target + dims, narrow(held * inverse, tl.uint8), dims < WIDTH)
+    for first in range(BLOCK, WIDTH, BLOCK):
+        part = _gated(row, first + dims, LIMIT, SLOPE, WIDTH).to(tl.float32)
+        tl.store(target + first + dims, narrow(part * inverse, tl.uint8), first + dims < WIDTH)
+
+
+@triton.jit
+def rotary_table_kernel(
+    table: tl.tensor,
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    factor: tl.tensor,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program takes one token."""
+    token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    frequency = tl.load(frequencies + dims, dims < HALF, other=0.0).to(tl.float32)
+    angles = tl.load(positions + token).to(tl.float32) * frequency
+    tl.store(table + token * 2 * HALF + dims, tl.cos(angles) * factor, dims < HALF)
+    tl.store(table + token * 2 * HALF + HALF + dims, tl.sin(angles) * factor, dims < HALF)
 
 
 @triton.jit
@@ -110,20 +179,46 @@ def rotate_and_store_kernel(
 
 
 def add_norm(
-    update: Tensor | None, residual: Tensor, weight: Tensor, eps: float
+    update: Tensor | Mixture | None, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    tokens, width = residual.shape
-    assert residual.stride(1) == 1 and (update is None or update.is_contiguous())
     normed = residual.new_empty(residual.shape)
-    stream = residual if update is None else torch.empty_like(update)
+    return normed, _add_norm((normed, None, None), update, residual, weight, eps)
+
+
+def add_norm_fp8(
+    update: Tensor | Mixture | None, residual: Tensor, weight: Tensor, eps: float, keep: bool
+) -> tuple[Quantized, Tensor]:
+    normed = residual.new_empty(residual.shape) if keep else None
+    bits, scales = _empty_fp8(residual, residual.shape[1])
+    stream = _add_norm((normed, bits, scales), update, residual, weight, eps)
+    return Quantized(bits, scales, residual.dtype, normed), stream
+
+
+def _add_norm(
+    outputs: tuple[Tensor | None, Tensor | None, Tensor | None],  # plain, FP8, and FP8's scales
+    update: Tensor | Mixture | None,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+) -> Tensor:  # the stream
+    tokens, width = residual.shape
+    added, shares = update if isinstance(update, Mixture) else (update, None)
+    assert residual.stride(1) == 1 and all(t is None or t.is_contiguous() for t in (added, shares))
+    stream = residual if update is None else residual.new_empty(residual.shape)
     block = triton.next_power_of_2(width)
     add_norm_kernel[(tokens,)](
-        *(normed, stream, update, residual, weight, residual.stride(0), eps),
+        *(*outputs, stream, added, shares, residual, weight, residual.stride(0), eps),
+        CHOICES=0 if shares is None else shares.shape[1],
         WIDTH=width,
         BLOCK=block,
         num_warps=8 if block > 2048 else 4,
     )
-    return normed, stream
+    return stream
+
+
+def _empty_fp8(like: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    bits = like.new_empty((len(like), width), dtype=torch.uint8)
+    return bits, like.new_empty((len(like), 1), dtype=torch.float32)
 
 
 def silu_mul(gate_up: Tensor, limit: float = 0.0, slope: float = 1.0) -> Tensor:
@@ -134,6 +229,29 @@ def silu_mul(gate_up: Tensor, limit: float = 0.0, slope: float = 1.0) -> Tensor:
         output, gate_up, limit, slope, width, BLOCK=2048
     )
     return output
+
+
+def silu_mul_fp8(gate_up: Tensor, limit: float = 0.0, slope: float = 1.0) -> Quantized:
+    width = gate_up.shape[1] // 2
+    assert gate_up.is_contiguous()
+    bits, scales = _empty_fp8(gate_up, width)
+    block = min(triton.next_power_of_2(width), MOST_HELD)
+    silu_mul_fp8_kernel[(len(gate_up),)](
+        bits, scales, gate_up, limit, slope, width, BLOCK=block, num_warps=max(block // 1024, 1)
+    )
+    return Quantized(bits, scales, gate_up.dtype)
+
+
+def rotary_table(positions: Tensor, frequencies: Tensor, factor: float) -> Tensor:
+    half = len(frequencies)
+    table = frequencies.new_empty((len(positions), 2 * half), dtype=torch.float32)
+    rotary_table_kernel[(len(positions),)](
+        *(table, positions.contiguous(), frequencies.contiguous(), float(factor)),
+        HALF=half,
+        BLOCK=triton.next_power_of_2(half),
+        num_warps=1,
+    )
+    return table
 
 
 def rotate_and_store(

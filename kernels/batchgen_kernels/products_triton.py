@@ -1,4 +1,4 @@
-"""Products with FP8 weights and with experts, in Triton. Their twins are in products.py."""
+"""Matmuls with FP8 or MXFP4 weights and with experts, in Triton. References are in products.py."""
 
 import math
 
@@ -7,13 +7,71 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels.chips import chip_for
-from batchgen_kernels.fp8 import reinterpret_finite
+from batchgen_kernels.fp8 import Quantized
 from batchgen_kernels.fp8_triton import quantize, widen
-from batchgen_kernels.products import Matrix, Routing
+from batchgen_kernels.launch_table import LaunchTable
+from batchgen_kernels.matmul_configs import Tile, bucket_for, tiles_for
+from batchgen_kernels.products import MatmulShape, Matrix
+from batchgen_kernels.routing import Routing
 
-# The most rows an expert that each tile suits: (rows, outputs, bytes of an input row).
-TILES = ((16, (16, 64, 256)), (256, (64, 128, 128)), (math.inf, (128, 128, 128)))
+SCALED_MM = "torch._scaled_mm"
+
+
+@triton.jit
+def _load_part(pointers: tl.tensor, offsets: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """With a LIMIT, offsets from there on give zero."""
+    if LIMIT is None:
+        return tl.load(pointers + offsets)
+    else:
+        return tl.load(pointers + offsets, offsets < LIMIT, other=0.0)
+
+
+@triton.jit
+def _widen_mxfp4(
+    pairs: tl.tensor,  # [outputs, inputs / 2] uint8
+    exponents: tl.tensor,  # [outputs, inputs / 32] uint8
+) -> tl.tensor:  # [outputs, inputs] float32
+    codes = tl.interleave(pairs & 0xF, pairs >> 4).to(tl.uint16)
+    # The same fields in float16 mean 2**-14 as much, for the subnormal 0.5 too.
+    halves = (((codes & 8) << 12) | ((codes & 7) << 9)).to(tl.float16, bitcast=True)
+    blocks = (halves.to(tl.float32) * 16384).reshape(pairs.shape[0], exponents.shape[1], 32)
+    factors = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return (blocks * factors[:, :, None]).reshape(codes.shape)
+
+
+@triton.jit
+def _multiply_add(
+    sums: tl.tensor,  # [BLOCK_M, BLOCK_N]
+    x_rows: tl.tensor,  # [BLOCK_M] pointers
+    weight: tl.tensor,
+    scale: tl.tensor,
+    lines: tl.tensor,  # [BLOCK_N]: rows of the weights
+    step: tl.tensor,
+    INPUTS: tl.constexpr,
+    MXFP4: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    RAGGED: tl.constexpr = False,
+) -> tl.tensor:
+    """One round of the loop over the inputs. FP8 scales are left to the caller."""
+    dims = step * BLOCK_K + tl.arange(0, BLOCK_K)
+    a = _load_part(x_rows[:, None], dims[None, :], INPUTS if RAGGED else None)
+    if MXFP4:
+        places = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[:, None]
+        blocks = step * (BLOCK_K // 32) + tl.arange(0, BLOCK_K // 32)[None, :]
+        weight += lines[None, :] * (INPUTS // 2)
+        scale += lines[:, None] * (INPUTS // 32)
+        pairs = _load_part(weight, places, INPUTS // 2 if RAGGED else None)
+        exponents = _load_part(scale, blocks, INPUTS // 32 if RAGGED else None)
+        if a.dtype == tl.bfloat16:
+            # Triton widens in the matrix unit's own layout, with the chip's conversions if it has
+            # any. `fast_math` only leaves out the test for a scale that is NaN.
+            return tl.dot_scaled(a, None, "bf16", pairs, exponents, "e2m1", sums, fast_math=True)
+        else:
+            b = _widen_mxfp4(pairs.T, exponents).to(a.dtype).T
+            return tl.dot(a, b, sums, input_precision="ieee")
+    else:
+        b = _load_part(weight + lines[None, :] * INPUTS, dims[:, None], INPUTS if RAGGED else None)
+        return tl.dot(a, widen(b, a.dtype, ""), sums, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -29,7 +87,9 @@ def product_kernel(
     rows: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    GROUPS: tl.constexpr,
+    SCALE_N: tl.constexpr,  # the outputs and inputs that share an FP8 scale, or 0
+    SCALE_K: tl.constexpr,
+    MXFP4: tl.constexpr,
     EXPERTS: tl.constexpr,
     CHOICES: tl.constexpr,
     BLOCK_E: tl.constexpr,
@@ -41,14 +101,16 @@ def product_kernel(
 
     Tiles are numbered over the experts that have rows, so an idle expert's weights are not read.
     """
-    tile = tl.program_id(0)
-    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    tile, first_column = tl.program_id(0), tl.program_id(1) * BLOCK_N
     # Past an edge, a tile repeats the last row or column, so that loads need no mask.
-    lines = tl.minimum(columns, OUTPUTS - 1).to(tl.int64)
+    lines = tl.arange(0, BLOCK_N)
+    if OUTPUTS % BLOCK_N:
+        lines = tl.minimum(lines, OUTPUTS - 1 - first_column)
+    first_line = first_column.to(tl.int64)
     if order is None:
         places = tile * BLOCK_M + tl.arange(0, BLOCK_M)
         real = places < rows
-        pairs = tl.minimum(places, rows - 1).to(tl.int64)
+        pairs = tl.minimum(places, rows - 1)
     else:
         experts = tl.arange(0, BLOCK_E)
         counts = tl.load(starts + experts + 1, experts < EXPERTS, other=0)
@@ -61,85 +123,115 @@ def product_kernel(
         places = tl.load(starts + expert) + within * BLOCK_M + tl.arange(0, BLOCK_M)
         stop = tl.load(starts + expert + 1)
         real = places < stop
-        pairs = tl.load(order + tl.minimum(places, stop - 1))
-        lines += expert * OUTPUTS
+        pairs = tl.load(order + tl.minimum(places, stop - 1)).to(tl.int32)
+        first_line += expert * OUTPUTS
 
-    sources, dims = pairs // CHOICES, tl.arange(0, BLOCK_K)
-    left = x + sources[:, None] * INPUTS + dims[None, :]
-    right = weight + lines[None, :] * INPUTS + dims[:, None]
+    # Only these scalars need 64 bits. Offsets from them stay within the tile's weights.
+    if MXFP4:
+        weight += first_line * (INPUTS // 2)
+        scale += first_line * (INPUTS // 32)
+    else:
+        weight += first_line * INPUTS
+    if SCALE_N:
+        if SCALE_N % BLOCK_N:
+            scale += (first_line + lines[None, :]) // SCALE_N * (INPUTS // SCALE_K)
+        else:
+            # The tile lies within one block of outputs, so one scalar load serves all of it.
+            scale += first_line // SCALE_N * (INPUTS // SCALE_K)
+
+    sources = pairs // CHOICES
+    x_rows = x + sources.to(tl.int64) * INPUTS
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for first in range(0, INPUTS, BLOCK_K):
-        if INPUTS % BLOCK_K:
-            a = tl.load(left + first, dims[None, :] < INPUTS - first, other=0.0)
-            b = tl.load(right + first, dims[:, None] < INPUTS - first, other=0.0)
+    STEPS: tl.constexpr = INPUTS // BLOCK_K
+    for step in range(STEPS):
+        if SCALE_K > 0 and SCALE_K < INPUTS:
+            zeros = tl.zeros_like(sums)
+            part = _multiply_add(zeros, x_rows, weight, scale, lines, step, INPUTS, MXFP4, BLOCK_K)
+            sums += part * tl.load(scale + step // (SCALE_K // BLOCK_K))
         else:
-            a, b = tl.load(left + first), tl.load(right + first)
-        b = widen(b, a.dtype, "")
-        if GROUPS > 1:
-            factors = tl.load(scale + lines * GROUPS + first // (INPUTS // GROUPS))
-            sums += tl.dot(a, b, input_precision="ieee") * factors[None, :]
-        else:
-            sums = tl.dot(a, b, sums, input_precision="ieee")
+            sums = _multiply_add(sums, x_rows, weight, scale, lines, step, INPUTS, MXFP4, BLOCK_K)
+    # Outside the loop, since on a tensor over 2 GiB each masked load is a branch that waits.
+    if INPUTS % BLOCK_K:
+        sums = _multiply_add(
+            sums, x_rows, weight, scale, lines, STEPS, INPUTS, MXFP4, BLOCK_K, True
+        )
 
-    if GROUPS == 1:
-        sums *= tl.load(scale + lines)[None, :]
+    if SCALE_K == INPUTS:
+        sums *= tl.load(scale)
     if x_scale is not None:
         sums *= tl.load(x_scale + sources)[:, None]
     if bias is not None:
-        sums += tl.load(bias + lines).to(tl.float32)[None, :]
-    target = output + pairs[:, None] * OUTPUTS + columns[None, :]
+        sums += tl.load(bias + first_line + lines).to(tl.float32)[None, :]
+    columns = first_column + tl.arange(0, BLOCK_N)
+    target = output + pairs.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
     tl.store(target, sums.to(output.dtype.element_ty), real[:, None] & (columns < OUTPUTS)[None, :])
 
 
-def product(x: Tensor, matrix: Matrix, split: bool = False) -> Tensor:
-    """The maker's library takes the cases that it has a tuned kernel for."""
-    weight, scale, bias = matrix
-    if scale is None:
-        return torch.nn.functional.linear(x, weight, bias)
-    plain = scale.shape[1] == 1 and not any(size % 16 for size in weight.shape)
-    if matrix.narrows_inputs and plain and x.dtype == torch.bfloat16 and not x.is_cpu:
-        narrowed, x_scale = _narrowed(x, weight.dtype, split)
-        row = scale.view(1, -1)
-        return torch._scaled_mm(narrowed, weight.T, x_scale, row, bias, out_dtype=x.dtype)
-    return _launch(x, matrix, None, split)
+def product(
+    x: Tensor | Quantized, matrix: Matrix, split: bool = False, *, launches: LaunchTable
+) -> Tensor:
+    if matrix.scale is None:
+        assert isinstance(x, Tensor)
+        return torch.nn.functional.linear(x, matrix.weight, matrix.bias)
+    return expert_product(x, matrix, None, split, launches=launches)
 
 
-def expert_product(x: Tensor, matrix: Matrix, routing: Routing, split: bool = False) -> Tensor:
-    return _launch(x, matrix, routing, split)
-
-
-def _narrowed(x: Tensor, dtype: torch.dtype, split: bool) -> tuple[Tensor, Tensor]:
-    return reinterpret_finite(*quantize(x.contiguous(), power_of_two=split), dtype)
-
-
-def _launch(x: Tensor, matrix: Matrix, routing: Routing | None, split: bool) -> Tensor:
-    weight, scale, _ = matrix
+def expert_product(
+    x: Tensor | Quantized,
+    matrix: Matrix,
+    routing: Routing | None,
+    split: bool = False,
+    *,
+    launches: LaunchTable,
+) -> Tensor:
+    """Without `routing`, the matrix is a single one."""
     assert all(part is None or part.is_contiguous() for part in matrix)
-    rows, experts = (len(x), 1) if routing is None else (len(routing.order), len(weight))
-    (outputs, inputs), groups = weight.shape[-2:], 0 if scale is None else scale.shape[-1]
-    output, chip = x.new_empty((rows, outputs)), chip_for(x.device)
-    x, x_scale = (
-        _narrowed(x, weight.dtype, split) if matrix.narrows_inputs else (x.contiguous(), None)
-    )
-    block_m, block_n, row_bytes = next(tile for most, tile in TILES if rows / experts <= most)
-    block_k = row_bytes // x.element_size()
-    if groups > 1:
-        # Each block has a product of its own beside the sums, in as many registers again.
-        block_m, block_k = min(block_m, 64), math.gcd(block_k, inputs // groups)
+    weight, scale, bias = matrix
+    if isinstance(x, Tensor) and matrix.narrows_inputs:
+        x = Quantized(*quantize(x.contiguous(), power_of_two=split), x.dtype)
+    if isinstance(x, Tensor):
+        inputs, x_scale = x.contiguous(), None
+    else:
+        assert matrix.narrows_inputs
+        inputs, x_scale = x.bits.view(weight.dtype), x.scale
+
+    shape, rows = MatmulShape.of(matrix), len(x) if routing is None else len(routing.order)
+    chip, bucket = launches.chip(weight.device), bucket_for(shape, rows)
+    candidates: list[Tile | str] = [*tiles_for(chip, shape, bucket)]
+    if x_scale is not None and x.dtype == torch.bfloat16 and _suits_library(shape, weight):
+        candidates.insert(0, SCALED_MM)
+    dtypes = " to ".join(dict.fromkeys(str(t.dtype).removeprefix("torch.") for t in (inputs, x)))
+    tile = launches.pick(f"matmul, {shape}, {dtypes}, {bucket.name}", candidates)
+    if isinstance(tile, str):
+        assert x_scale is not None and scale is not None
+        row = scale.view(1, -1)
+        return torch._scaled_mm(inputs, weight.T, x_scale, row, bias, out_dtype=x.dtype)
+
+    output = inputs.new_empty((rows, shape.outputs), dtype=x.dtype)
+    experts, (scale_n, scale_k) = max(shape.experts, 1), shape.block or (0, 0)
+    block_k = tile.input_bytes // inputs.element_size()
     # Each expert but the last may leave a tile nearly empty.
-    tiles = triton.cdiv(rows, block_m) + min(experts, rows) - 1
-    product_kernel[(tiles, triton.cdiv(outputs, block_n))](
-        *(output, x, x_scale, *matrix, *(routing or (None, None)), rows),
-        OUTPUTS=outputs,
-        INPUTS=inputs,
-        GROUPS=groups,
+    tiles = triton.cdiv(rows, tile.rows) + min(experts, rows) - 1
+    product_kernel[(tiles, triton.cdiv(shape.outputs, tile.outputs))](
+        *(output, inputs, x_scale, *matrix, *(routing or (None, None)), rows),
+        OUTPUTS=shape.outputs,
+        INPUTS=shape.inputs,
+        SCALE_N=scale_n,
+        SCALE_K=scale_k,
+        MXFP4=shape.format == "mxfp4",
         EXPERTS=experts,
         CHOICES=rows // len(x),
         BLOCK_E=triton.next_power_of_2(experts),
-        BLOCK_M=block_m,
-        BLOCK_N=block_n,
-        BLOCK_K=block_k,
-        num_warps=chip.prompt_warps if block_m > 64 else 4,
-        num_stages=chip.stages,
+        BLOCK_M=tile.rows,
+        BLOCK_N=tile.outputs,
+        BLOCK_K=math.gcd(block_k, scale_k) if shape.has_block_scales else block_k,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
     return output
+
+
+def _suits_library(shape: MatmulShape, weight: Tensor) -> bool:
+    """`torch._scaled_mm` takes one matrix on a GPU, with a scale for each row."""
+    aligned = shape.outputs % 16 == shape.inputs % 16 == 0
+    return aligned and shape.block == (1, shape.inputs) and not (shape.experts or weight.is_cpu)

@@ -1,18 +1,21 @@
-"""Checks of the fused layers and the matmuls."""
+"""Checks of the fused layers and of expert routing."""
 
 import torch
+from torch import Tensor
 from torch.testing import assert_close
 
 from batchgen_kernels import TWINS, fp8
-from batchgen_kernels.checks.base import TOLERANCE, RandomInputs
+from batchgen_kernels.checks.base import TOLERANCE
+from batchgen_kernels.checks.matmuls import MatmulChecks
 from batchgen_kernels.kv_cache import PAGE_SIZE
-from batchgen_kernels.products import Matrix, route
+from batchgen_kernels.products import MatmulShape
+from batchgen_kernels.routing import Mixture, Routing
 
-# A chip's FP8 products may add in less than float32.
-FP8_TOLERANCE = 2e-2
+# Without a limit, and as in gpt-oss.
+GATES = ((), (7.0, 1.702))
 
 
-class LayerChecks(RandomInputs):
+class LayerChecks(MatmulChecks):
     def layers(
         self, tokens: int, width: int, inner: int, heads: int, kv_heads: int, head_dim: int
     ) -> None:
@@ -26,7 +29,7 @@ class LayerChecks(RandomInputs):
 
         results, stored = [], []
         for kernels in (self.kernels, TWINS):
-            found = [kernels.silu_mul(gate_up), kernels.silu_mul(gate_up, 7.0, 1.702)]
+            found = [kernels.silu_mul(gate_up, *gate) for gate in GATES]
             for added, weights in ((update, norms), (None, None)):
                 caches = self._allocate(kernels, tokens, kv_heads, head_dim)
                 inputs = (qkv, rotation, weights, 0.1, *caches, cells.to(self.device))
@@ -38,32 +41,96 @@ class LayerChecks(RandomInputs):
         assert_close(*results, rtol=tolerance, atol=tolerance)
         # A key that differs in its last place may round to the next FP8 number.
         assert_close(stored[:2], stored[2:], rtol=tolerance + self.fp8_cache / 8, atol=tolerance)
+        self.rotary_table(tokens, head_dim)
 
-    def products(
-        self, tokens: int, outputs: int, inputs: int, groups: int, experts: int = 0
-    ) -> None:
-        """`groups` is the number of scales in a row of FP8 weights, or 0 for plain weights.
+    def rotary_table(self, tokens: int, head_dim: int) -> None:
+        """Far positions need a sine that is exact for large angles."""
+        positions = self._integers(0, 2**20, tokens) >> self._integers(0, 16, tokens)
+        frequencies = torch.logspace(0, -6, head_dim // 2).to(self.device)
+        tables = [k.rotary_table(positions, frequencies, 1.25) for k in (self.kernels, TWINS)]
+        assert_close(*tables, rtol=0, atol=2e-6)
 
-        Each token chooses two experts. The first is always chosen, and the last never.
-        """
-        stack = (experts,) if experts else ()
-        weight, scale = self._normal(*stack, outputs, inputs), None
-        if groups:
-            spread = 0.5 + self._normal(*stack, outputs, groups).float().abs()
-            dtype = self.kernels.fp8_dtype(self.device)
-            weight, scale = fp8.reinterpret(fp8.encode(weight), spread / inputs**0.5, dtype)
-        else:
-            weight /= inputs**0.5
-        matrix = Matrix(weight, scale, self._normal(*stack, outputs))
-        tolerance = FP8_TOLERANCE if matrix.narrows_inputs else TOLERANCE[self.dtype]
-        x, both = self._normal(2 * tokens, inputs), (self.kernels, TWINS)
-        chosen = self._integers(1, max(experts - 1, 2), tokens, 2)
-        chosen[::2, 0] = chosen[1::2, 1] = 0
-        for rows, split in ((x[:tokens], False), (x, True)):
-            results = [
-                k.expert_product(rows, matrix, route(chosen, experts), split)
-                if experts
-                else k.product(rows[:tokens], matrix, split)
-                for k in both
-            ]
-            assert_close(*results, rtol=tolerance, atol=tolerance)
+    def around_matmul(self, shape: MatmulShape, tokens: int) -> None:
+        """Check what a matmul of this shape needs beside the plain layers, if anything."""
+        narrows = shape.format == "fp8" and self.kernels.fp8_dtype(self.device) != torch.uint8
+        if narrows and shape.split:
+            self.silu_mul_fp8(tokens, shape.inputs)
+        elif narrows:
+            self.add_norm_fp8(tokens, shape.inputs)
+        if shape.experts and shape.split:
+            self.combining(tokens, shape.choices, shape.outputs)
+        elif shape.experts:
+            self.routing(tokens, shape.experts, shape.choices)
+
+    def add_norm_fp8(self, tokens: int, width: int) -> None:
+        residual, weight = 3 * self._normal(tokens, width), self._normal(width)
+        tolerance = TOLERANCE[self.dtype]
+        for update, keep in ((None, False), (self._normal(tokens, width), True)):
+            found, stream = self.kernels.add_norm_fp8(update, residual, weight, 0.1, keep)
+            normed, expected = TWINS.add_norm(update, residual, weight, 0.1)
+            assert_close(stream, expected, rtol=tolerance, atol=tolerance)
+            self._assert_quantized(found, normed, power_of_two=False)
+            assert_close(found.plain, normed if keep else None, rtol=tolerance, atol=tolerance)
+
+    def silu_mul_fp8(self, tokens: int, inner: int) -> None:
+        gate_up = 4 * self._normal(tokens, 2 * inner)
+        # In some rows, the last feature decides the scale.
+        gate_up[::2, inner - 1 :: inner] = 30
+        for gate in GATES:
+            found = self.kernels.silu_mul_fp8(gate_up, *gate)
+            self._assert_quantized(found, TWINS.silu_mul(gate_up, *gate), power_of_two=True)
+
+    def _assert_quantized(self, found: fp8.Quantized, plain: Tensor, power_of_two: bool) -> None:
+        """Not by its bytes: a difference in the last place may round to the next FP8 number."""
+        tolerance, wide = TOLERANCE[self.dtype], plain.float()
+        assert found.dtype == self.dtype and not (found.bits == fp8.NEGATIVE_ZERO).any()
+        slack = found.scale / fp8.quantize(plain)[1]
+        if power_of_two:
+            assert (torch.frexp(found.scale).mantissa == 0.5).all(), "a scale is no power of two"
+        most = (1 + power_of_two) * (1 + tolerance)
+        assert ((1 - tolerance <= slack) & (slack <= most)).all(), "a scale doesn't fit its row"
+        # Half a step of FP8, whose least step is 2**-9.
+        allowed = wide.abs() * (1 / 16 + tolerance) + found.scale * 2**-10 + tolerance
+        error = (fp8.decode(found.bits) * found.scale - wide).abs()
+        assert (error <= allowed).all(), f"quantised inputs are off by up to {error.max():.3g}"
+
+    def routing(self, tokens: int, experts: int, choices: int) -> None:
+        """Then again with padding tokens, whose logits may be NaN, infinite or all equal."""
+        # Even bfloat16 keeps these apart, so that the choice is unique.
+        ranks = torch.rand((tokens, experts), generator=self.generator).argsort(1)
+        logits = ((ranks - experts // 2) * 2.0 ** (3 - experts.bit_length())).to(self.dtype)
+        logits, tolerance = logits.to(self.device), TOLERANCE[self.dtype]
+        for renormalize in (False, True):
+            routing, shares = self.kernels.choose_experts(logits, choices, renormalize)
+            expected = TWINS.choose_experts(logits, choices, renormalize)
+            assert_close(routing, expected[0])
+            assert_close(shares, expected[1], rtol=tolerance, atol=0)
+
+        for place, value in enumerate((torch.nan, torch.inf, -torch.inf, 0)):
+            logits[2 * place + 1 :: 8] = value
+        logits[1::16, ::3] = 0
+        padded, padded_shares = self.kernels.choose_experts(logits, choices, True)
+        chosen = _chosen(padded, choices)
+        assert (chosen.sort(1).values.diff(dim=1) > 0).all(), "a token has an expert twice"
+        assert_close(chosen[::2], _chosen(routing, choices)[::2])
+        assert_close(padded_shares[::2], shares[::2], rtol=0, atol=0)
+
+    def combining(self, tokens: int, choices: int, width: int) -> None:
+        """Alone, and inside the norms."""
+        shares = self._normal(tokens, choices).softmax(1)
+        mixture = Mixture(self._normal(tokens, choices, width), shares)
+        operands = (mixture, self._normal(tokens, width), self._normal(width), 0.1)
+        results = [(k.combine(mixture), k.add_norm(*operands)) for k in (self.kernels, TWINS)]
+        assert_close(*results, rtol=TOLERANCE[self.dtype], atol=TOLERANCE[self.dtype])
+        found, _ = self.kernels.add_norm_fp8(*operands, False)
+        self._assert_quantized(found, results[0][1][0], power_of_two=False)
+
+
+def _chosen(routing: Routing, choices: int) -> Tensor:  # [tokens, choices]
+    """Each pair's expert. Every pair must be listed once."""
+    order, starts = routing
+    pairs = torch.arange(len(order), device=order.device)
+    assert_close(order.sort().values, pairs)
+    assert starts[0] == 0 and starts[-1] == len(order) and (starts.diff() >= 0).all()
+    experts = torch.searchsorted(starts.long(), pairs, right=True) - 1
+    return experts[order.argsort()].view(-1, choices)

@@ -14,6 +14,7 @@ from batchgen_kernels.kv_cache import PAGE_SIZE
 from batchgen_kernels.lookup import LONGEST_MATCH, RANKED_MATCH
 from batchgen_kernels.ngrams import LOOKUP_WON, TABLE_WON
 from batchgen_kernels.noise import BLOCK_LEVEL, TOKEN_LEVEL
+from batchgen_kernels.routing import Mixture, combine
 from batchgen_kernels.verification import NO_TOKEN, VOCAB_BLOCK, SamplingTable
 
 
@@ -144,8 +145,9 @@ def guess(
 
 
 def add_norm(
-    update: Tensor | None, residual: Tensor, weight: Tensor, eps: float
+    update: Tensor | Mixture | None, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
+    update = None if update is None else combine(update)
     if (library := _library("layers.c", residual.dtype)) is None:
         return TWINS.add_norm(update, residual, weight, eps)
     assert residual.stride(1) == 1 and (update is None or update.is_contiguous())

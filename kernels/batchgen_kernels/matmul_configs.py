@@ -1,0 +1,72 @@
+"""The configs that the Triton matmul offers for tuning, by chip and by the number of rows."""
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+from batchgen_kernels.products import MatmulShape
+
+if TYPE_CHECKING:
+    from batchgen_kernels.chips import Chip
+
+
+class Tile(NamedTuple):
+    """What one program computes, and how it is launched."""
+
+    rows: int
+    outputs: int
+    input_bytes: int  # of one row, in each round of the loop
+    warps: int
+    stages: int = 2
+
+
+class Bucket(NamedTuple):
+    """Batches that share a config. For experts, rows are the mean for each expert."""
+
+    name: str
+    most_rows: float
+    typical_rows: int
+    tiles: tuple[Tile, ...]  # for waves of 64 lanes, the likely best first
+
+
+# With few rows, reading the weights takes the time, and many narrow programs keep memory busy.
+# With many, a larger tile loads and widens each weight fewer times.
+FEW = (Tile(16, 64, 256, 4), Tile(32, 64, 256, 4), Tile(16, 32, 256, 2))
+SOME = (Tile(64, 128, 128, 4), Tile(32, 64, 256, 4), Tile(128, 128, 128, 8))
+MANY = (Tile(128, 128, 128, 4), Tile(256, 128, 128, 8), Tile(128, 128, 128, 8))
+# Each block's product is held beside the sums, in as many registers again.
+MANY_WITH_BLOCK_SCALES = (Tile(128, 128, 128, 8), Tile(64, 128, 128, 4), Tile(128, 64, 128, 4))
+BUCKETS = (
+    Bucket("up to 16 rows", 16, 8, FEW),
+    Bucket("17 to 256 rows", 256, 64, SOME),
+    Bucket("over 256 rows", math.inf, 1024, MANY),
+)
+
+
+def bucket_for(shape: MatmulShape, rows: int) -> Bucket:
+    """`rows` counts every expert's."""
+    return next(bucket for bucket in BUCKETS if rows <= bucket.most_rows * max(shape.experts, 1))
+
+
+def tuning_tokens(shape: MatmulShape, most_tokens: int) -> list[int]:
+    """A typical number of tokens for each bucket that steps of up to `most_tokens` reach."""
+    tokens: dict[str, int] = {}
+    for bucket in BUCKETS:
+        count = min(max(bucket.typical_rows * shape.experts // shape.choices, 1), most_tokens)
+        count = count if shape.experts else min(bucket.typical_rows, most_tokens)
+        tokens.setdefault(bucket_for(shape, count * shape.choices).name, count)
+    return list(tokens.values())
+
+
+def tiles_for(chip: "Chip", shape: MatmulShape, bucket: Bucket) -> list[Tile]:
+    tiles = bucket.tiles
+    if tiles is MANY and shape.has_block_scales:
+        tiles = MANY_WITH_BLOCK_SCALES
+    if chip.is_amd:
+        # Without prefetching, a program needs fewer registers, so more of them share a unit.
+        return [*tiles, tiles[0]._replace(stages=1)]
+    # A warp has half the lanes of a wave, so a large tile needs twice as many.
+    stages = 3 if chip.shared_memory >= 192 * 1024 else 1
+    tiles = tuple(t._replace(warps=8) if t.rows > 64 else t for t in tiles if t.rows <= 128)
+    fitted = [t._replace(stages=stages) for t in tiles]
+    narrow = fitted[0]._replace(outputs=fitted[0].outputs // 2, stages=min(stages, 2))
+    return list(dict.fromkeys([*fitted, narrow, narrow._replace(input_bytes=64)]))
