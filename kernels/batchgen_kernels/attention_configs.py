@@ -1,0 +1,75 @@
+"""The candidate tile sizes of paged attention for each chip, the likely best first."""
+
+from typing import NamedTuple
+
+import triton
+
+from batchgen_kernels.chips import Chip
+from batchgen_kernels.kv_cache import PAGE_SIZE
+
+# The height of the smallest matrix instruction.
+LEAST_ROWS = 16
+
+
+class Tiling(NamedTuple):
+    """A tile's rows are (query, head of the group) pairs. A half-empty tile runs at half height."""
+
+    rows: int
+    keys: int  # in a block
+    warps: int
+    stages: int
+    # On AMD: the waves a SIMD that registers must allow, and the matrix instruction's height.
+    waves: int = 2
+    mfma: int = 16
+
+    def options(self, chip: Chip) -> dict[str, int]:
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        amd = {"waves_per_eu": self.waves, "matrix_instr_nonkdim": self.mfma}
+        return options | amd if chip.is_amd else options
+
+
+def decode_tilings(chip: Chip, group: int, width: int, itemsize: int) -> list[Tiling]:
+    """`width` is the head's size as a power of two, and `itemsize` is that of the queries."""
+    # Up to 32 rows, a tile holds a token and four drafts.
+    rows = max(min(triton.next_power_of_2(5 * group), 32), triton.next_power_of_2(group), 16)
+    keys = _keys(8192, width, itemsize)
+    if not chip.is_amd:
+        tiling = Tiling(rows, _keys(16384, width, itemsize), warps=4, stages=chip.stages)
+        return _distinct(tiling, tiling._replace(keys=keys), tiling._replace(keys=keys, warps=2))
+    # More waves than one would each compute the same scores, unless they have rows of their own.
+    tiling = Tiling(rows, keys, warps=_warps(rows, width), stages=1)
+    return _distinct(
+        tiling,
+        # These hide the wait for memory in other ways: by prefetching, by more bytes in flight for
+        # each wave, or by more waves.
+        tiling._replace(stages=2, waves=1),
+        tiling._replace(keys=2 * keys, waves=1),
+        tiling._replace(keys=2 * keys, warps=2 * tiling.warps),
+    )
+
+
+def prefill_tilings(chip: Chip, group: int, width: int, itemsize: int) -> list[Tiling]:
+    rows = max(min(2**15 // (width * itemsize), 128), triton.next_power_of_2(group), 32)
+    keys, more_keys = _keys(8192, width, itemsize), _keys(16384, width, itemsize)
+    if not chip.is_amd:
+        tiling = Tiling(rows, more_keys, warps=chip.prompt_warps, stages=chip.stages)
+        return _distinct(tiling, tiling._replace(keys=keys), tiling._replace(stages=2))
+    tiling = Tiling(rows, keys, warps=4, stages=1)
+    return _distinct(
+        tiling,
+        tiling._replace(keys=max(keys, 32), mfma=32),
+        tiling._replace(warps=8, keys=more_keys, stages=2),
+    )
+
+
+def _keys(block_bytes: int, width: int, itemsize: int) -> int:
+    return max(min(block_bytes // (width * itemsize), 64), PAGE_SIZE)
+
+
+def _warps(rows: int, width: int) -> int:
+    """A wave's share of the sums takes at most 64 registers."""
+    return max(rows * width // 4096, 1)
+
+
+def _distinct(*tilings: Tiling) -> list[Tiling]:
+    return list(dict.fromkeys(tilings))

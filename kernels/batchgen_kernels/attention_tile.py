@@ -1,0 +1,231 @@
+"""The inner loop of paged attention in Triton: one tile of queries over a range of keys.
+
+An FP8 cache arrives as int32 words of four numbers, if the head size allows. FP8 names the chip's
+own format, if it has one.
+"""
+
+import triton
+import triton.language as tl
+
+from batchgen_kernels.fp8_triton import widen
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+# gfx90a's matrix unit flushes float16 below 2**-14, so softmax weights are held 2**14 times larger.
+FLOAT16_HEADROOM = tl.constexpr(14)
+
+
+@triton.jit
+def load_rows(pointers: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """With zeros in the columns past WIDTH."""
+    if pointers.shape[1] == WIDTH:
+        return tl.load(pointers)
+    else:
+        return tl.load(pointers, tl.arange(0, pointers.shape[1])[None, :] < WIDTH, other=0)
+
+
+@triton.jit
+def load_block(
+    cache: tl.tensor,
+    starts: tl.tensor,  # [keys] int64
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # [keys, BLOCK]
+    pointers = cache + (starts[:, None] + tl.arange(0, BLOCK)[None, :])
+    if WIDTH * cache.dtype.element_ty.primitive_bitwidth % 128 == 0:
+        pointers = tl.multiple_of(pointers, (1, 16))
+    return load_rows(pointers, WIDTH)
+
+
+@triton.jit
+def load_pages(table: tl.tensor, block: tl.tensor, end: tl.tensor, PAGES: tl.constexpr) -> tl.tuple:
+    """A block's page numbers, as scalars. The table is not read from block `end` on."""
+    pages = ()
+    for i in tl.static_range(PAGES):
+        pages += (tl.load(table + tl.maximum(tl.minimum(block, end - 1) * PAGES + i, 0)),)
+    return pages
+
+
+@triton.jit
+def widen_words(
+    words: tl.tensor,  # [keys, words] int32
+    DTYPE: tl.constexpr,
+    FP8: tl.constexpr,
+) -> tl.tensor:  # [keys, words, 2, 2], at half the value if FP8 is fnuz
+    if FP8 != "":
+        even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
+        odd = tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8))
+        return widen(tl.join(even, odd), DTYPE, FP8)
+    else:
+        # Two numbers at a time, the fields move to their places in float16, where they mean 2**-8
+        # as much. The multiplication also leaves none subnormal.
+        even = ((words & 0x00FF00FF) + (words & 0x00800080)) << 7
+        odd = ((words >> 1) & 0x3F803F80) | (words & (0x80008000 - 2**32))
+        even = tl.join(even.to(tl.int16), (even >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+        odd = tl.join(odd.to(tl.int16), (odd >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+        return tl.join(even * 256.0, odd * 256.0).to(DTYPE)
+
+
+@triton.jit
+def round_weights(weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if DTYPE == tl.bfloat16:  # noqa: SIM300
+        # Before gfx950 a cast takes five instructions, to mind ties and NaN. Ties don't matter
+        # here, and a NaN reaches the output through the total.
+        bits = weights.to(tl.uint32, bitcast=True) + 0x8000
+        return (bits >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
+    else:
+        return weights.to(DTYPE)
+
+
+@triton.jit
+def attend_block(
+    state: tl.tuple,  # each row's peak score, total weight and weighted sum of values
+    q: tl.tensor,  # [rows, BLOCK_D]
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    starts: tl.tensor,  # [keys] int64: where each key and value is
+    visible: tl.tensor,  # [rows, keys], or None if all are
+    scale: tl.tensor,
+    SOFTCAP: tl.constexpr,
+    FP8: tl.constexpr,
+    PACKED: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tuple:
+    """One step of the online softmax."""
+    peak, total, mixed = state
+    KEYS: tl.constexpr = starts.shape[0]
+    BLOCK_D: tl.constexpr = q.shape[1]
+    k = load_block(key_cache, starts, HEAD_DIM // PACKED, BLOCK_D // PACKED)
+    v = load_block(value_cache, starts, HEAD_DIM // PACKED, BLOCK_D // PACKED)
+    if PACKED > 1:
+        k = widen_words(k, q.dtype, FP8).reshape(KEYS, BLOCK_D)
+        # With its columns ordered by byte and then by word, V crosses shared memory as words.
+        v = widen_words(v, q.dtype, FP8).permute(0, 2, 3, 1).reshape(KEYS, BLOCK_D)
+    else:
+        k, v = widen(k, q.dtype, FP8), widen(v, q.dtype, FP8)
+
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if SOFTCAP > 0:
+        scores, scale = 2 * tl.sigmoid(scores * (scale * (2 / SOFTCAP))) - 1, SOFTCAP
+    scale *= LOG2_E
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    HEADROOM: tl.constexpr = FLOAT16_HEADROOM if q.dtype == tl.float16 else 0
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale - HEADROOM)
+    weights = tl.exp2(scores * scale - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    mixed *= decay[:, None]
+    mixed = tl.dot(round_weights(weights, v.dtype), v, mixed, input_precision="ieee")
+    return new_peak, total * decay + tl.sum(weights, 1), mixed
+
+
+@triton.jit
+def attend_tile(
+    output: tl.tensor,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    query: tl.tensor,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    table: tl.tensor,
+    sinks: tl.tensor,
+    query_token_stride: tl.tensor,
+    query_head_stride: tl.tensor,
+    scale: tl.tensor,
+    kv_head: tl.tensor,
+    token: tl.tensor,
+    queries: tl.tensor,
+    position: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+    MAY_SPLIT: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    FP8: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Attend from `queries` tokens, the first of which is `token` of the batch, at `position`.
+
+    A row is one head of a query, so a key is read once for the whole group. One of several splits
+    writes to `partials` and `log_totals`, and otherwise the result goes to `output`.
+    """
+    PACKED: tl.constexpr = 4 if key_cache.dtype.element_ty == tl.int32 else 1
+    GAIN: tl.constexpr = 2 if FP8 == "fnuz" else 1
+    KEY_STRIDE: tl.constexpr = HEAD_DIM // PACKED
+    PAGE_STRIDE: tl.constexpr = KV_HEADS * PAGE_SIZE * KEY_STRIDE
+    PAGES: tl.constexpr = BLOCK_N // PAGE_SIZE
+    key_cache += kv_head * (PAGE_SIZE * KEY_STRIDE)
+    value_cache += kv_head * (PAGE_SIZE * KEY_STRIDE)
+
+    rows, dims, lanes = tl.arange(0, ROWS), tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_N)
+    # Spare rows repeat the last query.
+    steps, heads = tl.minimum(rows // GROUP, queries - 1), kv_head * GROUP + rows % GROUP
+    query += token.to(tl.int64) * query_token_stride
+    sources = steps * query_token_stride + heads * query_head_stride
+    q = load_rows(query + sources[:, None] + dims[None, :], HEAD_DIM)
+    if PACKED > 1 and FP8 == "" and q.dtype == tl.bfloat16:
+        # Without the chip's help, FP8 becomes float16 far more cheaply than bfloat16.
+        q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
+
+    end = position + queries
+    begin = tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0
+    first, last = begin // BLOCK_N, tl.cdiv(end, BLOCK_N)
+    if MAY_SPLIT:
+        blocks = last - first
+        first, last = first + blocks * split // splits, first + blocks * (split + 1) // splits
+    # Every row sees every key of the blocks from `low` to `high`.
+    low = tl.cdiv(tl.maximum(end - WINDOW, 0), BLOCK_N) if WINDOW else 0
+    low = tl.minimum(tl.maximum(low, first), last)
+    high = tl.minimum(tl.maximum((position + 1) // BLOCK_N, low), last)
+
+    # A finite start keeps a row that sees nothing of a block free of NaN.
+    peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    if sinks is not None:
+        HEADROOM: tl.constexpr = FLOAT16_HEADROOM if q.dtype == tl.float16 else 0
+        peak = tl.where(split == 0, tl.load(sinks + heads) * LOG2_E - HEADROOM, peak)
+        total += tl.where(split == 0, 2.0**HEADROOM, 0.0)
+    state = (peak, total, tl.zeros((ROWS, BLOCK_D), tl.float32))
+
+    # No load of KV has a mask, which AMD compiles to a branch. Page numbers come a block early.
+    following = load_pages(table, low, high, PAGES)
+    for block in range(low, high):
+        pages, following = following, load_pages(table, block + 1, high, PAGES)
+        starts = tl.zeros((BLOCK_N,), tl.int64)
+        for i in tl.static_range(PAGES):
+            starts = tl.where(lanes // PAGE_SIZE == i, pages[i].to(tl.int64) * PAGE_STRIDE, starts)
+        state = attend_block(
+            state, q, key_cache, value_cache, starts + lanes % PAGE_SIZE * KEY_STRIDE, None,
+            scale * GAIN, SOFTCAP, FP8, PACKED, HEAD_DIM,
+        )  # fmt: skip
+    for edge in tl.range(first, last - (high - low), num_stages=1):
+        keys = tl.where(edge < low, edge, edge + high - low) * BLOCK_N + lanes
+        behind = (position + steps)[:, None] - keys[None, :]
+        visible = (behind >= 0) & (behind < WINDOW) if WINDOW else behind >= 0
+        # Cells outside the range may hold NaN, so a key inside it is read in their place.
+        keys = tl.minimum(tl.maximum(keys, begin), end - 1)
+        starts = tl.load(table + keys // PAGE_SIZE).to(tl.int64) * PAGE_STRIDE
+        state = attend_block(
+            state, q, key_cache, value_cache, starts + keys % PAGE_SIZE * KEY_STRIDE, visible,
+            scale * GAIN, SOFTCAP, FP8, PACKED, HEAD_DIM,
+        )  # fmt: skip
+
+    peak, total, mixed = state
+    total = tl.maximum(total, 1e-30, tl.PropagateNan.ALL)
+    mixed *= (GAIN / total)[:, None]
+    if PACKED > 1:
+        mixed = mixed.reshape(ROWS, PACKED, BLOCK_D // PACKED).permute(0, 2, 1)
+        mixed = mixed.reshape(ROWS, BLOCK_D)
+    real = rows < queries * GROUP
+    mask = real[:, None] & (dims < HEAD_DIM)[None, :]
+    if MAY_SPLIT and splits > 1:
+        tl.store(partials + rows[:, None] * HEAD_DIM + dims[None, :], mixed, mask)
+        tl.store(log_totals + rows, peak + tl.log2(total), real)
+    else:
+        output += token.to(tl.int64) * (KV_HEADS * GROUP * HEAD_DIM)
+        targets = (steps * (KV_HEADS * GROUP) + heads) * HEAD_DIM
+        tl.store(output + targets[:, None] + dims[None, :], mixed, mask)
