@@ -1,13 +1,20 @@
-"""The targets that kernels can be compiled for, and what a compiled kernel takes of one."""
+"""Compiles kernels for a GPU that isn't here, and describes what each takes of it."""
 
+import os
 import re
 import subprocess
 import tempfile
+import traceback
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+# Taken at import, so that an emulator inside another doesn't compile through the outer one.
+TRITON_RUN = JITFunction.run
+TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 class Target(NamedTuple):
@@ -43,6 +50,42 @@ class Compiled:
     # As many whole workgroups as registers and shared memory allow, averaged over the SIMDs.
     waves_per_simd: float
     assembly: str = field(repr=False)  # PTX on sm_90
+
+
+def compile_launch(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Triton's CompiledKernel for a launch of a JITFunction, on the active driver's target."""
+    if TRITON_VERSION >= (3, 9):
+        return TRITON_RUN(function, *args, grid=None, warmup=True, **options)
+    # A function's first use on a device sets its `compile`, so that must come before the swap.
+    function.device_caches[triton.runtime.driver.active.get_current_device()]
+    function.compile = _compile_in_child
+    try:
+        return TRITON_RUN(function, *args, grid=None, warmup=True, **options)
+    finally:
+        function.compile = triton.compile
+
+
+def _compile_in_child(source: Any, **options: Any) -> Any:
+    """Triton 3.6 chooses its FP8 conversions once in a process, for the first AMD target it sees.
+
+    For a later target it then fails, or emits other code than a GPU's process would. So a child
+    process compiles each kernel, and this one only finds it in Triton's cache on disk.
+    """
+    child = os.fork()
+    if not child:
+        status = 1
+        try:
+            triton.compile(source, **options)
+            status = 0
+        except triton.CompilationError:
+            status = 0  # It comes before any lowering, so the parent can safely meet it too.
+        except Exception:
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+    if os.waitpid(child, 0)[1]:
+        raise RuntimeError(f"Triton failed to compile {source.name}. Its error is printed above.")
+    return triton.compile(source, **options)
 
 
 def describe(kernel: Any, target: Target) -> Compiled:

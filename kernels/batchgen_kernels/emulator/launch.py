@@ -13,12 +13,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from triton.runtime.jit import JITFunction
 
 from batchgen_kernels.emulator.arguments import ArgumentLayout, flatten
-from batchgen_kernels.emulator.compiled import TARGETS, Compiled, describe
+from batchgen_kernels.emulator.compiled import TARGETS, Compiled, compile_launch, describe
 from batchgen_kernels.emulator.machine import Allocation, Fault
 from batchgen_kernels.emulator.program import Program
-
-# Taken at import, so that an emulator inside another doesn't compile through the outer one.
-TRITON_RUN = JITFunction.run
 
 
 class Reads(NamedTuple):
@@ -125,7 +122,7 @@ class Emulator:
             grid = (*map(int, grid(values) if callable(grid) else grid), 1, 1)[:3]
             if 0 in grid:
                 return None
-        kernel = TRITON_RUN(function, *args, grid=grid, warmup=True, **options)
+        kernel = compile_launch(function, args, options)
         self._kernels[kernel.hash] = kernel
         if not warmup:
             self.launches.append(kernel.name)
