@@ -30,7 +30,7 @@ class InstantRunner:
         self.requests = plan.sampling_slots
 
     def collect(self) -> StepResult:
-        started, plan = time.perf_counter(), self._plans.popleft()
+        started, plan = time.thread_time(), self._plans.popleft()
         slots, _, drafts = self._confidence.shape
         if (new := plan.admissions) is not None:
             self._left[new.slots] = new.limit - new.length
@@ -42,5 +42,5 @@ class InstantRunner:
         if drafts:
             tokens[self._random.random(slots) < counts / COMPLETION] = END
         timing = Timing(2e-5 * (slots + plan.tokens))
-        self.seconds += time.perf_counter() - started
+        self.seconds += time.thread_time() - started
         return StepResult(counts, tokens, verified, zeros, zeros, self._confidence, timing)
