@@ -10,7 +10,8 @@ from batchgen.engine.budget import Budget
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.costs import Load, StepCosts
 from batchgen.engine.plan import Drafters, StepResult, Timing
-from batchgen.engine.prices import Demand
+from batchgen.engine.prices import Demand, Outlook
+from batchgen.engine.record import DraftRuns
 from simulation import Recording, invented_recordings, simulate, step_seconds
 
 USELESS, GOOD = (0.12, 0.0), (0.12, 0.8)
@@ -165,3 +166,26 @@ def test_after_steps_of_one_size_a_smaller_one_is_first_timed_without_drafts(tok
     for _ in range(5):
         step(1000)
     assert bool(step(tokens)) == drafted
+
+
+def test_the_outlook_is_the_mean_of_the_last_steps_scaled_to_the_batch():
+    outlook, totals = Outlook(steps=2, most_drafts=4), np.array([0, 1, 2, 3, 100])
+    outlook.add(np.ones((2, 2), np.float32))
+    assert outlook.accepted(totals, slots=2) == pytest.approx([0, 1, 2, 3, 4])
+
+    # Two slots like this one have two drafts at 0.8 and two at 0.4.
+    outlook.add(np.array([[0.8, 0.4]], np.float32))
+    outlook.add(np.array([[0.0, 0.0], [0.5, 0.0]], np.float32))
+    expected = (np.array([0, 0.8, 1.6, 2.0, 2.4]) + np.array([0, 0.5, 0.5, 0.5, 0.5])) / 2
+    assert outlook.accepted(totals, slots=2) == pytest.approx(expected)
+
+
+def test_a_run_of_drafts_counts_for_its_drafter_at_each_position_that_it_reaches():
+    runs = DraftRuns(("ngram", "draft"), positions=3)
+    runs.add(source=np.array([0, 1, 0]), verified=np.array([3, 2, 0]), accepted=np.array([1, 2, 0]))
+    runs.add(source=np.array([0]), verified=np.array([1]), accepted=np.array([0]))
+    assert runs.slot_steps == 4
+    assert runs.by_position() == {
+        "ngram": [[2, 1], [1, 0], [1, 0]],
+        "draft": [[1, 1], [1, 1], [0, 0]],
+    }

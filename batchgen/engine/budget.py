@@ -12,7 +12,7 @@ from batchgen.engine.gain import PlainTime
 from batchgen.engine.pacing import Pacer
 from batchgen.engine.plan import NO_PASSES, Drafters, Passes, StepResult
 from batchgen.engine.prices import Demand, Outlook, Quote, best_proposals
-from batchgen.engine.record import DraftRecord
+from batchgen.engine.record import DraftRecord, DraftRuns
 
 # A step that is planned ahead has drafts that the host has yet to see. It expects those of the
 # last few steps.
@@ -36,19 +36,27 @@ class Planned(NamedTuple):
 class Budget:
     def __init__(self, capacity: Capacity, drafters: Drafters, lead: int) -> None:
         self.drafters = drafters
-        self.record = DraftRecord.empty(drafters.names, capacity.drafts)
+        self._runs = DraftRuns(drafters.names, capacity.drafts)
+        self._seconds = 0.0
         self._capacity = capacity
         self._lead = lead
+        # A table is quicker than a search. A full step is quoted with up to as many drafts again.
+        self._size_class = capacity.padded(np.arange(2 * capacity.step_tokens + 1))
         self._costs = StepCosts(capacity.step_tokens, capacity.expert_share)
         self._plain = PlainTime(self._costs)
         self._pacer = None
         if drafters.model_size is not None and not drafters.fixed:
             self._pacer = Pacer(capacity, self._costs, drafters.model_size)
-        self._outlooks: deque[Outlook] = deque(maxlen=OUTLOOK_STEPS if lead else 1)
+        self._outlook = Outlook(OUTLOOK_STEPS if lead else 1, OUTLOOK_SLOTS * capacity.drafts)
         self._planned: deque[Planned] = deque()
         self._proposed = 0
         self._wanted = 0
         self._steps = 0
+
+    @property
+    def record(self) -> DraftRecord:
+        runs = self._runs
+        return DraftRecord(runs.by_position(), runs.slot_steps, self._seconds, self._plain.seconds)
 
     def start_over(self, capacity: Capacity) -> None:
         """The uncollected steps are lost, and later ones are smaller."""
@@ -68,13 +76,14 @@ class Budget:
         most = min(capacity.step_tokens - load.tokens, capacity.step_rows - load.rows)
         drafts, token_seconds = 0, 0.0
         passes = NO_PASSES if self._pacer is None else self._pacer.idle_order()
-        if self.drafters.names and demand.decoding and self._outlooks and self._priced(demand):
+        if self.drafters.names and demand.decoding and self._outlook.steps and self._priced(demand):
             self._steps += 1
             spare = min(capacity.step_tokens, capacity.step_rows) - demand.decoding
-            quote = Quote(self._costs, capacity, demand, min(demand.decoding * reach, spare))
+            quoted = min(demand.decoding * reach, spare)
+            quote = Quote(self._costs, self._size_class, demand, quoted)
             token_seconds = quote.token_seconds
             discount = 1.0 if self._steps % EXPLORE_STEPS else 0.5
-            seconds = quote.per_token(self._outlooks, discount=discount)
+            seconds = quote.per_token(self._outlook, discount=discount)
             drafts = self._wanted = int(quote.totals[seconds.argmin()])
             if self._pacer is not None:
                 passes = self._pacer.order(demand, quote, behind, reading)
@@ -95,23 +104,21 @@ class Budget:
         if not self.drafters.names:
             return
         timing, context = result.timing, demand.decoding_context / max(demand.decoding, 1)
-        plain, verified = self._padded(demand.load, 0), int(result.verified[sampled].sum())
-        load = self._padded(demand.load, drafts if self._lead else verified)
-        load = load._replace(pairs=load.pairs + int(verified * context))
+        verified, accepted = result.verified[sampled], result.counts[sampled] - 1
+        plain, fed = self._padded(demand.load, 0, 0), int(verified.sum())
+        load = self._padded(demand.load, drafts if self._lead else fed, int(fed * context))
         self._costs.observe(load, timing.target)
 
-        accepted = result.counts[sampled] - 1
-        self.record.add(result.source[sampled], result.verified[sampled], accepted)
-        self.record.seconds += timing.target + timing.following + timing.passes
+        self._runs.add(result.source[sampled], verified, accepted)
+        self._seconds += timing.target + timing.following + timing.passes
         self._plain.add(timing.target, demand, load, plain, int(accepted.sum()), token_seconds)
-        self.record.plain_seconds = self._plain.seconds
 
-        stride = 1 if self.drafters.fixed and not self._lead else len(going_on) // OUTLOOK_SLOTS + 1
-        confidence = result.confidence[going_on[::stride]]
+        stride = len(going_on) // OUTLOOK_SLOTS + 1
+        confidence = result.confidence.take(going_on[::stride], axis=0)
         if len(confidence):
-            best = best_proposals(confidence)
-            self._proposed = int(np.count_nonzero(best))
-            self._outlooks.append(Outlook(best))
+            self._outlook.add(best_proposals(confidence))
+            if self.drafters.fixed and not self._lead:
+                self._proposed = int(np.count_nonzero(best_proposals(result.confidence[going_on])))
         if self._pacer is not None:
             if 0 < passes.slots < len(going_on):
                 confidence = result.confidence[going_on]
@@ -121,8 +128,9 @@ class Budget:
         """If not, the step runs without drafts, which shows its price."""
         if demand.crowded or self.drafters.fixed:
             return True
-        return self._costs.can_price(int(self._capacity.padded(demand.load.tokens)))
+        return self._costs.can_price(int(self._size_class[demand.load.tokens]))
 
-    def _padded(self, load: Load, drafts: int) -> Load:
-        tokens, rows = self._capacity.padded(np.array([load.tokens, load.rows]) + drafts)
-        return load._replace(tokens=int(tokens), rows=int(rows), routed=load.tokens + drafts)
+    def _padded(self, load: Load, drafts: int, draft_pairs: int) -> Load:
+        tokens, rows = load.tokens + drafts, load.rows + drafts
+        sizes = int(self._size_class[tokens]), int(self._size_class[rows])
+        return Load(*sizes, load.context, load.pairs + draft_pairs, routed=tokens)

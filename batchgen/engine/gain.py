@@ -1,7 +1,5 @@
 """Estimates how long the same tokens would have taken without drafts."""
 
-import numpy as np
-
 from batchgen.engine.costs import MEMORY_STEPS, Load, StepCosts
 from batchgen.engine.prices import Demand
 
@@ -15,7 +13,7 @@ class PlainTime:
     def __init__(self, costs: StepCosts) -> None:
         self._costs = costs
         self._settled = 0.0
-        self._saved = np.zeros(3)  # rows, context and pairs
+        self._saved = (0.0, 0.0, 0.0)  # rows, context and pairs
 
     @property
     def seconds(self) -> float:
@@ -35,8 +33,10 @@ class PlainTime:
             spent = (load.tokens - demand.load.tokens) * costs.of_share
         else:
             spent = costs.of_layers(load) - costs.of_layers(plain)
-        self._saved += accepted * np.array([1, context, context])
-        self._saved -= (load.rows - plain.rows, 0, load.pairs - plain.pairs)
-        settling = self._saved / MEMORY_STEPS
-        self._saved -= settling
+        rows, read, pairs = self._saved
+        rows += accepted - (load.rows - plain.rows)
+        read += accepted * context
+        pairs += accepted * context - (load.pairs - plain.pairs)
+        settling = rows / MEMORY_STEPS, read / MEMORY_STEPS, pairs / MEMORY_STEPS
+        self._saved = rows - settling[0], read - settling[1], pairs - settling[2]
         self._settled += seconds - spent + accepted * token_seconds + costs.of_rest(*settling)

@@ -143,11 +143,11 @@ class Pacer:
         each_pass = share * self._price(slots, slots, demand.decoding_context / slots)
         each_token = share * reading * float(self._costs.of_tokens(most)) / most
         steps, confidence = np.arange(self._capacity.drafts), seen.copy()
-        seconds = {}
+        outlook, seconds = Outlook(1, len(seen) * len(steps)), {}
         for depth in (0, *(depth for depth in DEPTHS if depth <= len(steps))):
             confidence[:, -1] = first * later**steps * (steps < depth)
-            outlook = Outlook(best_proposals(confidence))
-            seconds[depth] = quote.per_token([outlook], depth * each_pass).min()
+            outlook.add(best_proposals(confidence))
+            seconds[depth] = quote.per_token(outlook, depth * each_pass).min()
         without = seconds.pop(0)
         depth = min(seconds, key=seconds.__getitem__)
         return depth, without / (seconds[depth] + each_token)

@@ -19,10 +19,6 @@ class DraftRecord:
     plain_seconds: float = 0.0  # the cost model's estimate for the same tokens without drafts
 
     @classmethod
-    def empty(cls, names: Sequence[str], positions: int) -> Self:
-        return cls({name: [[0, 0] for _ in range(positions)] for name in names})
-
-    @classmethod
     def total(cls, records: Iterable["DraftRecord"]) -> Self:
         total = cls()
         for record in records:
@@ -32,16 +28,6 @@ class DraftRecord:
             for name, counts in record.drafts.items():
                 _add_counts(total.drafts.setdefault(name, []), counts)
         return total
-
-    def add(
-        self, source: NDArray[np.int32], verified: NDArray[np.int32], accepted: NDArray[np.int32]
-    ) -> None:
-        """Count one step. Each array has an entry for each slot that got a token."""
-        self.slot_steps += len(source)
-        for number, counts in enumerate(self.drafts.values()):
-            ours, size = source == number, int(verified.max(initial=0)) + 1
-            runs = np.stack([np.bincount(n[ours], minlength=size) for n in (verified, accepted)], 1)
-            _add_counts(counts, runs[:0:-1].cumsum(0)[::-1].tolist())
 
     def summary(self) -> dict[str, Any] | None:
         """None if nothing ran with drafters."""
@@ -56,6 +42,31 @@ class DraftRecord:
             "by_drafter": {name: _named(np.sum(c, 0)) for name, c in self.drafts.items()},
             "by_position": [_named(counts) for counts in positions if counts[0]],
         }
+
+
+class DraftRuns:
+    """Counts each drafter's runs of drafts by their length, as verified and as accepted."""
+
+    def __init__(self, names: Sequence[str], positions: int) -> None:
+        self.slot_steps = 0
+        self._names, self._lengths = names, positions + 1
+        self._verified = np.zeros(len(names) * self._lengths, np.int64)
+        self._accepted = np.zeros_like(self._verified)
+
+    def add(
+        self, source: NDArray[np.int32], verified: NDArray[np.int32], accepted: NDArray[np.int32]
+    ) -> None:
+        """Count one step. Each array has an entry for each slot that got a token."""
+        self.slot_steps += len(source)
+        first = source * self._lengths
+        self._verified += np.bincount(first + verified, minlength=len(self._verified))
+        self._accepted += np.bincount(first + accepted, minlength=len(self._accepted))
+
+    def by_position(self) -> dict[str, list[list[int]]]:
+        """As `DraftRecord.drafts`. A run counts at every position that it reaches."""
+        runs = np.stack([self._verified, self._accepted], 1).reshape(-1, self._lengths, 2)
+        reached = runs[:, :0:-1].cumsum(1)[:, ::-1]
+        return dict(zip(self._names, reached.tolist(), strict=True))
 
 
 def _add_counts(total: list[list[int]], counts: list[list[int]]) -> None:
