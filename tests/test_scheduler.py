@@ -5,7 +5,9 @@ import pytest
 
 from batchgen.config import Sampling
 from batchgen.engine.capacity import Groups
+from batchgen.engine.pages import page_hashes
 from batchgen.engine.request import Request
+from batchgen.engine.waiting import Entry, Waiting
 from batchgen.errors import Failure
 from fake_runner import END, allow_preemption, decode, drain, fake_engine, next_token
 
@@ -21,6 +23,10 @@ def one_token_at_a_time(request, strings):
         if tokens[-1] == END or any(string in decode(tokens) for string in strings):
             return tokens, "stop"
     return tokens, "length"
+
+
+def common_length(one, other):
+    return max(n for n in range(len(one) + 1) if one[:n] == other[:n])
 
 
 def scripted(script, prompt_length=1):
@@ -153,6 +159,25 @@ def test_requests_that_share_a_prefix_run_together_though_they_arrive_apart():
     requests = [request(row, [row % 6 + 1] * 32 + [row + 7], 4) for row in range(36)]
     drain(engine, requests)
     assert sum(item.sample.cached_tokens for item in requests) == 30 * 32
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_next_request_is_the_oldest_of_those_that_share_most_with_the_last(seed):
+    """Prompts have up to five pages of one token, all of which the queue indexes."""
+    rng, waiting, queue, last = random.Random(seed), Waiting(patience=10**6), [], []
+    for row in range(2000):
+        if len(queue) < rng.randint(1, 12):
+            item = request(row, rng.choices([1, 2], k=rng.randint(1, 5)), 1)
+            queue.append(Entry(item, item.prompt, page_hashes(item.prompt, 1, 0)))
+            waiting.add(queue[-1])
+        elif rng.random() < 0.2:
+            waiting.remove(queue.pop(rng.randrange(len(queue))))
+        else:
+            shared = [common_length(last, entry.tokens.tolist()) for entry in queue]
+            expected = queue.pop(shared.index(max(shared)))
+            assert waiting.peek() is expected
+            waiting.take(expected)
+            last = expected.tokens.tolist()
 
 
 def test_a_request_that_shares_nothing_is_not_passed_over_for_ever():

@@ -35,42 +35,56 @@ class Completions:
         self._flush_at = FLUSH_TOKENS_WITH_STOPS if stops.strings else usual
         self._requests: dict[int, Request] = {}
         self._tokens = np.zeros((slots, self._flush_at + drafts), np.int32)
-        # At the first token of each step, the rows that it verified, else 0. Trimming the tokens
-        # at a stop string thus trims the statistics too.
-        self._rows = np.zeros_like(self._tokens)
+        # At the first token of each step, the rows that it verified, else 0. This tells which steps
+        # to leave out of the statistics when tokens are trimmed.
+        self._rows = None
+        if stops.strings or stops.loops:
+            self._rows = np.zeros_like(self._tokens)
         self._logprobs: NDArray[np.float32] | None = None
         self._gathered = np.zeros(slots, np.int32)
+        self._steps = np.zeros(slots, np.int32)  # that gave the gathered tokens
+        self._drafts = np.zeros(slots, np.int32)  # that those steps verified
         self._room = np.zeros(slots, np.int32)
         self._flushed_at = np.zeros(slots)
         self._first_at = np.zeros(slots)
 
     def start(self, slot: int, request: Request) -> None:
         self._requests[slot] = request
-        self._gathered[slot] = self._rows[slot] = 0
+        self._clear(slot)
         self._room[slot] = request.max_tokens - len(request.sample.tokens)
         self._flushed_at[slot] = time.monotonic()
 
     def extend(self, slots: NDArray[np.int64], result: StepResult) -> list[int]:
         """Add a step's tokens to these slots, and return those that are now finished."""
-        counts, before = result.counts[slots], self._gathered[slots]
-        ends, owners = counts.cumsum(), slots.repeat(counts)
-        offsets = np.arange(len(owners)) - (ends - counts).repeat(counts)
-        tokens, places = result.tokens[owners, offsets], before.repeat(counts) + offsets
-        self._tokens[owners, places] = tokens
+        if not len(slots):
+            return []
+        counts, verified = result.counts[slots], result.verified[slots]
+        before, room = self._gathered[slots], self._room[slots] - counts
+        # Indices into flattened arrays are much faster than pairs of a row and a column.
+        ends, starts = counts.cumsum(), slots * self._tokens.shape[1] + before
+        earlier, new = ends - counts, np.arange(ends[-1])
+        sources = (slots * result.tokens.shape[1] - earlier).repeat(counts) + new
+        targets = (starts - earlier).repeat(counts) + new
+        self._tokens.ravel()[targets] = tokens = result.tokens.take(sources)
         if result.logprobs is not None:
             if self._logprobs is None:
                 self._logprobs = np.zeros(self._tokens.shape, np.float32)
-            self._logprobs[owners, places] = result.logprobs[owners, offsets]
-        self._rows[slots, before] = result.verified[slots] + 1
+            self._logprobs.ravel()[targets] = result.logprobs.take(sources)
+        if self._rows is not None:
+            rows = self._rows.ravel()
+            rows[targets] = 0
+            rows[starts] = verified + 1
         self._first_at[slots[before == 0]] = time.monotonic()
-        self._gathered[slots] += counts
-        self._room[slots] -= counts
-        self.counts.tokens += int(counts.sum())
-        self.counts.drafts += int(result.verified[slots].sum())
-        self.counts.accepted += int(counts.sum()) - len(slots)
+        self._gathered[slots] = gathered = before + counts
+        self._steps[slots] += 1
+        self._drafts[slots] += verified
+        self._room[slots] = room
+        self.counts.tokens += len(tokens)
+        self.counts.drafts += int(verified.sum())
+        self.counts.accepted += len(tokens) - len(slots)
 
         last = tokens[ends - 1]
-        due = (last < 0) | (self._room[slots] == 0) | (before + counts >= self._flush_at)
+        due = (last < 0) | (room == 0) | (gathered >= self._flush_at)
         for token in self._stops.end_tokens:
             due |= last == token
         return [slot for slot in slots[due].tolist() if self.flush(slot)]
@@ -84,21 +98,30 @@ class Completions:
             waited = float(self._first_at[slot] - self._flushed_at[slot])
             sample.first_token_seconds = sample.seconds + waited
         sample.seconds += float(now - self._flushed_at[slot])
-        self._flushed_at[slot], self._gathered[slot] = now, 0
+        self._flushed_at[slot] = now
         if not count:
             return False
 
         sample.tokens += self._tokens[slot, :count].tolist()
         if self._logprobs is not None:
             sample.logprobs += self._logprobs[slot, :count].tolist()
+        sample.decode_steps += int(self._steps[slot])
+        sample.draft_tokens += int(self._drafts[slot])
+        self._clear(slot)
         self._settle(request, before)
+        if sample.finish_reason is None:
+            return False
+
         del sample.logprobs[len(sample.tokens) :]
-        rows = self._rows[slot, : max(len(sample.tokens) - before, 0)]
-        steps = int(np.count_nonzero(rows))
-        sample.decode_steps += steps
-        sample.draft_tokens += int(rows.sum()) - steps
-        self._rows[slot] = 0
-        return sample.finish_reason is not None
+        if self._rows is not None and sample.finish_reason != "error":
+            trimmed = self._rows[slot, max(len(sample.tokens) - before, 0) : count]
+            steps = int(np.count_nonzero(trimmed))
+            sample.decode_steps -= steps
+            sample.draft_tokens -= int(trimmed.sum()) - steps
+        return True
+
+    def _clear(self, slot: int) -> None:
+        self._gathered[slot] = self._steps[slot] = self._drafts[slot] = 0
 
     def _settle(self, request: Request, checked: int) -> None:
         """Set the finish reason, if any. The first `checked` tokens have been searched before."""

@@ -1,5 +1,8 @@
 """Predicts how long completions will be, and so how many pages the running requests will need."""
 
+from bisect import bisect_right
+from math import sqrt
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -17,15 +20,17 @@ DEVIATIONS = 1.0
 class Growth(NamedTuple):
     """The positions that some requests will hold beyond today's, at each horizon."""
 
-    mean: Floats
-    variance: Floats
+    # Lists, since every admission joins two, and numpy is slower on so few numbers.
+    mean: list[float]
+    variance: list[float]
 
     def join(self, other: "Growth") -> "Growth":
-        return Growth(self.mean + other.mean, self.variance + other.variance)
+        mean, variance = map(add, self.mean, other.mean), map(add, self.variance, other.variance)
+        return Growth(list(mean), list(variance))
 
     @property
     def peak(self) -> float:
-        return float((self.mean + DEVIATIONS * np.sqrt(self.variance)).max())
+        return max(mean + DEVIATIONS * sqrt(variance) for mean, variance in zip(*self, strict=True))
 
 
 class Lengths:
@@ -37,7 +42,7 @@ class Lengths:
 
     def record(self, length: int, ended: bool) -> None:
         """`ended` is false for a completion that its limit cut short."""
-        (self._ended if ended else self._cut)[np.searchsorted(EDGES, length, "right") - 1] += 1
+        (self._ended if ended else self._cut)[bisect_right(EDGES, length) - 1] += 1
 
     def forecast(self, running: NDArray[np.int32], max_tokens: int, sliding: float) -> "Forecast":
         """`running` has the running completions' lengths. `sliding` is those layers' share."""
@@ -68,7 +73,7 @@ class Forecast:
         more = np.minimum(self._horizons, left[:, None])
         size = freed[:, None] + more - self._sliding * np.maximum(more - rising[:, None], 0)
         mean = (alive * size).sum(0) - freed.sum()
-        return Growth(mean, (alive * (1 - alive) * size**2).sum(0))
+        return Growth(mean.tolist(), (alive * (1 - alive) * size**2).sum(0).tolist())
 
     def growth_of_one(self, generated: int, left: int, freed: int, rising: int) -> Growth:
         """Newcomers are mostly alike."""

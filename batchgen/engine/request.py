@@ -50,6 +50,8 @@ class Request:
     sample: Sample = field(default_factory=Sample)
 
     def known_tokens(self) -> Tokens:
+        if not self.sample.tokens:
+            return self.prompt
         return np.concatenate([self.prompt, np.array(self.sample.tokens, np.int32)])
 
 

@@ -4,7 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from batchgen.engine.budget import Budget
 from batchgen.engine.capacity import Capacity
@@ -50,6 +50,7 @@ class Scheduler:
         self._free_slots = list(reversed(range(capacity.slots)))
         self._finished: list[Request] = []
         self._admitted = 0
+        self._allowed = 0  # tokens that the running requests' limits still allow, in all
         self._uncollected: deque[Uncollected] = deque()
         self._lengths = Lengths()
         self._forecast: Forecast | None = None
@@ -99,29 +100,31 @@ class Scheduler:
         self._steps += 1
 
         decoding = (self._admission > 0) & (self._unfed == 0)
-        feed, count = decoding.astype(np.int32), int(np.count_nonzero(decoding))
-        prefilling = np.flatnonzero(self._unfed).tolist()
+        prefilling = self._unfed.nonzero()[0].tolist()
+        count = len(self.running) - len(prefilling)
         room = self.capacity.step_tokens - count
         room -= min(self.budget.appetite(count), room - len(prefilling))
+        decoding_context = int(self._length[decoding].sum())
+        chunks: dict[int, int] = {}  # prompt tokens, by slot
         # Admission stops at the first prompt that is cut, so at most one is left from before.
         for slot in prefilling:
-            feed[slot] = self._feed_chunk(slot, room)
-            room -= int(feed[slot])
+            chunks[slot] = self._feed_chunk(slot, room)
+            room -= chunks[slot]
         admitted: list[int] = []
         while room and (new := self._admit(reach)) is not None:
             admitted.append(new)
-            feed[new] = self._feed_chunk(new, room)
-            room -= int(feed[new])
+            chunks[new] = self._feed_chunk(new, room)
+            room -= chunks[new]
         if not self.running:
             return None
 
-        sampling = self._admission * (self._unfed == 0)
-        rows, context = int(np.count_nonzero(sampling)), (self._length - self._unfed).astype(int)
-        load = Load(int(feed.sum()), rows, int(context.sum()), int(feed @ (context - feed // 2)))
-        crowded = not room and load.tokens > count
-        demand = Demand(load, count, int(context[decoding].sum()), crowded)
+        feed = decoding.astype(np.int32)
+        for slot, chunk in chunks.items():
+            feed[slot] = chunk
+        load = self._load(count, decoding_context, chunks)
+        demand = Demand(load, count, decoding_context, crowded=not room and load.tokens > count)
         drafts, passes = self.budget.order(demand, reach, self._behind[decoding], self._reading)
-        self._uncollected.append(Uncollected(sampling, reach))
+        self._uncollected.append(Uncollected(self._admission * (self._unfed == 0), reach))
         return Plan(
             admissions=self._describe(admitted) if admitted else None,
             new_pages=self.tables.take_changes(),
@@ -129,14 +132,16 @@ class Scheduler:
             drafts=drafts,
             reach=reach,
             passes=passes,
-            sampling_slots=rows,
+            sampling_slots=load.rows,
         )
 
     def update(self, result: StepResult) -> None:
         """Take in the oldest uncollected step."""
         planned = self._uncollected.popleft().sampling
-        slots = np.flatnonzero((planned == self._admission) & (planned > 0) & (result.counts > 0))
-        self._length[slots] += result.counts[slots]
+        (slots,) = ((planned == self._admission) & (planned > 0) & (result.counts > 0)).nonzero()
+        counts = result.counts[slots]
+        self._length[slots] += counts
+        self._allowed -= int(counts.sum())
         self._behind[slots] = result.behind[slots]
         for slot in self.completions.extend(slots, result):
             self._finish(slot)
@@ -177,15 +182,17 @@ class Scheduler:
 
     def _grow(self, reach: int) -> None:
         """Give running requests the pages for one more step, at the cost of the youngest."""
-        unseen = sum((s.sampling == self._admission) * (s.reach + 1) for s in self._uncollected)
-        needed = np.minimum(self._length + unseen + self._lookahead(reach), self._limit)
-        missing = -((self.tables.reserved - needed) // self.capacity.page_size)
-        np.maximum(missing, 0, out=missing)
+        needed = self._length + self._lookahead(reach)
+        for step in self._uncollected:
+            np.add(needed, step.reach + 1, out=needed, where=step.sampling == self._admission)
+        lacking = np.minimum(needed, self._limit) - self.tables.reserved
+        (slots,) = (lacking > 0).nonzero()
+        missing = -(-lacking[slots] // self.capacity.page_size)
         while missing.sum() > self.tables.free:
             youngest = next(reversed(self.running))
             self._preempt(youngest)
-            missing[youngest] = 0
-        self.tables.grow(missing)
+            slots, missing = slots[slots != youngest], missing[slots != youngest]
+        self.tables.grow(slots, missing)
 
     def _admit(self, reach: int) -> int | None:
         if not self.waiting or len(self.running) == self.capacity.requests:
@@ -206,6 +213,7 @@ class Scheduler:
         self.running[slot] = entry
         self.tables.admit(slot, shared, fresh)
         self._admitted += 1
+        self._allowed += limit - length
         self._admission[slot], self._length[slot], self._limit[slot] = self._admitted, length, limit
         self._prompt[slot], self._shared[slot] = len(request.prompt), len(shared) * size
         self._unfed[slot] = length - len(shared) * size
@@ -220,23 +228,21 @@ class Scheduler:
             return False
         generated = len(request.sample.tokens)
         left = request.max_tokens - generated
-        if not self.running or (self._limit - self._length).sum() + left <= spare:
+        if not self.running or self._allowed + left <= spare:
             self._growth = None
             return True
-        forecast = self._current_forecast()
+        # Up to this length, the sliding groups take more pages than they give back.
+        forecast, window = self._current_forecast(), self.capacity.groups.window
         if self._growth is None:
             running = self._admission > 0
-            held = (self.tables.own(self._shared)[running], self._rising(self._length[running]))
-            self._growth, self._left = forecast.growth(*self._progress(), *held), 0
-        rising = int(self._rising(len(request.prompt) + generated))
-        growth = self._growth.join(forecast.growth_of_one(generated, left, fresh, rising))
-        if growth.peak <= spare:
+            held = self.tables.own(self._shared)[running]
+            rising = np.maximum(window - self._length[running], 0)
+            self._growth, self._left = forecast.growth(*self._progress(), held, rising), 0
+        rises = max(window - len(request.prompt) - generated, 0)
+        growth = self._growth.join(forecast.growth_of_one(generated, left, fresh, rises))
+        if fits := growth.peak <= spare:
             self._growth = growth
-        return growth.peak <= spare
-
-    def _rising(self, length: ArrayLike) -> NDArray[np.int32]:
-        """For how many more tokens the sliding groups take more pages than they give back."""
-        return np.subtract(self.capacity.groups.window, length).clip(0)
+        return fits
 
     def _progress(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """Each running request's tokens so far, and those that its limit still allows."""
@@ -268,6 +274,17 @@ class Scheduler:
         self._unfed[slot] -= chunk
         return chunk
 
+    def _load(self, decoding: int, decoding_context: int, chunks: dict[int, int]) -> Load:
+        """The size of a step without drafts, once its prompt chunks are planned."""
+        tokens = rows = decoding
+        context = pairs = decoding_context
+        for slot, chunk in chunks.items():
+            unfed = int(self._unfed[slot])
+            end = int(self._length[slot]) - unfed
+            tokens, rows = tokens + chunk, rows + (unfed == 0)
+            context, pairs = context + end, pairs + chunk * (end - chunk // 2)
+        return Load(tokens, rows, context, pairs)
+
     def _preempt(self, slot: int) -> None:
         """Send a request back to the queue. It finds again whichever of its pages survive."""
         if self.completions.flush(slot):
@@ -289,6 +306,7 @@ class Scheduler:
     def _release(self, slot: int) -> Entry:
         self.tables.release(slot)
         self._free_slots.append(slot)
+        self._allowed -= int(self._limit[slot] - self._length[slot])
         self._admission[slot] = self._length[slot] = self._limit[slot] = self._prompt[slot] = 0
         self._shared[slot] = self._unfed[slot] = self._behind[slot] = 0
         self._left += 1

@@ -9,7 +9,7 @@ from batchgen.engine.capacity import Capacity
 from batchgen.engine.pages import PagePool
 from batchgen.engine.plan import SPARE_PAGE
 
-Pages = NDArray[np.int32]  # [places, groups], with the spare page where a group holds none
+Pages = list[list[int]]  # [places][groups], with the spare page where a group holds none
 
 
 class PageTables:
@@ -19,66 +19,72 @@ class PageTables:
         self.pool = PagePool(capacity.pages)
         self.reserved = np.zeros(capacity.slots, np.int32)  # positions that have had a place
         self._size, self._groups = capacity.page_size, capacity.groups
-        self._table = np.zeros((capacity.slots, capacity.slot_pages, self._groups.size), np.int32)
+        self._group_count = capacity.groups.size
+        self._table = np.zeros((capacity.slots, capacity.slot_pages, self._group_count), np.int32)
         self._passed = np.zeros_like(self.reserved)  # places that the sliding groups have left
-        self._changes = [np.zeros((0, 2 + self._groups.size), np.int32)]
+        self._changes = [np.zeros((0, 2 + self._group_count), np.int32)]
+        # A page's key in the pool is its hash, and as many zero bytes as its group's number.
+        self._suffixes = [bytes(group) for group in range(self._group_count)]
 
     @property
     def free(self) -> int:
         """In places."""
-        return self.pool.free // self._groups.size
+        return self.pool.free // self._group_count
 
     def free_after(self, shared: Pages) -> int:
-        return (self.pool.free - self.pool.count_idle(_held(shared))) // self._groups.size
+        return (self.pool.free - self.pool.count_idle(_held(shared))) // self._group_count
 
     def own(self, shared: NDArray[np.int32]) -> NDArray[np.int32]:
         """The positions that each slot holds past its `shared` ones, as a mean over the groups."""
         left = np.maximum(self._passed * self._size - shared, 0)
-        return self.reserved - shared - left * self._groups.sliding // self._groups.size
+        return self.reserved - shared - left * self._groups.sliding // self._group_count
 
     def find(self, hashes: Sequence[bytes]) -> Pages:
         """The longest prefix that can be continued. A sliding group needs only its last pages."""
-        groups, rows = self._groups, []
+        found = []
         for digest in hashes:
-            row = [self.pool.find((digest, group)) for group in range(groups.size)]
-            if SPARE_PAGE in row[: groups.full]:
+            row = [self.pool.find(digest + suffix) for suffix in self._suffixes]
+            if SPARE_PAGE in row[: self._groups.full]:
                 break
-            rows.append(row)
-        found = np.array(rows, np.int32).reshape(-1, groups.size)
-        if not groups.sliding:
-            return found
-        gaps = np.append(0, (found == SPARE_PAGE).any(1).cumsum())
-        first = self._first_read(np.arange(len(gaps), dtype=np.int32) * self._size)
-        places = np.flatnonzero(gaps == gaps[first])[-1]
-        found[: first[places], groups.full :] = SPARE_PAGE
-        return found[:places]
+            found.append(row)
+        return self._with_whole_window(found) if found and self._groups.sliding else found
 
     def admit(self, slot: int, shared: Pages, fresh: int) -> None:
         self.pool.share(_held(shared))
-        pages = np.concatenate([shared, self._take(fresh)])
-        self._append(np.array([slot]), np.array([len(pages)]), pages)
+        pages = self._table[slot, : len(shared) + fresh]
+        if shared:
+            pages[: len(shared)] = shared
+        pages[len(shared) :] = self._take(fresh)
+        self.reserved[slot] = len(pages) * self._size
+        self._note_changes(slot, np.arange(len(pages)), pages)
 
-    def grow(self, missing: NDArray[np.int32]) -> None:
-        """Give each slot this many more places."""
-        short = np.flatnonzero(missing)
-        self._append(short, missing[short], self._take(int(missing.sum())))
+    def grow(self, slots: NDArray[np.int64], counts: NDArray[np.int32]) -> None:
+        """Give each of these slots its count of further places."""
+        if not len(slots):
+            return
+        reserved, ends = self.reserved[slots], counts.cumsum()
+        self.reserved[slots] = reserved + counts * self._size
+        pages = self._take(int(ends[-1]))
+        shifts = reserved // self._size - ends + counts
+        owners, places = slots.repeat(counts), shifts.repeat(counts) + np.arange(len(pages))
+        self._table[owners, places] = pages
+        self._note_changes(owners, places, pages)
 
     def slide(self, next_fed: NDArray[np.int32]) -> None:
         """Give back the sliding groups' pages that no token from these positions on will read."""
         first = self._first_read(next_fed)
         for slot in np.flatnonzero(first > self._passed).tolist():
             left = self._table[slot, self._passed[slot] : first[slot], self._groups.full :]
-            self.pool.release(_held(left))
+            self.pool.release(left.ravel().tolist())
             left[:], self._passed[slot] = SPARE_PAGE, first[slot]
 
     def publish(self, slot: int, places: slice, hashes: Sequence[bytes]) -> None:
         """`hashes` begins at the slot's first place, and may end before `places` does."""
-        for digest, row in zip(hashes[places], self._table[slot, places].tolist(), strict=False):
-            for group, page in enumerate(row):
-                self.pool.publish(page, (digest, group))
+        keys = [digest + suffix for digest in hashes[places] for suffix in self._suffixes]
+        self.pool.publish(self._table[slot, places].ravel().tolist(), keys)
 
     def release(self, slot: int) -> None:
-        self.pool.release(_held(self._table[slot, : self.reserved[slot] // self._size]))
+        self.pool.release(self._table[slot, : self.reserved[slot] // self._size].ravel().tolist())
         self.reserved[slot] = self._passed[slot] = 0
 
     def take_changes(self) -> NDArray[np.int32]:
@@ -90,17 +96,28 @@ class PageTables:
     def _first_read(self, positions: NDArray[np.int32]) -> NDArray[np.int32]:
         return np.maximum(positions - self._groups.window + 1, 0) // self._size
 
-    def _take(self, places: int) -> Pages:
-        groups = self._groups.size
-        return np.array(self.pool.take(places * groups), np.int32).reshape(-1, groups)
+    def _take(self, places: int) -> NDArray[np.int32]:  # [places, groups]
+        return self.pool.take(places * self._group_count).reshape(places, self._group_count)
 
-    def _append(self, slots: NDArray[np.int64], counts: NDArray[np.int32], pages: Pages) -> None:
-        shifts = self.reserved[slots] // self._size - counts.cumsum() + counts
-        owners, places = slots.repeat(counts), shifts.repeat(counts) + np.arange(len(pages))
-        self._table[owners, places] = pages
-        self.reserved[slots] += counts * self._size
-        self._changes.append(np.column_stack([owners, places, pages]).astype(np.int32))
+    def _with_whole_window(self, found: Pages) -> Pages:
+        """The longest prefix whose last window is cached, without the sliding pages before that."""
+        pages = np.array(found, np.int32)
+        gaps = np.append(0, (pages == SPARE_PAGE).any(1).cumsum())
+        first = self._first_read(np.arange(len(gaps), dtype=np.int32) * self._size)
+        places = np.flatnonzero(gaps == gaps[first])[-1]
+        pages[: first[places], self._groups.full :] = SPARE_PAGE
+        return pages[:places].tolist()
+
+    def _note_changes(
+        self,
+        slots: NDArray[np.int64] | int,
+        places: NDArray[np.int64],
+        pages: NDArray[np.int32],  # [places, groups]
+    ) -> None:
+        changes = np.empty((len(places), 2 + self._group_count), np.int32)
+        changes[:, 0], changes[:, 1], changes[:, 2:] = slots, places, pages
+        self._changes.append(changes)
 
 
 def _held(pages: Pages) -> list[int]:
-    return pages[pages != SPARE_PAGE].tolist()
+    return [page for row in pages for page in row if page != SPARE_PAGE]

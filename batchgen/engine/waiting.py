@@ -2,34 +2,35 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 from batchgen.engine.request import Request, Tokens
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Entry:
     """A request with its known tokens hashed, so that a failed admission costs little."""
 
     request: Request
     tokens: Tokens
     hashes: list[bytes]
+    landmarks: list[bytes] = field(init=False)
 
-    @cached_property
-    def landmarks(self) -> list[bytes]:
-        """Each of the first pages, then ever fewer, so a long prompt costs few index entries."""
-        landmarks, place = [], 0
+    def __post_init__(self) -> None:
+        # Each of the first pages, then ever fewer, so a long prompt costs few index entries.
+        self.landmarks, place = [], 0
         while place < len(self.hashes):
-            landmarks.append(self.hashes[place])
+            self.landmarks.append(self.hashes[place])
             place += 1 + place // 4
-        return landmarks
 
 
 class Waiting:
     """Next is the request that shares the most pages with the last one taken, else the oldest.
 
     The oldest goes first anyway once `patience` others have been taken since it came.
+
+    A request is indexed only up to the first landmark that no other waiting request has, which is
+    enough to find it. It is indexed further when another one arrives with that landmark.
     """
 
     def __init__(self, patience: int) -> None:
@@ -47,8 +48,13 @@ class Waiting:
 
     def add(self, entry: Entry) -> None:
         self._due[entry] = self._taken + len(self._due) + self._patience
-        for digest in entry.landmarks:
-            self._holders.setdefault(digest, OrderedDict())[entry] = None
+        for depth in range(len(entry.landmarks)):
+            holders = self._index(entry, depth)
+            if len(holders) == 1:
+                break
+            older = next(iter(holders))
+            if len(holders) == 2 and depth + 1 < len(older.landmarks):
+                self._index(older, depth + 1)
 
     def put_back(self, entry: Entry) -> None:
         """A preempted request goes first, while its pages may still be there."""
@@ -72,6 +78,15 @@ class Waiting:
     def remove(self, entry: Entry) -> None:
         del self._due[entry]
         for digest in entry.landmarks:
-            del self._holders[digest][entry]
-            if not self._holders[digest]:
+            holders = self._holders.get(digest)
+            if holders is None or entry not in holders:
+                break
+            del holders[entry]
+            if not holders:
                 del self._holders[digest]
+
+    def _index(self, entry: Entry, depth: int) -> OrderedDict[Entry, None]:
+        """List a request under one of its landmarks, and return all that are listed there."""
+        holders = self._holders.setdefault(entry.landmarks[depth], OrderedDict())
+        holders[entry] = None
+        return holders
