@@ -1,6 +1,7 @@
 """Generate synthetic datasets from prompts and documents."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from batchgen.errors import Failure, Refusal
@@ -10,6 +11,11 @@ if TYPE_CHECKING:
 
 __all__ = ["Failure", "Refusal", "generate", "run", "status"]
 __version__ = "0.1.0"
+
+# Without this, RCCL aborts at start-up on MI300X and MI355X with older firmware, and small
+# collectives are several times slower on MI250X. ROCm reads it once, at the first use of a GPU.
+# Every process imports this package before that, even in a container that clears the environment.
+os.environ.setdefault("HSA_NO_SCRATCH_RECLAIM", "1")
 
 
 def __getattr__(name: str) -> Any:
