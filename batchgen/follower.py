@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from batchgen.assembly import Launching, Loading, load_model, usual_launching
 from batchgen.device.backend import Backend
 from batchgen.device.forward import TARGET, Forward
+from batchgen.device.graphs import Mode
 from batchgen.device.memory import least_free
 from batchgen.device.stage import Stage
 from batchgen.device.transfer import upload
@@ -41,6 +42,10 @@ class Follower:
         how = launching or usual_launching(device, capacity)
         self._stage = stage = Stage(capacity, self._backend.kernels, device, *how)
         self._forwards = [Forward(stage, model, role) for role, model in enumerate(self._models)]
+
+    def switch_graphs(self, mode: Mode) -> None:
+        assert self._stage is not None
+        self._stage.graphs.switch(mode)
 
     def report_memory(self) -> None:
         least_free(self._backend.device, self._backend.ranks)

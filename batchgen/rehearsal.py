@@ -1,11 +1,14 @@
 """A few steps at start-up, padded to each size, that compile kernels and capture graphs."""
 
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
 
 from batchgen.config import Sampling
+from batchgen.device.graphs import Mode
 from batchgen.device.runner import DeviceRunner
 from batchgen.device.stage import rehearsal_pages
 from batchgen.engine.loop import Engine
@@ -43,19 +46,30 @@ class Rehearser:
 
 def rehearse(runner: DeviceRunner) -> None:
     """Leaves the drafters as cold as it found them."""
-    stage = runner.stage
+    stage, graphs = runner.stage, runner.stage.graphs
+    # Accepting tokens overwrites the drafts, so a check in a job must restore every column.
+    graphs.lead(partial(runner._ranks.tell, "switch_graphs"), also_watched=[stage.slots.tokens])
     # The largest graph comes first, so that the others fit in its memory. A capture empties
-    # torch's cache, so the largest eager step comes last, where its memory can be measured.
-    for size in reversed(stage.capacity.size_classes):
-        _two_steps(runner, size, capture=True)
-    _two_steps(runner, stage.capacity.step_tokens if stage.overlap else 0, capture=False)
+    # torch's cache, so the checks and the largest eager step come last, where their memory can be
+    # measured.
+    sizes = stage.capacity.size_classes[::-1]
+    graphs.switch(Mode.CAPTURE)
+    for size in sizes:
+        _run_steps(runner, size, steps=2, capture=True)
+    graphs.switch(Mode.RECHECK)
+    # The prompts' step usually reaches every graph, and with other inputs than its capture had.
+    for steps, size in product((1, 2), sizes):
+        if graphs.rechecking:
+            _run_steps(runner, size, steps)
+    _run_steps(runner, stage.capacity.step_tokens if stage.overlap else 0, steps=2)
+    graphs.switch(Mode.REPLAY)
     stage.least_size = 0
     with torch.inference_mode():
         stage.buffers.clear()
 
 
-def _two_steps(runner: DeviceRunner, size: int, capture: bool) -> None:
-    """The prompts, which compile what this size needs, and then a step with drafts."""
+def _run_steps(runner: DeviceRunner, size: int, steps: int, capture: bool = False) -> None:
+    """The prompts, which compile what this size needs, and as a second step one with drafts."""
     stage = runner.stage
     capacity = replace(stage.capacity, pages=rehearsal_pages(stage.capacity))
     engine = Engine(Rehearser(runner), capacity, StopRules((), (), str))
@@ -66,5 +80,6 @@ def _two_steps(runner: DeviceRunner, size: int, capture: bool) -> None:
     stage.least_size = size
     engine.step()
     stage.graphs.capturing = capture
-    engine.step()
+    for _ in range(steps - 1):
+        engine.step()
     stage.graphs.capturing = False

@@ -1,5 +1,6 @@
 """Stands in for a GPU graph: records torch's operations and Triton's launches, and replays them."""
 
+from inspect import isfunction
 from unittest import mock
 
 import torch
@@ -7,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime.interpreter import InterpretedFunction
 
-from batchgen_kernels.cpu import products
+from batchgen_kernels.cpu import CPU_KERNELS, products
 
 # Each would make the host wait for the device, or copy from the host into a graph.
 HOST_READS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "lift_fresh"}
@@ -20,19 +21,29 @@ class Tape(TorchDispatchMode):
     def __init__(self, function):
         super().__init__()
         self.calls = []
-        # The CPU's matrix product is C, which torch's dispatcher doesn't see.
-        with self, self._recording(InterpretedFunction, "run"), self._recording(products, "call"):
+        self._launching = False
+        # torch's dispatcher doesn't see the CPU's kernels, which are C, or twins that read values.
+        kernels = {k: self._recorded(v) for k, v in vars(CPU_KERNELS).items() if isfunction(v)}
+        with (
+            self,
+            mock.patch.object(InterpretedFunction, "run", self._recorded(InterpretedFunction.run)),
+            mock.patch.object(products, "call", self._recorded(products.call)),
+            mock.patch.dict(vars(CPU_KERNELS), kernels),
+        ):
             function()
 
-    def _recording(self, owner, name):
-        launch = getattr(owner, name)
+    def _recorded(self, launch):
+        """One call on the tape, whatever it does inside."""
 
         def recorded_launch(*arguments, **options):
-            self.calls.append((launch, arguments, options, None))
-            with _disable_current_modes():
-                launch(*arguments, **options)
+            if self._launching:
+                return launch(*arguments, **options)
+            with _disable_current_modes(), mock.patch.object(self, "_launching", True):
+                result = launch(*arguments, **options)
+            self.calls.append((launch, arguments, options, result))
+            return result
 
-        return mock.patch.object(owner, name, recorded_launch)
+        return recorded_launch
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         name = operation.overloadpacket.__name__
@@ -63,6 +74,10 @@ class Tape(TorchDispatchMode):
             tree_map(lambda x: str((x.shape, x.dtype)) if torch.is_tensor(x) else x, call[:3])
             for call in self.calls
         ]
+
+    @property
+    def has_collectives(self):
+        return any(getattr(call[0], "namespace", None) == "c10d" for call in self.calls)
 
     @property
     def kernels(self):
