@@ -1,6 +1,7 @@
 """An EAGLE-3 head's files, in its authors' format or in that of the `speculators` package."""
 
 import pickle
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from batchgen.errors import Refusal
+from batchgen.model import sequential
 from batchgen.model.checkpoint import SMALL_FILES, Checkpoint, fetch, opening
+from batchgen.model.ranks import CPU
 
 FLAG = "--draft-model"
 PICKLED = "pytorch_model.bin"
@@ -22,6 +25,13 @@ HEAD_KEYS = {"model_type", "architectures", "auto_map", "eagle_config"}
 def describes_head(config: dict[str, Any]) -> bool:
     named = "eagle" in str(config.get("architectures")).lower()
     return named or bool(config.keys() & {"draft_vocab_size", "speculators_config"})
+
+
+def _read_file(path: Path, device: torch.device) -> dict[str, Tensor]:
+    if not sequential.reads_sequentially(device):
+        return load_file(path)
+    tensors = sequential.SequentialReader(device).read(sequential.list_entries(path))
+    return {entry.name: tensor for entry, tensor in tensors}
 
 
 class HeadCheckpoint:
@@ -70,17 +80,22 @@ class HeadCheckpoint:
         if not any(self.folder.glob("*.safetensors")):
             self.folder = fetch(name, None, FLAG, [*SMALL_FILES, PICKLED])
 
-    def read_weights(self) -> dict[str, Tensor]:
-        """The layer's weights lose their prefix, which differs between the formats."""
+    def read_weights(self, device: torch.device = CPU) -> dict[str, Tensor]:
+        """The layer's weights lose their prefix, which differs between the formats.
+
+        Those in safetensors files come on `device`, except for the table of token ids.
+        """
         files = sorted(self.folder.glob("*.safetensors"))
         try:
-            parts = [load_file(file) for file in files] or [
+            parts = [_read_file(file, device) for file in files] or [
                 torch.load(self.folder / PICKLED, map_location="cpu", weights_only=True)
             ]
         except (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
             raise Refusal(f"Can't load the weights in {self.folder}: {error}") from error
         return {
-            name.removeprefix("midlayer.").removeprefix("layers.0."): weight
+            name.removeprefix("midlayer.").removeprefix("layers.0."): (
+                weight.cpu() if name == "d2t" else weight
+            )
             for part in parts
             for name, weight in part.items()
             if name != "t2d" and not name.startswith("verifier")

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from batchgen.errors import Refusal
-from batchgen.model import comparison
+from batchgen.model import comparison, sequential
 from batchgen.model.attention import ATTENTION_NAME
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.experts import EXPERT_TYPES
@@ -16,6 +16,7 @@ from batchgen.model.formats import stored_format
 from batchgen.model.linear import Projection
 from batchgen.model.matrices import MatrixReader
 from batchgen.model.paged import PagedModel
+from batchgen.model.preloading import files_to_preload, preload
 from batchgen.model.ranks import ALONE, Ranks
 from batchgen.model.skeleton import build_skeleton
 from batchgen.model.streaming import fill
@@ -45,7 +46,7 @@ def load_weights(
         tensors = RandomTensors(set(module.state_dict()), dtype, device)
         quantize |= stored == "fp8"
     else:
-        tensors = StoredTensors(checkpoint.folder, checkpoint.safetensors_files)
+        tensors = StoredTensors(checkpoint.folder, checkpoint.safetensors_files, device)
         # What an FP8 checkpoint leaves plain, its makers left so on purpose.
         quantize &= stored != "fp8"
     reader = MatrixReader(tensors, device, dtype, kernels.fp8_dtype(device), quantize)
@@ -66,11 +67,17 @@ def _load_whole(
         torch.manual_seed(0)
         with device:
             return AutoModelForCausalLM.from_config(deepcopy(checkpoint.config), dtype=dtype)
-    folder = checkpoint.folder
+    folder, config = checkpoint.folder, checkpoint.config
+    options = {"dtype": dtype, "attn_implementation": "eager", "output_loading_info": True}
     try:
-        module, report = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
-        )
+        if sequential.reads_sequentially(device) and (files := files_to_preload(folder, config)):
+            # The auto class needs a folder, and a skeleton shows which class it would choose.
+            skeleton, weights = build_skeleton(config, dtype), preload(files, dtype, device)
+            module, report = type(skeleton).from_pretrained(
+                None, config=skeleton.config, state_dict=weights, **options
+            )
+        else:
+            module, report = AutoModelForCausalLM.from_pretrained(folder, **options)
     except (OSError, RuntimeError, SafetensorError) as error:
         raise Refusal(f"Can't load the weights in {folder}: {error}") from error
     if missing := sorted(report["missing_keys"]):

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name, read only where they are touched."""
+"""A checkpoint's tensors by name, read when they are asked for."""
 
 import re
 import zlib
@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from batchgen.errors import Refusal
+from batchgen.model import sequential
 
 # A file's pages count as this process's memory until it is closed.
 MOST_MAPPED_BYTES = 2**27
@@ -29,15 +29,33 @@ def plain_name(name: str) -> str:
     return name.replace(".block_sparse_moe.", ".mlp.")
 
 
+class MappedFiles:
+    """Tensors on the CPU, whose pages are read when they are touched."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._file: Any = None
+        self._mapped = 0
+
+    def get(self, path: Path, name: str) -> Tensor:
+        if path != self._path or self._mapped > MOST_MAPPED_BYTES:
+            self._file, self._path, self._mapped = sequential.open_safetensors(path), path, 0
+        tensor: Tensor = self._file.get_tensor(name)
+        self._mapped += tensor.nbytes
+        return tensor
+
+
 class StoredTensors:
-    def __init__(self, folder: Path, files: list[Path]) -> None:
+    """Whole tensors on `device`. The caller must copy the part that it keeps."""
+
+    def __init__(self, folder: Path, files: list[Path], device: torch.device) -> None:
         self._folder = folder
         self._places: dict[str, tuple[Path, str]] = {}
-        self._path, self._mapped = folder, 0
         for path in files:
-            self._file = self._open(path)
-            names: list[str] = self._file.keys()
+            names: list[str] = sequential.open_safetensors(path).keys()
             self._places |= {plain_name(name): (path, name) for name in names}
+        in_order = sequential.reads_sequentially(device)
+        self._files = sequential.ReadAhead(files, device) if in_order else MappedFiles()
 
     def __contains__(self, name: str) -> bool:
         return plain_name(name) in self._places
@@ -49,23 +67,13 @@ class StoredTensors:
                 "Download or save it again."
             )
         path, stored_name = self._places[plain_name(name)]
-        if path != self._path or self._mapped > MOST_MAPPED_BYTES:
-            self._file = self._open(path)
-        tensor: Tensor = self._file.get_tensor(stored_name)
-        self._mapped += tensor.nbytes
+        tensor = self._files.get(path, stored_name)
         if shape and tensor.shape != shape:
             raise Refusal(
                 f"{stored_name} in {path} is {list(tensor.shape)}, and by the model's config "
                 f"should be {list(shape)}."
             )
         return tensor
-
-    def _open(self, path: Path) -> Any:
-        self._path, self._mapped = path, 0
-        try:
-            return safe_open(path, "pt")
-        except (OSError, SafetensorError) as error:
-            raise Refusal(f"Can't load the weights in {path}: {error}") from error
 
 
 class RandomTensors:
