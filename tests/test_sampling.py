@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -5,12 +7,27 @@ from scipy.stats import chisquare
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from batchgen.engine.request import noise_key
-from batchgen_kernels import TWINS, triton_kernels
-from batchgen_kernels.cpu import CPU_KERNELS
+from batchgen_kernels import TWINS, Kernels, triton_kernels
+from batchgen_kernels.checks import Checks
+from batchgen_kernels.cpu import CPU_KERNELS, sampling
+from batchgen_kernels.logits_triton import Config
 from batchgen_kernels.noise import gumbel, philox
 from batchgen_kernels.verification import SamplingTable
 
-ALL_KERNELS = [TWINS, CPU_KERNELS, triton_kernels()]
+CPU = torch.device("cpu")
+C = replace(
+    CPU_KERNELS,
+    sample=sampling.sample,
+    sample_draft=sampling.sample_draft,
+    logprobs=sampling.logprobs,
+)
+TRITON = triton_kernels()
+ALL_KERNELS = [TWINS, C, TRITON]
+each_kernel = pytest.mark.parametrize(
+    ("kernels", "dtype"),
+    [(TRITON, torch.float32), (TRITON, torch.float16), (C, torch.float32), (C, torch.bfloat16)],
+    ids=lambda value: getattr(value, "name", str(value)),
+)
 
 
 def draw(kernels, logits, keys, positions, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -61,6 +78,111 @@ def test_a_cut_keeps_ties(kernels, cuts):
     logits = torch.tensor([[-0.7, -0.5, -0.7, -0.8, -0.7]])
     drawn = draw(kernels, logits, torch.arange(24), torch.zeros(24, dtype=torch.int64), **cuts)
     assert set(drawn.tolist()) == {0, 1, 2, 4}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("offset", "crowded", "top_k", "top_p"),
+    [
+        (9, False, 4, 1.0),
+        (-9, True, 6, 0.7),
+        (-3, False, 30, 1.0),
+        (0, False, 0, 0.3),
+        (0, True, 0, 0.8),
+    ],
+)
+def test_a_cut_keeps_its_last_token_and_drops_the_next(dtype, offset, crowded, top_k, top_p):
+    """Few draws depend on the tokens at a cut, so this looks for noise with which they win."""
+    logits = torch.randn(1, 2000, generator=torch.Generator().manual_seed(2)) + offset
+    logits[0, 500:520] += 5 * crowded
+    logits = logits.to(dtype)
+    ranked = logits[0].double().sort(descending=True).values[: top_k or None]
+    last = min(int(((ranked / 0.75).softmax(0).cumsum(0) < top_p).sum()), len(ranked) - 1)
+    above, cut = logits > ranked[last], logits >= ranked[last]
+    below = logits >= logits[~cut].max()
+
+    keys, positions = torch.arange(1000), torch.zeros(1000, dtype=torch.int64)
+    fewer, wanted, more = (
+        draw(C, logits.float().where(kept, -torch.inf), keys, positions, 0.75)
+        for kept in (above, cut, below)
+    )
+    telling = torch.stack([keys[fewer != wanted][0], keys[more != wanted][0]])
+    found = draw(TRITON, logits, telling, positions[:2], 0.75, top_k, top_p)
+    assert found.tolist() == wanted[telling].tolist()
+
+
+@pytest.mark.parametrize(
+    ("logits", "settings"),
+    [
+        ([3e38, -3e38, 2.9e38, -torch.inf], {"top_k": 3, "temperature": 1e37}),
+        ([0.0, -0.0, -1.0, 0.0, -0.0], {"top_k": 1}),
+        ([1.0, 2.0, 2.0, -torch.inf], {"temperature": 1e-40, "top_p": 0.9}),
+        ([1.0, 9.0, 2.0, -torch.inf], {"temperature": 3e38}),
+        ([1.0, 2.0, 2.0, 1.9], {"top_p": 0.0}),
+        ([1.0, 2.0, 2.0, 1.9], {"top_p": 1 - 2**-24}),
+        ([1.0, 2.0, 2.0, 1.9], {"min_p": 1.0}),
+        ([-5.0], {"top_k": 1, "top_p": 0.5}),
+    ],
+    ids=str,
+)
+def test_extreme_logits_and_settings_give_the_references_tokens(logits, settings):
+    inputs = (torch.tensor([logits]), torch.arange(3), torch.arange(3))
+    assert draw(TRITON, *inputs, **settings).tolist() == draw(TWINS, *inputs, **settings).tolist()
+
+
+def test_other_configs_draw_the_references_tokens_from_rows_of_many_tiles():
+    kernels, case = triton_kernels(), "sampler, vocabulary 17001, float16"
+    for config in (Config(16384, 8), Config(4096, 2)):
+        kernels.launch_table.chosen[case] = repr(config)
+        Checks(kernels, CPU, torch.float16).sampling(5, 17001)
+        assert repr(config) in kernels.launch_table.offered[case]
+
+
+def test_more_blocks_than_get_their_noise_at_once_are_all_drawn_from():
+    logits = torch.zeros(1, 140_000, dtype=torch.float16)
+    inputs = (logits, torch.arange(4), torch.arange(4))
+    wanted = draw(TWINS, *inputs)
+    assert wanted.min() < 65536 < wanted.max()
+    assert draw(TRITON, *inputs).tolist() == wanted.tolist()
+
+
+def test_rows_may_have_any_stride():
+    checks = Checks(TRITON, CPU, torch.float16)
+    checks.sampling(4, 1001, stride=1003)
+    checks.logprobs(4, 1001, stride=1001)
+
+
+@each_kernel
+def test_drafts_from_a_heads_own_vocabulary_match_the_reference(kernels, dtype):
+    rows = 9 if kernels is TRITON else 28
+    # The first ids fill whole blocks, and the last ones leave blocks empty.
+    vocab = 1500 if dtype == torch.float32 else 70_000
+    Checks(kernels, CPU, dtype).draft_sampling(rows, vocab, draft_vocab=1100)
+
+
+@each_kernel
+def test_drafts_from_the_whole_vocabulary_match_the_reference(kernels, dtype):
+    Checks(kernels, CPU, dtype).draft_sampling(3 if kernels is TRITON else 60, 700)
+
+
+@each_kernel
+def test_logprobs_match_the_reference(kernels, dtype):
+    Checks(kernels, CPU, dtype).logprobs(14, 17001)
+
+
+def test_the_checks_notice_wrong_drafts_and_logprobs():
+    def uses_the_columns_noise(*inputs):
+        columns, probabilities = TWINS.sample_draft(*inputs[:4])
+        return inputs[4][columns], probabilities
+
+    def skips_the_last_logit(logits, tokens):
+        return TWINS.logprobs(logits[:, :-1], tokens.clamp(max=logits.shape[1] - 2))
+
+    wrong = Kernels(sample_draft=uses_the_columns_noise, logprobs=skips_the_last_logit)
+    with pytest.raises(AssertionError):
+        Checks(wrong, CPU, torch.bfloat16).draft_sampling(12, 5000, 1000)
+    with pytest.raises(AssertionError):
+        Checks(wrong, CPU, torch.bfloat16).logprobs(12, 5000)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from torch import Tensor
 from batchgen_kernels.shaping import Penalties
 
 HISTORY_BLOCK, VOCAB_BLOCK = 512, 2048
+ROW_ALIGNMENT = 16
 
 
 @triton.jit
@@ -18,6 +19,7 @@ def penalize_kernel(
     slots: tl.tensor,
     starts: tl.tensor,
     ends: tl.tensor,
+    output_stride: tl.tensor,
     logits_stride: tl.tensor,
     tokens_stride: tl.tensor,
     vocab: tl.tensor,
@@ -40,7 +42,7 @@ def penalize_kernel(
         places = first + tl.arange(0, BLOCK)
         real = places < last
         token = tl.minimum(tl.maximum(tl.load(history + places, real, other=0), 0), vocab - 1)
-        cells = output + row * vocab + token
+        cells = output + row * output_stride + token
         if EACH_TIME:
             tl.atomic_add(cells, tl.zeros((BLOCK,), tl.float32) - penalty, real, sem="relaxed")
         else:
@@ -75,9 +77,12 @@ def penalize(
     ends: Tensor,
     penalties: Penalties,
 ) -> Tensor:
-    output = logits.new_empty(logits.shape, dtype=torch.float32).copy_(logits)
+    rows, vocab = logits.shape
+    # The sampler's wide loads need aligned rows.
+    padded = logits.new_empty((rows, vocab + -vocab % ROW_ALIGNMENT), dtype=torch.float32)
+    output = padded[:, :vocab].copy_(logits)
     tensors = (output, logits, tokens, slots, starts, ends)
-    sizes = (logits.stride(0), tokens.stride(0), logits.shape[1])
+    sizes = (output.stride(0), logits.stride(0), tokens.stride(0), vocab)
     repetition, presence, frequency = map(float, penalties)
     # Each pass builds on the stores of the one before, so each is a launch of its own.
     for wanted, in_prompt, each_time, penalty in (
@@ -86,7 +91,7 @@ def penalize(
         (frequency, False, True, frequency),
     ):
         if wanted:
-            penalize_kernel[(len(logits),)](
+            penalize_kernel[(rows,)](
                 *tensors, *sizes, repetition, penalty, in_prompt, each_time, HISTORY_BLOCK
             )
     return output

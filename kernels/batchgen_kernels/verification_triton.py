@@ -1,5 +1,6 @@
-"""The verification kernel in Triton. Its twin is in verification.py."""
+"""The sampler in Triton, for the model and for drafters. The references are in verification.py."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,16 +9,39 @@ import triton.language as tl
 from torch import Tensor
 
 from batchgen_kernels import noise, verification
+from batchgen_kernels.cuts_triton import (
+    Row,
+    Scratch,
+    compact,
+    kept_weights,
+    list_blocks,
+    scan,
+    scanned_masses,
+    top_k_cut,
+    top_p_cut,
+    weigh_listed,
+)
 from batchgen_kernels.launch_table import LaunchTable
+from batchgen_kernels.logits_triton import (
+    LOG2_E,
+    VOCAB_BLOCK,
+    configs_for,
+    layout_of,
+    load_columns,
+    weigh,
+)
+from batchgen_kernels.logprobs_triton import logprobs
 from batchgen_kernels.verification import SamplingTable
 
-VOCAB_BLOCK = tl.constexpr(verification.VOCAB_BLOCK)
 NO_TOKEN = tl.constexpr(verification.NO_TOKEN)
 BLOCK_LEVEL = tl.constexpr(noise.BLOCK_LEVEL)
 TOKEN_LEVEL = tl.constexpr(noise.TOKEN_LEVEL)
-
-# The leading bits of a float32 that tell two logits of each dtype apart, rounded up to even.
-ORDER_BITS = {torch.bfloat16: 16, torch.float16: 20, torch.float32: 32}
+NOWHERE = tl.constexpr(2**31 - 1)
+# Blocks that get their noise at once: about one for each thread.
+DRAWN_BLOCKS = tl.constexpr(256)
+# A span of a drafter's columns is listed as one int32: its start, and then its length.
+LENGTH_BITS, LENGTH_MASK = tl.constexpr(9), tl.constexpr(511)
+SPAN_STEP = tl.constexpr(32)
 
 
 @triton.jit
@@ -31,62 +55,119 @@ def gumbel(key: tl.tensor, position: tl.tensor, level: tl.constexpr, index: tl.t
 
 
 @triton.jit
-def load_logits(row: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    return tl.load(row + tokens, tokens < VOCAB, other=float("-inf")).to(tl.float32)
+def first_best(scores: tl.tensor, choices: tl.tensor) -> tl.tensor:
+    return tl.min(tl.where(scores == tl.max(scores), choices, NOWHERE))
 
 
 @triton.jit
-def weigh(x: tl.tensor, peak: tl.tensor, temperature: tl.tensor, cut: tl.tensor) -> tl.tensor:
-    return tl.where(x < cut, 0.0, tl.exp((x - peak) / temperature))
+def draw_block(row: Row, count: tl.tensor, key: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """Draw one of the listed blocks by its stored mass, and give its first column."""
+    best_scores = tl.full((DRAWN_BLOCKS,), float("-inf"), tl.float32)
+    best_blocks = tl.zeros((DRAWN_BLOCKS,), tl.int32)
+    for first in range(0, count, DRAWN_BLOCKS):
+        places = first + tl.arange(0, DRAWN_BLOCKS)
+        blocks = tl.load(row.scratch.listed + places, places < count, other=0)
+        masses = tl.load(row.scratch.masses + blocks, places < count, other=0.0)
+        scores = tl.log(masses) + gumbel(key, position, BLOCK_LEVEL, blocks)
+        best_blocks = tl.where(scores > best_scores, blocks, best_blocks)
+        best_scores = tl.maximum(best_scores, scores)
+    return first_best(best_scores, best_blocks) * VOCAB_BLOCK
 
 
 @triton.jit
-def float_at_rank(rank: tl.tensor) -> tl.tensor:
-    """The float32 with this place among all 2**32. The lowest are NaNs, which cut nothing."""
-    bits = tl.where(rank >= 0x80000000, rank - 0x80000000, -1 - rank)
-    return bits.to(tl.int32).to(tl.float32, bitcast=True)
+def columns_before(ids: tl.tensor, blocks: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """How many of the rising `ids` lie before each of the target's blocks, by binary search."""
+    count = tl.zeros_like(blocks)
+    step = LAYOUT.padded_blocks * VOCAB_BLOCK // 2
+    while step > 0:
+        more = tl.minimum(count + step, LAYOUT.vocab)
+        count = tl.where(tl.load(ids + (more - 1)) < blocks * VOCAB_BLOCK, more, count)
+        step = step // 2
+    return tl.where(tl.load(ids + (LAYOUT.vocab - 1)) < blocks * VOCAB_BLOCK, LAYOUT.vocab, count)
 
 
 @triton.jit
-def find_cut(
-    row: tl.tensor,
-    goal: tl.tensor,
-    peak: tl.tensor,
-    temperature: tl.tensor,
-    earlier_cut: tl.tensor,
-    BY_MASS: tl.constexpr,
-    VOCAB: tl.constexpr,
-    BITS: tl.constexpr,
-    BLOCK: tl.constexpr,
+def weigh_spans(
+    row: Row, count: tl.tensor, cut: tl.tensor, min_p: tl.tensor, LAYOUT: tl.constexpr
+) -> None:
+    """Store the mass that the cuts leave to each listed span. Most are far shorter than 256."""
+    TILE: tl.constexpr = LAYOUT.tile
+    for first in range(0, count, TILE):
+        places = first + tl.arange(0, TILE)
+        spans = tl.load(row.scratch.listed + places, places < count, other=0)
+        starts, lengths = spans >> LENGTH_BITS, spans & LENGTH_MASK
+        masses = tl.zeros((TILE, SPAN_STEP), tl.float32)
+        for done in range(0, tl.max(lengths), SPAN_STEP):
+            within = done + tl.arange(0, SPAN_STEP)[None, :]
+            x = load_columns(row.logits, starts[:, None] + within, within < lengths[:, None])
+            masses += kept_weights(x, row, cut, min_p)
+        tl.store(row.scratch.masses + places, tl.sum(masses, 1))
+    tl.debug_barrier()
+
+
+@triton.jit
+def draw_target_block(
+    row: Row,
+    ids: tl.tensor,
+    cut: tl.tensor,
+    min_p: tl.tensor,
+    key: tl.tensor,
+    position: tl.tensor,
+    LAYOUT: tl.constexpr,
 ) -> tl.tensor:
-    """The highest cut that keeps `goal` tokens or mass. Each pass over the row fixes two bits."""
-    rank = tl.zeros((), tl.int64)
-    stride = tl.full((), 1 << 30, tl.int64)
-    for _ in range(BITS // 2):
-        low = float_at_rank(rank + stride)
-        middle = float_at_rank(rank + 2 * stride)
-        high = float_at_rank(rank + 3 * stride)
-        above_low = tl.zeros((BLOCK,), tl.float32)
-        above_middle = tl.zeros((BLOCK,), tl.float32)
-        above_high = tl.zeros((BLOCK,), tl.float32)
-        for start in range(0, VOCAB, BLOCK):
-            x = load_logits(row, start + tl.arange(0, BLOCK), VOCAB)
-            weights = weigh(x, peak, temperature, earlier_cut) if BY_MASS else 1.0
-            above_low += tl.where(x < low, 0.0, weights)
-            above_middle += tl.where(x < middle, 0.0, weights)
-            above_high += tl.where(x < high, 0.0, weights)
-        rank += stride * (tl.sum(above_low) >= goal).to(tl.int64)
-        rank += stride * (tl.sum(above_middle) >= goal).to(tl.int64)
-        rank += stride * (tl.sum(above_high) >= goal).to(tl.int64)
-        stride = stride >> 2
-    cut = float_at_rank(rank)
-    return tl.where(cut > earlier_cut, cut, earlier_cut)
+    """Draw one of the target's blocks, and give its first column in the drafter's vocabulary.
+
+    Its tokens are a span of up to 256 columns, so they lie in at most two of the scanned blocks.
+    """
+    best_scores = tl.full((DRAWN_BLOCKS,), float("-inf"), tl.float32)
+    best_starts = tl.zeros((DRAWN_BLOCKS,), tl.int32)
+    last_block = tl.load(ids + (LAYOUT.vocab - 1)).to(tl.int32) // VOCAB_BLOCK
+    for first_block in range(0, last_block + 1, DRAWN_BLOCKS):
+        blocks = first_block + tl.arange(0, DRAWN_BLOCKS)
+        starts, ends = columns_before(ids, blocks, LAYOUT), columns_before(ids, blocks + 1, LAYOUT)
+        highest = tl.maximum(
+            load_columns(row.scratch.maxima, starts // VOCAB_BLOCK, starts < ends),
+            load_columns(row.scratch.maxima, (ends - 1) // VOCAB_BLOCK, starts < ends),
+        )
+        alive = kept_weights(highest, row, cut, min_p) > 0
+        count = compact(row.scratch.listed, (starts << LENGTH_BITS) + (ends - starts), alive)
+        weigh_spans(row, count, cut, min_p, LAYOUT)
+        places = tl.cumsum(alive.to(tl.int32), 0) - 1
+        masses = tl.load(row.scratch.masses + places, alive, other=0.0)
+        scores = tl.log(masses) + gumbel(key, position, BLOCK_LEVEL, blocks)
+        best_starts = tl.where(scores > best_scores, starts, best_starts)
+        best_scores = tl.maximum(best_scores, scores)
+    return first_best(best_scores, best_starts)
 
 
 @triton.jit
+def draw_column(
+    row: Row,
+    ids: tl.tensor | None,
+    start: tl.tensor,
+    cut: tl.tensor,
+    min_p: tl.tensor,
+    key: tl.tensor,
+    position: tl.tensor,
+    LAYOUT: tl.constexpr,
+) -> tl.tensor:
+    """Draw a token of the block whose first column is `start`."""
+    columns = start + tl.arange(0, VOCAB_BLOCK)
+    real = columns < LAYOUT.vocab
+    tokens = columns
+    if ids is not None:
+        tokens = tl.load(ids + columns, real, other=0).to(tl.int32)
+        real &= tokens // VOCAB_BLOCK == tl.load(ids + start) // VOCAB_BLOCK
+    weights = kept_weights(load_columns(row.logits, columns, real), row, cut, min_p)
+    return first_best(tl.log(weights) + gumbel(key, position, TOKEN_LEVEL, tokens), columns)
+
+
+@triton.jit(do_not_specialize=["stride_in_loads"])
 def sample_kernel(
     output: tl.tensor,
+    probabilities: tl.tensor | None,
     logits: tl.tensor,
+    ids: tl.tensor | None,
     slots: tl.tensor,
     positions: tl.tensor,
     keys: tl.tensor,
@@ -94,86 +175,125 @@ def sample_kernel(
     top_ks: tl.tensor,
     top_ps: tl.tensor,
     min_ps: tl.tensor,
-    row_stride: tl.tensor,
-    VOCAB: tl.constexpr,
-    BITS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    floats: tl.tensor,
+    integers: tl.tensor,
+    stride_in_loads: tl.tensor,
+    ROOM: tl.constexpr,  # of each list in `Scratch`
+    LAYOUT: tl.constexpr,
 ) -> None:
-    """One program samples one row of logits: a pass for the peak, the cuts, a pass to draw."""
+    """One program samples one row. It reads all the logits once, and then only some blocks."""
+    DRAFT: tl.constexpr = probabilities is not None
     index = tl.program_id(0).to(tl.int64)
-    row = logits + index * row_stride
+    logits += index * stride_in_loads * LAYOUT.vector
+    floats += index * (3 if DRAFT else 2) * ROOM
+    scratch = Scratch(floats, floats + ROOM, floats + 2 * ROOM, integers + index * ROOM)
     slot = tl.load(slots + index)
-    lanes = tl.arange(0, BLOCK)
+    temperature, top_k = tl.load(temperatures + slot), tl.load(top_ks + slot)
+    top_p, min_p = tl.load(top_ps + slot), tl.load(min_ps + slot)
+    # A scale of infinity or 0 would make NaN of the peak's weight, or of a banned token's.
+    scale = LOG2_E / tl.minimum(tl.maximum(temperature, 1.2e-38), 1e38)
+    has_top_k = (top_k > 0) & (top_k < LAYOUT.vocab)
+    uncut = ~has_top_k & (top_p >= 1) & (min_p <= 0)
+    with_masses = (temperature > 0) & ~has_top_k & (top_p < 1)
+    if ids is None:
+        with_masses |= (temperature > 0) & uncut
 
-    peaks = tl.full((BLOCK,), float("-inf"), tl.float32)
-    places = lanes
-    for start in range(0, VOCAB, BLOCK):
-        x = load_logits(row, start + lanes, VOCAB)
-        x = tl.where(x == x, x, float("inf"))
-        places = tl.where(x > peaks, start + lanes, places)
-        peaks = tl.maximum(peaks, x)
-    peak = tl.max(peaks)
-    finite = tl.abs(peak) < float("inf")
-    token = tl.min(tl.where(peaks == peak, places, VOCAB))
-
-    temperature = tl.load(temperatures + slot)
-    if finite & (temperature > 0):
+    maxima = scan(logits, scratch, scale, with_masses, DRAFT, LAYOUT)
+    peak = tl.max(maxima)
+    usable = tl.abs(peak) < float("inf")
+    row = Row(logits, scratch, peak, scale)
+    blocks = tl.arange(0, LAYOUT.padded_blocks)
+    if usable & (temperature > 0):
         cut = tl.full((), float("-inf"), tl.float32)
-        top_k = tl.load(top_ks + slot)
-        if (top_k > 0) & (top_k < VOCAB):
-            count = top_k.to(tl.float32)
-            cut = find_cut(row, count, peak, temperature, cut, False, VOCAB, BITS, BLOCK)
-        top_p = tl.load(top_ps + slot)
+        if has_top_k:
+            cut = top_k_cut(row, maxima, top_k, LAYOUT)
         if top_p < 1:
-            sums = tl.zeros((BLOCK,), tl.float32)
-            for start in range(0, VOCAB, BLOCK):
-                sums += weigh(load_logits(row, start + lanes, VOCAB), peak, temperature, cut)
-            mass = top_p * tl.sum(sums)
-            cut = find_cut(row, mass, peak, temperature, cut, True, VOCAB, BITS, BLOCK)
-        min_p = tl.load(min_ps + slot)
-        key = tl.load(keys + slot)
-        position = tl.load(positions + index).to(tl.int32)
+            cut = top_p_cut(row, maxima, top_p, cut, with_masses, LAYOUT)
+        key, position = tl.load(keys + slot), tl.load(positions + index).to(tl.int32)
+        if ids is None:
+            count = list_blocks(row, kept_weights(maxima, row, cut, min_p) > 0, LAYOUT)
+            if uncut:
+                masses = scanned_masses(scratch.masses, maxima, peak, scale, LAYOUT)
+                tl.debug_barrier()
+                tl.store(scratch.masses + blocks, masses, blocks < LAYOUT.blocks)
+                tl.debug_barrier()
+            else:
+                weigh_listed(row, count, cut, min_p, LAYOUT)
+            start = draw_block(row, count, key, position)
+        else:
+            start = draw_target_block(row, ids, cut, min_p, key, position, LAYOUT)
+        column = draw_column(row, ids, start, cut, min_p, key, position, LAYOUT)
+    else:
+        columns = first_best(maxima, blocks) * VOCAB_BLOCK + tl.arange(0, VOCAB_BLOCK)
+        x = load_columns(logits, columns, columns < LAYOUT.vocab)
+        column = tl.where(usable, tl.min(tl.where(x == peak, columns, NOWHERE)), 0)
 
-        within = tl.arange(0, VOCAB_BLOCK)
-        best_scores = tl.full((BLOCK // VOCAB_BLOCK,), float("-inf"), tl.float32)
-        best_blocks = tl.zeros((BLOCK // VOCAB_BLOCK,), tl.int32)
-        for start in range(0, VOCAB, BLOCK):
-            blocks = start // VOCAB_BLOCK + tl.arange(0, BLOCK // VOCAB_BLOCK)
-            tile = load_logits(row, blocks[:, None] * VOCAB_BLOCK + within[None, :], VOCAB)
-            tile = weigh(tile, peak, temperature, cut)
-            masses = tl.sum(tl.where(tile >= min_p, tile, 0.0), 1)
-            scores = tl.log(masses) + gumbel(key, position, BLOCK_LEVEL, blocks)
-            best_blocks = tl.where(scores > best_scores, blocks, best_blocks)
-            best_scores = tl.maximum(best_scores, scores)
-        block = tl.min(tl.where(best_scores == tl.max(best_scores), best_blocks, VOCAB))
-
-        tokens = block * VOCAB_BLOCK + within
-        weights = weigh(load_logits(row, tokens, VOCAB), peak, temperature, cut)
-        weights = tl.where(weights >= min_p, weights, 0.0)
-        noisy = tl.log(weights) + gumbel(key, position, TOKEN_LEVEL, tokens)
-        token = block * VOCAB_BLOCK + tl.argmax(noisy, 0)
-    tl.store(output + index, tl.where(finite, token, NO_TOKEN))
+    token = column if ids is None else tl.load(ids + column)
+    tl.store(output + index, tl.where(usable, token, 0 if DRAFT else NO_TOKEN))
+    if DRAFT:
+        total = tl.sum(scanned_masses(scratch.softmax_masses, maxima, peak, LOG2_E, LAYOUT))
+        weight = weigh(tl.load(logits + column).to(tl.float32), peak, LOG2_E)
+        tl.store(probabilities + index, tl.where(usable, weight / total, 0.0))
 
 
-def sample(logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
-    rows, vocab = logits.shape
-    assert logits.stride(1) == 1
+def _launch(
+    logits: Tensor,  # [rows, vocab]
+    slots: Tensor,  # [rows]
+    positions: Tensor,  # [rows]
+    table: SamplingTable,
+    ids: Tensor | None,  # [vocab]
+    probabilities: Tensor | None,  # [rows], written for drafts
+    launches: LaunchTable,
+) -> Tensor:  # [rows] int32
+    case = f"sampler, vocabulary {logits.shape[1]}, {str(logits.dtype).removeprefix('torch.')}"
+    config = launches.pick(case, configs_for(launches.chip(logits.device)))
+    layout, rows = layout_of(logits, config), len(logits)
+    room = triton.cdiv(layout.blocks, layout.tile) * layout.tile
+    if ids is not None:
+        assert ids.is_contiguous() and len(ids) == layout.vocab < 2 ** (31 - LENGTH_BITS.value)
+        room = max(room, DRAWN_BLOCKS.value)
     output = logits.new_empty(rows, dtype=torch.int32)
     sample_kernel[(rows,)](
         output,
+        probabilities,
         logits,
+        ids,
         slots,
         positions,
         *table,
-        logits.stride(0),
-        VOCAB=vocab,
-        BITS=ORDER_BITS[logits.dtype],
-        BLOCK=4096,
-        num_warps=8,
+        logits.new_empty((rows, 2 if probabilities is None else 3, room), dtype=torch.float32),
+        logits.new_empty((rows, room), dtype=torch.int32),
+        logits.stride(0) // layout.vector,
+        ROOM=room,
+        LAYOUT=layout,
+        num_warps=config.warps,
     )
     return output
 
 
+def sample(
+    logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable, *, launches: LaunchTable
+) -> Tensor:
+    return _launch(logits, slots, positions, table, None, None, launches)
+
+
+def sample_draft(
+    logits: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    table: SamplingTable,
+    ids: Tensor | None = None,
+    *,
+    launches: LaunchTable,
+) -> tuple[Tensor, Tensor]:
+    probabilities = logits.new_empty(len(logits), dtype=torch.float32)
+    return _launch(logits, slots, positions, table, ids, probabilities, launches), probabilities
+
+
 def bind(launches: LaunchTable) -> dict[str, Any]:
     """The sampler's entries in `Kernels`."""
-    return {"sample": sample}
+    return {
+        "sample": partial(sample, launches=launches),
+        "sample_draft": partial(sample_draft, launches=launches),
+        "logprobs": partial(logprobs, launches=launches),
+    }

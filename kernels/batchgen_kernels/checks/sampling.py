@@ -1,5 +1,8 @@
 """Checks of the sampler and the logits processors."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.testing import assert_close
@@ -9,29 +12,93 @@ from batchgen_kernels.checks.base import RandomInputs
 from batchgen_kernels.shaping import WORD_BITS, Penalties
 from batchgen_kernels.verification import SamplingTable
 
+ROW_ALIGNMENT = 16
+FLIP_RATE = 200  # One row in so many may get another token through rounding.
+
+
+class Case(NamedTuple):
+    shape: Callable[[Tensor], Tensor]  # makes logits from standard normal noise, [rows, vocab]
+    temperature: float
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+def _columns(x: Tensor) -> Tensor:
+    return torch.arange(x.shape[1], device=x.device)
+
+
+def _peaked(x: Tensor) -> Tensor:
+    """Like a model's: a few tokens far above the rest."""
+    return 2 * x + 14 * (x >= x.topk(min(8, x.shape[1])).values[:, -1:])
+
+
+def _tied(x: Tensor) -> Tensor:
+    """Most blocks share the highest logit."""
+    return x.round().clamp(max=2)
+
+
+def _crowded(x: Tensor) -> Tensor:
+    """The best tokens are the last ones, so their blocks' maxima say little about the cuts."""
+    return x + 20 * (_columns(x) >= x.shape[1] - 12)
+
+
+def _mostly_banned(x: Tensor) -> Tensor:
+    """As a grammar leaves them: fewer tokens than top-k asks for."""
+    return x.where(_columns(x) % (x.shape[1] // 5 + 1) == 0, -torch.inf)
+
+
+def _with_one(value: float) -> Callable[[Tensor], Tensor]:
+    return lambda x: x.where(_columns(x) != x.shape[1] // 2, value)
+
+
+def _cases(vocab: int) -> list[Case]:
+    """The first dozen take every branch of the Triton sampler."""
+    return [
+        Case(_peaked, 0.6, top_k=20, top_p=0.95),
+        Case(_tied, 0.0),
+        Case(lambda x: 3 * x, 1.0),
+        Case(lambda x: x / 64, 1.0, top_p=0.5),
+        Case(_tied, 1.6, top_k=3, top_p=0.7),
+        Case(_mostly_banned, 0.7, top_k=20, top_p=0.8),
+        Case(_with_one(torch.nan), 1.0, top_k=1),
+        Case(lambda x: x - 40, 4.0, top_k=vocab // 16 + 1, min_p=0.3),
+        Case(lambda x: 2 * x, 1.6, min_p=0.4),
+        Case(_crowded, 1.6, top_k=2),
+        Case(_peaked, 1.0, top_k=vocab + 1, top_p=0.6, min_p=0.05),
+        Case(lambda x: x - torch.inf, 0.6, top_p=0.9),
+        Case(torch.zeros_like, 0.7, top_k=5),
+        Case(_with_one(torch.inf), 0.7),
+    ]
+
 
 class SamplingChecks(RandomInputs):
-    def sampling(self, rows: int, vocab: int) -> None:
-        """Check greedy rows and every mix of cuts. One row in 200 may flip on rounding."""
-        logits = (3 * self._normal(rows, vocab + 16))[:, :vocab]
-        logits[0, vocab // 2] = torch.nan
-        logits[1::5, 3:] = -torch.inf
-        slots = torch.arange(rows, device=self.device).flip(0)
+    def sampling(self, rows: int, vocab: int, stride: int | None = None) -> None:
+        """Check greedy rows and the cuts, on peaked, flat, tied, masked and unusable logits.
 
-        def cycle(values: list[float], period: int) -> Tensor:
-            return torch.tensor(values, device=self.device)[slots // period % len(values)]
+        Rows are aligned, as nearly all models' are, unless a `stride` says otherwise.
+        """
+        self._compare_samples(self._logits(rows, vocab, stride))
 
-        table = SamplingTable(
-            key=self._integers(-(2**63), 2**63 - 1, rows),
-            temperature=cycle([0.0, 0.7, 1.0, 1.6], 1),
-            top_k=cycle([0, 20, vocab + 1], 1).int(),
-            top_p=cycle([1.0, 0.9], 4),
-            min_p=cycle([0.0, 0.05], 8),
-        )
-        inputs = (logits, slots, self._integers(0, 5000, rows), table)
-        wrong = int((self.kernels.sample(*inputs) != TWINS.sample(*inputs)).sum())
-        if wrong > rows // 200:
-            raise AssertionError(f"sampling differs from its twin in {wrong} of {rows} rows")
+    def draft_sampling(self, rows: int, vocab: int, draft_vocab: int | None = None) -> None:
+        """With `draft_vocab`, the drafter has that many of the tokens, mostly the first ones."""
+        ids = None
+        if draft_vocab is not None:
+            order = torch.rand(vocab, generator=self.generator) * (torch.arange(vocab) + vocab / 50)
+            ids = order.argsort()[:draft_vocab].sort().values.to(self.device, torch.int32)
+        logits = self._logits(rows, draft_vocab or vocab)
+        inputs = (logits, *self._settings(*logits.shape), ids)
+        tokens, probabilities = self.kernels.sample_draft(*inputs)
+        wanted_tokens, wanted = TWINS.sample_draft(*inputs)
+        same = _compare_tokens("draft sampling", tokens, wanted_tokens)
+        assert_close(probabilities[same], wanted[same], rtol=1e-3, atol=1e-30)
+
+    def logprobs(self, rows: int, vocab: int, stride: int | None = None) -> None:
+        logits = self._logits(rows, vocab, stride)
+        tokens = self._integers(0, vocab, rows).int()
+        tokens[::3], tokens[1::5] = vocab - 1, -1
+        found, wanted = (k.logprobs(logits, tokens) for k in (self.kernels, TWINS))
+        assert_close(found, wanted, rtol=1e-5, atol=2e-4, equal_nan=True)
 
     def shaping(self, rows: int, vocab: int, width: int) -> None:
         """Check each penalty alone and all at once, on tokens that repeat, and then a mask."""
@@ -41,6 +108,8 @@ class SamplingChecks(RandomInputs):
         inputs = (logits, tokens, self._integers(0, 3, rows), starts, ends)
         for numbers in ((1.3, 0, 0), (1, 0.5, 0), (1, 0, -0.3), (0.8, 1.5, 0.1)):
             assert_close(*(k.penalize(*inputs, Penalties(*numbers)) for k in (self.kernels, TWINS)))
+        # Penalties give float32 logits, for which the sampler is another compiled kernel.
+        self._compare_samples(self.kernels.penalize(*inputs, Penalties(1.3, 0, 0)))
 
         allowed = self._integers(-(2**31), 2**31, rows + 1, vocab // WORD_BITS + 2).int()
         allowed[:, 1::3], allowed[:, 2::3] = -1, 0
@@ -48,3 +117,35 @@ class SamplingChecks(RandomInputs):
         TWINS.restrict(expected, allowed)
         self.kernels.restrict(logits, allowed)
         assert_close(logits, expected, rtol=0, atol=0)
+
+    def _logits(self, rows: int, vocab: int, stride: int | None = None) -> Tensor:
+        """Row i has case i's shape. Each further round of the cases moves the shapes on by one."""
+        padded = self._normal(rows, stride or vocab + -vocab % ROW_ALIGNMENT)
+        padded[:, vocab:] = torch.nan
+        logits, cases = padded[:, :vocab], _cases(vocab)
+        shapes = [(row + row // len(cases)) % len(cases) for row in range(rows)]
+        for shape in set(shapes):
+            some = [row for row in range(rows) if shapes[row] == shape]
+            logits[some] = cases[shape].shape(logits[some])
+        return logits
+
+    def _settings(self, rows: int, vocab: int) -> tuple[Tensor, Tensor, SamplingTable]:
+        """Slots, positions and the table. Row i has case i's settings, in the ith last slot."""
+        slots, cases = torch.arange(rows, device=self.device).flip(0), _cases(vocab)
+        numbers = [cases[row % len(cases)][1:] for row in reversed(range(rows))]
+        temperature, top_k, top_p, min_p = torch.tensor(numbers, device=self.device).T.contiguous()
+        key = self._integers(-(2**63), 2**63 - 1, rows)
+        # Copies are aligned as the engine's tensors are, so Triton picks the same compiled kernel.
+        table = SamplingTable(key, temperature.clone(), top_k.int(), top_p.clone(), min_p.clone())
+        return slots, self._integers(0, 5000, rows), table
+
+    def _compare_samples(self, logits: Tensor) -> None:
+        inputs = (logits, *self._settings(*logits.shape))
+        _compare_tokens("sampling", self.kernels.sample(*inputs), TWINS.sample(*inputs))
+
+
+def _compare_tokens(name: str, found: Tensor, wanted: Tensor) -> Tensor:  # [rows] bool: the same
+    same, rows = found == wanted, len(wanted)
+    if (wrong := int((~same).sum())) > rows // FLIP_RATE:
+        raise AssertionError(f"{name} differs from its twin in {wrong} of {rows} rows")
+    return same

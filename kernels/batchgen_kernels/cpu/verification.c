@@ -44,10 +44,60 @@ static inline float find_cut(const floats *x, const floats *weights, int vectors
     return float_at_rank(rank);
 }
 
-/* One task samples one row of logits. */
-void sample(int32_t *output, const stored *logits, const int64_t *slots, const int64_t *positions,
-            const uint64_t *keys, const float *temperatures, const int32_t *top_ks,
-            const float *top_ps, const float *min_ps, int64_t rows, int64_t vocab, int64_t stride) {
+/* The weights that the cuts leave, and their sum in each block. `x` is padded to whole blocks. */
+static void weigh(floats *weights, float *masses, const floats *x, int vocab, float peak,
+                  float temperature, int top_k, float top_p, float min_p) {
+    int blocks = (vocab + VOCAB_BLOCK - 1) / VOCAB_BLOCK, vectors = blocks * (VOCAB_BLOCK / LANES);
+    float cut = -INFINITY;
+    if (top_k > 0 && top_k < vocab) cut = find_cut(x, NULL, vectors, top_k);
+    for (int i = 0; i < vectors; i++)
+        weights[i] = choose(x[i] < cut, splat(0), exp_lanes((x[i] - peak) / temperature));
+    if (top_p < 1) cut = find_cut(x, weights, vectors, top_p * kept(x, weights, vectors, cut));
+    for (int block = 0, i = 0; block < blocks; block++) {
+        floats mass = {0};
+        for (; i < (block + 1) * (VOCAB_BLOCK / LANES); i++) {
+            ints dropped = (x[i] < cut) | (weights[i] < min_p);
+            mass += weights[i] = choose(dropped, splat(0), weights[i]);
+        }
+        masses[block] = sum_lanes(mass);
+    }
+}
+
+/* The sum of exp(x - peak). */
+static float softmax_total(const floats *x, int vectors, float peak) {
+    floats sums = {0};
+    for (int i = 0; i < vectors; i++) sums += exp_lanes(x[i] - peak);
+    return sum_lanes(sums);
+}
+
+/* The column that wins when column i is token ids[i], with the noise of those tokens' blocks. */
+static int draw_among(const float *weights, const int32_t *ids, int columns, uint64_t key,
+                      int position) {
+    int first = 0, last = 0;
+    float best = -INFINITY;
+    for (int start = 0, end = 0; start < columns; start = end) {
+        int block = ids[start] / VOCAB_BLOCK;
+        double mass = 0;
+        while (end < columns && ids[end] < (block + 1) * VOCAB_BLOCK) mass += weights[end++];
+        if (mass == 0) continue;
+        float score = logf(mass) + gumbel(key, position, BLOCK_LEVEL, block);
+        if (score > best) best = score, first = start, last = end;
+    }
+    int winner = first;
+    best = -INFINITY;
+    for (int i = first; i < last; i++) {
+        if (weights[i] == 0) continue;
+        float score = logf(weights[i]) + gumbel(key, position, TOKEN_LEVEL, ids[i]);
+        if (score > best) best = score, winner = i;
+    }
+    return winner;
+}
+
+/* One task samples one row of logits. Drafts have `probabilities`, and may have `ids`. */
+void sample_draft(int32_t *output, float *probabilities, const int32_t *ids, const stored *logits,
+                  const int64_t *slots, const int64_t *positions, const uint64_t *keys,
+                  const float *temperatures, const int32_t *top_ks, const float *top_ps,
+                  const float *min_ps, int64_t rows, int64_t vocab, int64_t stride) {
     int blocks = (vocab + VOCAB_BLOCK - 1) / VOCAB_BLOCK, padded = blocks * VOCAB_BLOCK;
     int vectors = padded / LANES;
 #pragma omp parallel if (rows > 1)
@@ -67,35 +117,56 @@ void sample(int32_t *output, const stored *logits, const int64_t *slots, const i
             int64_t slot = slots[row];
             float peak = max_lanes(peaks), temperature = temperatures[slot];
             if (!isfinite(peak)) {
-                output[row] = NO_TOKEN;
+                output[row] = probabilities ? 0 : NO_TOKEN;
+                if (probabilities) probabilities[row] = 0;
                 continue;
             }
+            int column = 0;
             if (temperature == 0) {
-                int token = 0;
-                while (scratch[token] != peak) token++;
-                output[row] = token;
-                continue;
-            }
-
-            float cut = -INFINITY;
-            if (top_ks[slot] > 0 && top_ks[slot] < vocab)
-                cut = find_cut(x, NULL, vectors, top_ks[slot]);
-            for (int i = 0; i < vectors; i++)
-                weights[i] = choose(x[i] < cut, splat(0), exp_lanes((x[i] - peak) / temperature));
-            if (top_ps[slot] < 1)
-                cut = find_cut(x, weights, vectors, top_ps[slot] * kept(x, weights, vectors, cut));
-            for (int block = 0, i = 0; block < blocks; block++) {
-                floats mass = {0};
-                for (; i < (block + 1) * (VOCAB_BLOCK / LANES); i++) {
-                    ints dropped = (x[i] < cut) | (weights[i] < min_ps[slot]);
-                    mass += weights[i] = choose(dropped, splat(0), weights[i]);
+                while (scratch[column] != peak) column++;
+            } else {
+                weigh(weights, masses, x, vocab, peak, temperature, top_ks[slot], top_ps[slot],
+                      min_ps[slot]);
+                uint64_t key = keys[slot];
+                int position = positions[row];
+                if (ids) {
+                    column = draw_among((float *)weights, ids, vocab, key, position);
+                } else {
+                    int first = draw(masses, blocks, key, position, BLOCK_LEVEL, 0) * VOCAB_BLOCK;
+                    column = draw((float *)weights + first, VOCAB_BLOCK, key, position,
+                                  TOKEN_LEVEL, first);
                 }
-                masses[block] = sum_lanes(mass);
             }
-            int first = draw(masses, blocks, keys[slot], positions[row], BLOCK_LEVEL, 0) * VOCAB_BLOCK;
-            output[row] = draw((float *)weights + first, VOCAB_BLOCK, keys[slot], positions[row],
-                               TOKEN_LEVEL, first);
+            output[row] = ids ? ids[column] : column;
+            if (probabilities)
+                probabilities[row] = expf(scratch[column] - peak) / softmax_total(x, vectors, peak);
         }
         free(scratch);
+    }
+}
+
+void sample(int32_t *output, const stored *logits, const int64_t *slots, const int64_t *positions,
+            const uint64_t *keys, const float *temperatures, const int32_t *top_ks,
+            const float *top_ps, const float *min_ps, int64_t rows, int64_t vocab, int64_t stride) {
+    sample_draft(output, NULL, NULL, logits, slots, positions, keys, temperatures, top_ks, top_ps,
+                 min_ps, rows, vocab, stride);
+}
+
+/* One task gives one token's log probability. A NaN in its row gets into the sum. */
+void logprobs(float *output, const stored *logits, const int32_t *tokens, int64_t rows,
+              int64_t vocab, int64_t stride) {
+    int whole = vocab / LANES * LANES;
+#pragma omp parallel for if (rows > 1)
+    for (int64_t row = 0; row < rows; row++) {
+        const stored *x = logits + row * stride;
+        floats rest = splat(-INFINITY);
+        for (int i = whole; i < vocab; i++) rest[i - whole] = widen(x[i]);
+        floats peaks = rest;
+        for (int i = 0; i < whole; i += LANES)
+            peaks = choose(load(x + i) > peaks, load(x + i), peaks);
+        float peak = max_lanes(peaks);
+        floats sums = exp_lanes(rest - peak);
+        for (int i = 0; i < whole; i += LANES) sums += exp_lanes(load(x + i) - peak);
+        output[row] = widen(x[tokens[row] < 0 ? 0 : tokens[row]]) - peak - logf(sum_lanes(sums));
     }
 }

@@ -1,0 +1,81 @@
+"""How much of a row the sampler's compiled gfx942 code reads, at Qwen3's vocabulary in bfloat16."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+
+from batchgen_kernels import TWINS, triton_kernels
+from batchgen_kernels.emulator import Emulator
+from batchgen_kernels.verification import SamplingTable
+
+VOCAB, STRIDE = 151_669, 151_936
+LANES, WIDE = 64, 16
+
+
+def make_row(shape):
+    generator = torch.Generator().manual_seed(0)
+    x = 2.5 * torch.randn(1, STRIDE, generator=generator)
+    if shape == "peaked":
+        likely = (VOCAB * torch.rand(60, generator=generator) ** 3).long()
+        x[0, likely] = 24 - 2 * torch.arange(1, 61).log()
+    if shape == "tied":
+        # The worst for top-k 20: 19 blocks to search, and all the others tie at the cut.
+        x = torch.full_like(x, -1.0)
+        x[0, : 19 * 256 : 256] = 1
+    x[:, VOCAB:] = torch.nan
+    return x.bfloat16()[:, :VOCAB]
+
+
+def emulate(operation, logits, *inputs):
+    with Emulator("gfx942") as emulator:
+        result = getattr(triton_kernels(), operation)(logits, *inputs)
+    return result, emulator.reads(logits)
+
+
+@pytest.fixture(scope="module")
+def emulated():
+    """Calls `emulate` in a process without Triton's interpreter."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1"):
+            pool.submit(int).result()
+        yield lambda *call: pool.submit(emulate, *call).result()
+
+
+def assert_few_and_wide(reads, most_passes):
+    assert 2 * VOCAB <= reads.bytes <= most_passes * 2 * VOCAB
+    # A wave's load of 8 bytes a lane or fewer could not reach this, even with every lane live.
+    assert reads.bytes / reads.loads > 0.75 * LANES * WIDE
+
+
+@pytest.mark.parametrize(
+    ("shape", "temperature", "top_k", "top_p", "min_p", "most_passes"),
+    [
+        ("peaked", 0.6, 20, 0.95, 0.0, 1.5),
+        ("flat", 0.7, 20, 0.8, 0.0, 1.5),
+        ("tied", 0.6, 20, 0.95, 0.0, 4),
+        ("peaked", 0.0, 0, 1.0, 0.0, 1.01),
+        ("flat", 1.0, 0, 1.0, 0.0, 1.01),
+        ("peaked", 1.0, 0, 1.0, 0.05, 1.1),
+        ("peaked", 0.6, 0, 0.9, 0.0, 1.1),
+    ],
+)
+def test_the_sampler_draws_the_references_token_in_few_wide_reads(
+    emulated, shape, temperature, top_k, top_p, min_p, most_passes
+):
+    table = SamplingTable(*(torch.tensor([x]) for x in (77, temperature, top_k, top_p, min_p)))
+    table = table._replace(top_k=table.top_k.int())
+    inputs = (make_row(shape), torch.tensor([0]), torch.tensor([5]), table)
+    token, reads = emulated("sample", *inputs)
+    assert token == TWINS.sample(*inputs)
+    assert_few_and_wide(reads, most_passes)
+
+
+def test_logprobs_read_a_row_once(emulated):
+    logits, token = make_row("peaked"), torch.tensor([VOCAB - 1], dtype=torch.int32)
+    found, reads = emulated("logprobs", logits, token)
+    assert found.item() == pytest.approx(logits.double().log_softmax(1)[0, -1].item(), abs=1e-4)
+    assert_few_and_wide(reads, 1.001)
