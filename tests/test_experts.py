@@ -52,6 +52,48 @@ def test_the_grouped_kernel_matches_its_twin(dtype, tokens, groups):
     Checks(triton_kernels(), CPU, dtype).products(tokens, 70, 96, groups, experts=5)
 
 
+@pytest.mark.parametrize("kernels", [TWINS, triton_kernels()], ids=lambda k: k.name)
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [*((name, {}) for name in EXPERTS), ("qwen3_moe", {"norm_topk_prob": False})],
+)
+def test_experts_and_shares_are_those_of_transformers_router(name, settings, kernels):
+    module = busy_model(name, **settings)
+    block = module.model.layers[1].mlp
+    with torch.no_grad():
+        router = block.router if name == "gpt_oss" else block.gate
+        logits, shares, chosen = router(torch.randn(21, 64))
+    renormalize = settings.get("norm_topk_prob", True)
+    (order, starts), found = kernels.choose_experts(logits, chosen.shape[1], renormalize)
+    torch.testing.assert_close(found, shares, rtol=1e-6, atol=0)
+    for expert in range(logits.shape[1]):
+        pairs = (chosen.flatten() == expert).nonzero().flatten()
+        assert torch.equal(order[starts[expert] : starts[expert + 1]], pairs)
+
+
+def test_qwen_may_leave_its_shares_as_they_are(tmp_path):
+    module = busy_model("qwen3_moe", norm_topk_prob=False)
+    assert_logits_as(module, load(save_model(tmp_path, module)).target)
+
+
+@pytest.mark.parametrize(("tokens", "experts", "choices"), [(9, 40, 8), (9, 2, 2), (1030, 3, 1)])
+def test_routing_matches_its_reference_whatever_the_padding_holds(tokens, experts, choices):
+    Checks(triton_kernels(), CPU, torch.float16).routing(tokens, experts, choices)
+
+
+def test_combining_matches_its_reference():
+    Checks(triton_kernels(), CPU, torch.float32).combining(3, 3, 2100)
+
+
+def test_a_routing_kernel_that_differs_from_transformers_router_is_refused_at_load(tmp_path):
+    def never_renormalizes(logits, choices, renormalize):
+        return TWINS.choose_experts(logits, choices, False)
+
+    backend = replace(BACKEND, kernels=replace(TWINS, choose_experts=never_renormalizes))
+    with pytest.raises(Refusal, match="differ from its stock forward pass"):
+        load(save_model(tmp_path, busy_model("mixtral")), backend)
+
+
 @pytest.mark.parametrize(
     "flags", [("--dtype=bfloat16",), ("--load-format=dummy", "--quantization=fp8")]
 )

@@ -12,6 +12,8 @@ from batchgen.errors import Refusal
 from batchgen.job.folder import OutputFolder
 from batchgen.job.manifest import read_manifest
 from batchgen.model import comparison
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.loading import load_weights, make_paged
 from batchgen_kernels import TWINS, fp8, fp8_triton, triton_kernels
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.products import Matrix
@@ -83,6 +85,27 @@ def test_the_kernels_match_their_twins(dtype):
 def test_products_with_quantised_inputs_match_their_twin(groups, experts):
     native = replace(TRITON, fp8_dtype=lambda device: torch.float8_e4m3fn)
     Checks(native, CPU, torch.float16).products(20, 70, 96, groups, experts)
+
+
+def test_the_quantising_norm_and_silu_match_their_references():
+    checks = Checks(TRITON, CPU, torch.float16)
+    checks.add_norm_fp8(3, 96)
+    # The second is wider than a program holds.
+    for inner in (96, 17000):
+        checks.silu_mul_fp8(2, inner)
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_fused_layers_quantise_the_inputs_that_the_stock_layers_would(name, tmp_path):
+    """There each matmul quantises its own inputs, by a power of two if ranks would split them."""
+    kernels = replace(TWINS, fp8_dtype=lambda device: FNUZ)
+    checkpoint = Checkpoint(save_model(tmp_path, busy_model(name, num_hidden_layers=1)))
+    module = load_weights(checkpoint, torch.float32, CPU, kernels, quantize=True).eval()
+    tokens = torch.randint(VOCAB, (2, comparison.LENGTH), generator=torch.manual_seed(0))
+    expected = comparison.stock_logits(module, tokens)
+    found = comparison.paged_logits(make_paged(module, kernels, VOCAB), tokens)
+    # A last place may tip the rounding of a few tokens. Another scale would move them all.
+    assert (found - expected).abs().amax(2).median() < 1e-4
 
 
 def test_a_product_is_the_same_in_fnuz():

@@ -16,6 +16,7 @@ from batchgen.config import Precision, SpeedSettings
 from batchgen.fit import Planner, Samples
 from batchgen.model.experts import Experts
 from batchgen.model.ranks import Ranks
+from batchgen.model.weights import count_weights
 from meta_steps import META, launch_steps, meta_model, meta_weights
 from random_models import GPT_OSS_120B, LLAMA_3_8B, LLAMA_3_70B
 
@@ -27,6 +28,7 @@ QWEN3_32B = {
     "num_key_value_heads": 8,
     "vocab_size": 151936,
 }
+MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
 RECIPES = {
     "llama-8b": ("llama", LLAMA_3_8B),
     "llama-70b": ("llama", LLAMA_3_70B),
@@ -81,12 +83,26 @@ def test_llama_3_70b_is_shared_planned_and_stepped(ranks):
 
 
 @pytest.mark.parametrize("ranks", [4], indirect=True)
+@pytest.mark.parametrize("stored", [{}, MXFP4], ids=["plain", "mxfp4"])
 @pytest.mark.parametrize("quantization", [None, "fp8"])
-def test_the_plan_for_experts_is_what_a_rank_loads(ranks, quantization):
-    shape = GPT_OSS_120B | {"num_hidden_layers": 2, "num_local_experts": 8}
+def test_the_plan_for_experts_is_what_a_rank_loads(ranks, quantization, stored):
+    shape = GPT_OSS_120B | {"num_hidden_layers": 2, "num_local_experts": 8} | stored
     module = meta_weights("gpt_oss", shape, ranks, fp8=bool(quantization))
     planned = planner("gpt_oss", shape, quantization=quantization).fit(4).weight_bytes
     assert planned == pytest.approx(loaded_bytes(module), abs=1000)
+
+
+@pytest.mark.parametrize("ranks", [1, 8], indirect=True)
+def test_gpt_oss_120b_fits_an_mi300x_with_its_experts_packed(ranks):
+    # Eight ranks take 12 each of an expert's 90 blocks of inner features.
+    inner = {1: 2880, 8: 12 * 32}[ranks.size]
+    fit = planner("gpt_oss", GPT_OSS_120B | MXFP4).fit(ranks.size)
+    module = meta_weights("gpt_oss", GPT_OSS_120B | MXFP4, ranks)
+    assert fit.weight_bytes == pytest.approx(loaded_bytes(module), abs=10_000)
+    assert count_weights(module).expert_bytes == 36 * 128 * 3 * 2880 * inner * 17 // 32
+    if ranks.size == 1:
+        # The size of the checkpoint in the model's card.
+        assert round(fit.weight_bytes / GIB, 1) == 60.8 and fit.requests == 1024
 
 
 def test_longer_completions_are_advised_more_ranks_than_the_least_that_fits():

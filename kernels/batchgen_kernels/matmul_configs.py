@@ -29,9 +29,10 @@ class Bucket(NamedTuple):
 
 
 # With few rows, reading the weights takes the time, and many narrow programs keep memory busy.
-# With many, a larger tile loads and widens each weight fewer times.
-FEW = (Tile(16, 64, 256, 4), Tile(32, 64, 256, 4), Tile(16, 32, 256, 2))
-SOME = (Tile(64, 128, 128, 4), Tile(32, 64, 256, 4), Tile(128, 128, 128, 8))
+# With many, a larger tile loads and widens each weight fewer times. From 32 rows on, a wave
+# computes at least 32 x 32 outputs, so in a smaller tile waves would repeat each other's work.
+FEW = (Tile(16, 64, 256, 4), Tile(32, 128, 128, 4), Tile(16, 32, 256, 2))
+SOME = (Tile(64, 128, 128, 4), Tile(32, 128, 128, 4), Tile(128, 128, 128, 8))
 MANY = (Tile(128, 128, 128, 4), Tile(256, 128, 128, 8), Tile(128, 128, 128, 8))
 # Each block's product is held beside the sums, in as many registers again.
 MANY_WITH_BLOCK_SCALES = (Tile(128, 128, 128, 8), Tile(64, 128, 128, 4), Tile(128, 64, 128, 4))
@@ -51,8 +52,8 @@ def tuning_tokens(shape: MatmulShape, most_tokens: int) -> list[int]:
     """A typical number of tokens for each bucket that steps of up to `most_tokens` reach."""
     tokens: dict[str, int] = {}
     for bucket in BUCKETS:
-        count = min(max(bucket.typical_rows * shape.experts // shape.choices, 1), most_tokens)
-        count = count if shape.experts else min(bucket.typical_rows, most_tokens)
+        rows = bucket.typical_rows * max(shape.experts, 1)
+        count = min(rows // shape.choices, most_tokens)
         tokens.setdefault(bucket_for(shape, count * shape.choices).name, count)
     return list(tokens.values())
 
@@ -66,7 +67,11 @@ def tiles_for(chip: "Chip", shape: MatmulShape, bucket: Bucket) -> list[Tile]:
         return [*tiles, tiles[0]._replace(stages=1)]
     # A warp has half the lanes of a wave, so a large tile needs twice as many.
     stages = 3 if chip.shared_memory >= 192 * 1024 else 1
-    tiles = tuple(t._replace(warps=8) if t.rows > 64 else t for t in tiles if t.rows <= 128)
-    fitted = [t._replace(stages=stages) for t in tiles]
-    narrow = fitted[0]._replace(outputs=fitted[0].outputs // 2, stages=min(stages, 2))
-    return list(dict.fromkeys([*fitted, narrow, narrow._replace(input_bytes=64)]))
+    fitted = [
+        tile._replace(warps=8 if tile.rows > 64 else tile.warps, stages=stages)
+        for tile in tiles
+        if tile.rows <= 128
+    ]
+    first = fitted[0]
+    others = (first._replace(outputs=first.outputs // 2), first._replace(input_bytes=64))
+    return list(dict.fromkeys([*fitted, *others]))[:4]
