@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime.interpreter import InterpretedFunction
 
+from batchgen_kernels import cpu
 from batchgen_kernels.cpu import CPU_KERNELS, products
 
 # Each would make the host wait for the device, or copy from the host into a graph.
@@ -28,6 +29,8 @@ class Tape(TorchDispatchMode):
             self,
             mock.patch.object(InterpretedFunction, "run", self._recorded(InterpretedFunction.run)),
             mock.patch.object(products, "call", self._recorded(products.call)),
+            # For the kernels that a layer took before they were patched.
+            mock.patch.object(cpu, "call", self._recorded(cpu.call)),
             mock.patch.dict(vars(CPU_KERNELS), kernels),
         ):
             function()
