@@ -9,8 +9,6 @@ from batchgen_kernels.launch_table import LaunchTable
 from batchgen_kernels.logits_triton import (
     LOG2_E,
     VOCAB_BLOCK,
-    block_masses,
-    block_maxima,
     configs_for,
     layout_of,
     load_blocks,
@@ -21,9 +19,10 @@ from batchgen_kernels.logits_triton import (
 @triton.jit
 def add_tile(x: tl.tensor, maxima: tl.tensor, masses: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A step of the online softmax. A NaN gets into `masses`, and stays."""
-    raised = tl.maximum(maxima, block_maxima(x))
-    earlier = tl.where(raised > maxima, masses * weigh(maxima, raised, LOG2_E), masses)
-    return raised, earlier + block_masses(x, raised, LOG2_E)
+    raised = tl.maximum(maxima, tl.max(tl.max(x, 2), 1))
+    base = tl.where(raised == float("-inf"), 0.0, raised)
+    added = tl.sum(tl.sum(weigh(x, base[:, None, None], LOG2_E), 2), 1)
+    return raised, masses * weigh(maxima, base, LOG2_E) + added
 
 
 @triton.jit(do_not_specialize=["stride_in_loads"])
@@ -39,8 +38,8 @@ def logprobs_kernel(
     row = logits + index * stride_in_loads * LAYOUT.vector
     TILE: tl.constexpr = LAYOUT.tile
     WHOLE: tl.constexpr = LAYOUT.vocab // VOCAB_BLOCK // TILE * TILE
-    maxima = tl.full((TILE, 1, 1), float("-inf"), tl.float32)
-    masses = tl.zeros((TILE, 1, 1), tl.float32)
+    maxima = tl.full((TILE,), float("-inf"), tl.float32)
+    masses = tl.zeros((TILE,), tl.float32)
     for first in range(0, WHOLE, TILE):
         x = load_blocks(row, first + tl.arange(0, TILE), 4, False, LAYOUT)
         maxima, masses = add_tile(x, maxima, masses)

@@ -246,7 +246,10 @@ def _launch(
     launches: LaunchTable,
 ) -> Tensor:  # [rows] int32
     case = f"sampler, vocabulary {logits.shape[1]}, {str(logits.dtype).removeprefix('torch.')}"
-    config = launches.pick(case, configs_for(launches.chip(logits.device)))
+    chip = launches.chip(logits.device)
+    config = launches.pick(case, configs_for(chip))
+    # Left to choose, NVIDIA's assembler spills a few registers so that more programs fit.
+    options = {"maxnreg": 128} if chip.name.startswith("sm_") else {}
     layout, rows = layout_of(logits, config), len(logits)
     room = triton.cdiv(layout.blocks, layout.tile) * layout.tile
     if ids is not None:
@@ -267,6 +270,7 @@ def _launch(
         ROOM=room,
         LAYOUT=layout,
         num_warps=config.warps,
+        **options,
     )
     return output
 

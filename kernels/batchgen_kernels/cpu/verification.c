@@ -44,6 +44,26 @@ static inline float find_cut(const floats *x, const floats *weights, int vectors
     return float_at_rank(rank);
 }
 
+/* Copy a row as floats, and give its highest logit, or NaN if it has one. */
+static float widen_row(floats *x, const stored *row, int vocab) {
+    floats peaks = splat(-INFINITY);
+    ints nan = {0};
+    for (int i = 0; i < vocab / LANES; i++) {
+        floats logit = x[i] = load(row + i * LANES);
+        nan |= logit != logit;
+        peaks = choose(logit > peaks, logit, peaks);
+    }
+    float peak = max_lanes(peaks);
+    for (int i = vocab / LANES * LANES; i < vocab; i++) {
+        float logit = ((float *)x)[i] = widen(row[i]);
+        if (logit != logit) return NAN;
+        if (logit > peak) peak = logit;
+    }
+    for (int i = 0; i < LANES; i++)
+        if (nan[i]) return NAN;
+    return peak;
+}
+
 /* The weights that the cuts leave, and their sum in each block. `x` is padded to whole blocks. */
 static void weigh(floats *weights, float *masses, const floats *x, int vocab, float peak,
                   float temperature, int top_k, float top_p, float min_p) {
@@ -108,14 +128,9 @@ void sample_draft(int32_t *output, float *probabilities, const int32_t *ids, con
         for (int i = vocab; i < padded; i++) scratch[i] = -INFINITY;
 #pragma omp for schedule(dynamic)
         for (int64_t row = 0; row < rows; row++) {
-            for (int i = 0; i < vocab; i++) scratch[i] = widen(logits[row * stride + i]);
-            floats peaks = splat(-INFINITY);
-            for (int i = 0; i < vectors; i++) {
-                floats logit = choose(x[i] == x[i], x[i], splat(INFINITY));
-                peaks = choose(logit > peaks, logit, peaks);
-            }
             int64_t slot = slots[row];
-            float peak = max_lanes(peaks), temperature = temperatures[slot];
+            float peak = widen_row(x, logits + row * stride, vocab);
+            float temperature = temperatures[slot];
             if (!isfinite(peak)) {
                 output[row] = probabilities ? 0 : NO_TOKEN;
                 if (probabilities) probabilities[row] = 0;
