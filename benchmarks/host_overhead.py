@@ -52,6 +52,10 @@ class Workload:
         self._seconds: list[float] = []
         self._running: list[int] = []
 
+    @property
+    def steps_left(self) -> int:
+        return WARM_UP_STEPS + STEPS - len(self._seconds)
+
     def run(self, steps: int) -> None:
         engine, runner = self._engine, self._runner
         for _ in range(steps):
@@ -128,7 +132,9 @@ def main(slots: int, beside: Path | None, turns: bool) -> None:
     if turns:
         take_turns(workload)
     else:
-        workload.run(WARM_UP_STEPS + STEPS)
+        workload.run(workload.steps_left)
+    if workload.steps_left:
+        sys.exit(1)  # The process that gave the turns has stopped, and says why.
     click.echo(json.dumps({"slots": slots} | workload.figures()))
 
 
