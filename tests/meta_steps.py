@@ -21,6 +21,7 @@ from batchgen.engine.request import Request
 from batchgen.engine.scheduler import Scheduler
 from batchgen.engine.stops import StopRules
 from batchgen.model.attention import ATTENTION_NAME
+from batchgen.model.eagle3 import Eagle3Head
 from batchgen.model.loading import load_weights
 from batchgen.model.paged import PagedModel
 from batchgen.model.ranks import ALONE
@@ -30,31 +31,68 @@ META = torch.device("meta")
 RULES = Rules((1, 2), 4, Penalties(repetition_penalty=1.1, frequency_penalty=0.1), logprobs=True)
 
 
-def meta_weights(name, settings, ranks=ALONE, fp8=False):
+def meta_weights(name, settings, ranks=ALONE, fp8=False, kernels=None):
     checkpoint = SimpleNamespace(config=AutoConfig.for_model(name, **settings), dummy=True)
-    return load_weights(checkpoint, torch.bfloat16, META, triton_kernels(), ranks, fp8).eval()
+    kernels = kernels or triton_kernels()
+    return load_weights(checkpoint, torch.bfloat16, META, kernels, ranks, fp8).eval()
 
 
-def meta_model(module, ranks=ALONE, fp8_cache=False):
+def meta_model(module, ranks=ALONE, fp8_cache=False, kernels=None):
     module.set_attn_implementation(ATTENTION_NAME)
-    model = PagedModel(module, triton_kernels(), module.config.vocab_size, ranks)
+    model = PagedModel(module, kernels or triton_kernels(), module.config.vocab_size, ranks)
     if fp8_cache:
         model.cache.dtype = torch.uint8
     return model
 
 
-def launch_steps(models, sizes=None, pages=24000):
-    """A step with every drafter at work, padded to each of a GPU's sizes."""
-    speed, groups = SpeedSettings(), models.target.cache.best_groups(8192, 0)
+def meta_head(target, draft_vocab=32000):
+    """An EAGLE-3 head of the target's width, which reads the input of its first layer thrice."""
+    layer = target.config
+    width, inner = layer.hidden_size, layer.intermediate_size
+    keys = layer.num_key_value_heads * layer.head_dim
+    norms = ("norm", "hidden_norm", "input_layernorm", "post_attention_layernorm")
+    shapes = dict.fromkeys(norms, (width,)) | {
+        "fc": (width, 3 * width),
+        "lm_head": (draft_vocab, width),
+        "self_attn.q_proj": (width, 2 * width),
+        "self_attn.k_proj": (keys, 2 * width),
+        "self_attn.v_proj": (keys, 2 * width),
+        "self_attn.o_proj": (width, width),
+        "mlp.gate_proj": (inner, width),
+        "mlp.up_proj": (inner, width),
+        "mlp.down_proj": (width, inner),
+    }
+    weights = {f"{name}.weight": torch.empty(shape, device=META) for name, shape in shapes.items()}
+    checkpoint = SimpleNamespace(
+        layer=layer,
+        taps=(0, 0, 0),
+        target_width=width,
+        draft_vocab=draft_vocab,
+        read_weights=lambda: weights | {"d2t": torch.arange(draft_vocab)},
+        **dict.fromkeys(("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")),
+    )
+    return Eagle3Head(checkpoint, target)
+
+
+def first_step(models, rules=RULES, pages=24000, **speed):
+    """A runner, and a plan that admits a request and has every drafter at work."""
+    speed, groups = SpeedSettings(**speed), models.target.cache.best_groups(8192, 0)
     capacity = replace(plan_batch(speed, torch.device("cuda"), 8192, True, 0, groups), pages=pages)
     models.target.cache.arrange(groups)
     for cache in models.caches:
         cache.allocate(pages)
-    runner = build_runner(models, speed, capacity, RULES, Launching(overlap=True))
+    runner = build_runner(models, speed, capacity, rules, Launching(overlap=True))
     budget = Budget(capacity, replace(runner.drafters, fixed=True), lead=1)
-    scheduler = Scheduler(capacity, Completions(1024, 16, StopRules((), (), str)), budget)
+    completions = Completions(capacity.slots, capacity.drafts, StopRules((), (), str))
+    scheduler = Scheduler(capacity, completions, budget)
     scheduler.add(Request(0, 0, np.ones(5, np.int32), 99, Sampling(), 0))
-    plan = scheduler.plan()
+    return runner, scheduler.plan()
+
+
+def launch_steps(models, sizes=None, pages=24000):
+    """A step with every drafter at work, padded to each of a GPU's sizes."""
+    runner, plan = first_step(models, pages=pages)
+    capacity = runner.stage.capacity
     for size in sizes or (*capacity.size_classes[:10], 2048, capacity.step_tokens):
         runner.stage.least_size = size
         runner.launch(replace(plan, passes=plan.passes._replace(depth=min(plan.passes.depth, 2))))

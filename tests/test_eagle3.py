@@ -11,6 +11,8 @@ from batchgen.model.attention import Batch
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.eagle3 import Eagle3Head
 from batchgen.model.eagle3_checkpoint import HeadCheckpoint
+from batchgen.model.loading import make_paged
+from batchgen_kernels.cpu import CPU_KERNELS
 from command import ids, refused, run, status
 from engines import (
     complete,
@@ -90,7 +92,32 @@ def test_logits_match_the_speculators_package_at_every_depth(target, tmp_path, v
     hidden = hidden[-1:]
     for depth in range(3):
         logits, hidden = head.forward(batch(length - 1 + depth, length + depth, 1), hidden)
-        torch.testing.assert_close(logits[0], expected[depth][length - 1], rtol=0, atol=1e-4)
+        spread = logits[0]
+        if head.ids is not None:
+            spread = torch.full((VOCAB,), -torch.inf).index_copy_(0, head.ids.long(), logits[0])
+        torch.testing.assert_close(spread, expected[depth][length - 1], rtol=0, atol=1e-4)
+
+
+@torch.inference_mode()
+def test_a_head_s_columns_are_its_different_real_tokens_in_rising_order(target, tmp_path):
+    save_head(tmp_path / "head", target, draft_vocab_size=6)
+    # The tokenizer ends at 200, and the embedding table is padded beyond.
+    model = make_paged(target_module(), CPU_KERNELS, 200)
+
+    def logits_with(name, tokens):
+        d2t = {"d2t": torch.tensor(tokens) - torch.arange(6)}
+        folder = rewritten(tmp_path / "head", tmp_path / name, weights=lambda w: w | d2t)
+        head, zero, one = load_head(folder, target, model), torch.tensor([0]), torch.tensor([1])
+        head.cache.allocate(1)
+        table, start = zero[None].int(), torch.tensor([0, 1]).int()
+        batch = Batch(one, zero, [zero], [table], start, one.int())
+        return head.ids, head.forward(batch, torch.ones(1, head.width))[0][0]
+
+    tokens, rows = logits_with("in order", [0, 1, 2, 3, 4, 5])
+    assert tokens is None and len(rows.unique()) == 6
+    tokens, logits = logits_with("shuffled", [90, 200, 7, 199, 90, 8])
+    assert tokens.tolist() == [7, 8, 90, 199]
+    torch.testing.assert_close(logits, rows[[2, 5, 4, 3]])
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -108,7 +135,7 @@ def test_every_draft_is_the_one_that_speculators_would_make(tmp_path, name, over
 
     def watched(plan):
         launch(plan)
-        for slot in (state.confidence[:, -1] > 0).nonzero()[:, 0].tolist():
+        for slot in (state.chosen.confidence[:, -1] > 0).nonzero()[:, 0].tolist():
             seen.add(tuple(state.tokens[slot, : state.length[slot] + 3].tolist()))
 
     runner.launch = watched

@@ -6,7 +6,6 @@ import torch
 
 from batchgen.model.linear import Linear
 from batchgen_kernels import TWINS, Kernels, triton_kernels
-from batchgen_kernels.acceptance import Sequences
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.cpu import CPU_KERNELS, products
 from batchgen_kernels.cpu.compiler import compile_library
@@ -57,11 +56,6 @@ def test_sampling_matches_its_twin(checks):
 
 def test_penalties_and_masks_match_their_twins(checks):
     checks.shaping(rows=9, vocab=4500, width=1200)
-
-
-@pytest.mark.parametrize("most", [1, 4, 5])
-def test_acceptance_matches_its_twin(most):
-    Checks(TRITON, CPU, torch.float32).acceptance(slots=60, most=most)
 
 
 @pytest.mark.parametrize("kernels", [TRITON, CPU_KERNELS], ids=lambda kernels: kernels.name)
@@ -146,8 +140,8 @@ def test_the_checks_notice_a_wrong_kernel():
     def ignores_top_p(logits, slots, positions, table):
         return TWINS.sample(logits, slots, positions, table._replace(top_p=table.top_p * 0 + 1))
 
-    def ignores_ends(sampled, row_start, end_tokens, *rest):
-        return TWINS.accept(sampled, row_start, end_tokens[:1], *rest)
+    def ignores_ends(sampled, logprobs, row_start, end_tokens, *rest):
+        return TWINS.accept(sampled, logprobs, row_start, end_tokens[:1], *rest)
 
     wrong = Kernels(paged_attention=ignores_window, sample=ignores_top_p, accept=ignores_ends)
     checks = Checks(wrong, CPU, torch.bfloat16)
@@ -165,22 +159,6 @@ def test_without_a_compiler_the_twins_run_with_a_warning(monkeypatch, caplog):
     with caplog.at_level(logging.WARNING):
         Checks(CPU_KERNELS, CPU, torch.float32).attention(4, 2, 16, REQUESTS)
     assert "Could not compile attention.c" in caplog.text
-
-
-@pytest.mark.parametrize("kernels", [TWINS, TRITON], ids=lambda kernels: kernels.name)
-def test_acceptance_cuts_at_a_mismatch_an_end_token_or_the_limit(kernels):
-    def ints(values):
-        return torch.tensor(values, dtype=torch.int32)
-
-    # Each slot knows one token and has the drafts 5, 6 and 7. Token 9 ends a sample.
-    tokens = ints([[1, 5, 6, 7, 0]] * 3 + [[1, 5, 9, 7, 0]] * 2 + [[1, 0, 0, 0, 0]])
-    sampled = ints([5, 6, 7, 8, 5, 4, 7, 8, 5, 6, 7, 8, 5, 9, 7, 8, 5, 9, 7, 8])
-    state = Sequences(tokens, ints([1] * 6), ints([1] * 6), ints([9, 9, 3, 4, 2, 9]))
-    result = kernels.accept(sampled, ints([0, 4, 8, 12, 16, 20, 20]), ints([9]), state, 4)
-    runs = [row[1 : 1 + row[0]] for row in result.tolist()]
-    assert runs == [[5, 6, 7, 8], [5, 4], [5, 6], [5, 9], [5], []]
-    assert state.computed.tolist() == [4, 2, 2, 2, 1, 1]
-    assert (state.length == state.limit).tolist() == [False, False, True, True, True, False]
 
 
 def test_lookup_prefers_the_longest_then_the_latest_match_and_continues_loops():

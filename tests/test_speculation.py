@@ -2,10 +2,8 @@ import random
 from dataclasses import replace
 
 import pytest
-import torch
 
 from batchgen.assembly import Models
-from batchgen.device.drafting import grant_drafts
 from batchgen_kernels import TWINS
 from engines import (
     complete,
@@ -109,12 +107,6 @@ def test_embedding_tables_padded_to_other_sizes_never_give_a_padding_id(target_r
     samples = complete(engine, PROMPTS[:4], 30)
     assert tokens_of(samples) == tokens_of(plain)
     assert engine.counts.drafts and max(map(max, tokens_of(samples))) < VOCAB
-
-
-def test_a_step_s_drafts_go_to_the_most_confident():
-    confidence = torch.tensor([[0.9, 0.8, 0.1], [0.5, 0.5, 0.5], [0.0, 0.0, 0.0]])
-    granted = [grant_drafts(confidence, torch.tensor(total)).tolist() for total in (0, 1, 4, 9)]
-    assert granted == [[0, 0, 0], [1, 0, 0], [2, 2, 0], [3, 3, 0]]
 
 
 @pytest.mark.parametrize("overlap", [False, True])

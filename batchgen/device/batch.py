@@ -2,60 +2,53 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from batchgen.device.slots import Slots
-from batchgen.engine.plan import SPARE_PAGE
+from batchgen.device.stage import Stage
 from batchgen.model.attention import Batch
-from batchgen_kernels.kv_cache import PAGE_SIZE
+from batchgen_kernels.batching import LogitRows
 
 
 class Ragged(NamedTuple):
-    """Items laid end to end by slot, then padding. Padding has a valid slot, and offset 0."""
+    """Items laid end to end by slot, then padding."""
 
     start: Tensor  # [slots + 1] int32
-    slots: Tensor  # [items] int64
-    offsets: Tensor  # [items] int64
-    real: Tensor  # [items] bool
+    size: int
 
 
-def spread(counts: Tensor, bound: int, exact: bool) -> Ragged:
-    """Lay out `counts[slot]` items for each slot, padded to `bound`, and never fewer than one.
+class Logits(NamedTuple):
+    values: Tensor  # [rows, vocab]
+    row_start: Tensor  # [slots + 1] int32
+    rows: LogitRows
 
-    `exact` reads the total and pads nothing, which is free on a CPU and a stall on a GPU.
+
+def lay_out(
+    stage: Stage,
+    counts: Tensor,  # [slots] int32
+    bound: int,
+) -> Ragged:
+    """`counts[slot]` items for each slot, padded to `bound`, and never fewer than one.
+
+    Without overlap it reads the total and pads nothing, which is free on a CPU.
     """
-    start = torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
-    size = max(int(start[-1]) if exact else bound, 1)
-    items = torch.arange(size, dtype=torch.int32, device=counts.device)
-    real = items < start[-1]
-    slots = torch.searchsorted(start[1:], items, right=True) * real
-    return Ragged(start, slots, (items - start[slots]).long() * real, real)
+    start = stage.kernels.prefix_sums(counts)
+    return Ragged(start, max(bound if stage.overlap else int(start[-1]), 1))
 
 
 def pack(
-    state: Slots,
+    stage: Stage,
     first: Tensor,  # [slots] int32: the position of each slot's first fed token
     fed: Ragged,
+    peek: int = 0,
 ) -> Batch:
-    """The model's inputs. Padding feeds token 0 at position 0, and writes to the spare page."""
-    positions = (first[fed.slots] + fed.offsets) * fed.real
-    pages = state.page_table[:, fed.slots, positions // PAGE_SIZE].long()
-    cells = pages.where(fed.real, SPARE_PAGE) * PAGE_SIZE + positions % PAGE_SIZE
+    """The model's inputs. With a `peek` of 1, each position is fed the token that follows it."""
+    state = stage.slots
+    packed = stage.kernels.pack(state.tokens, state.page_table, first, fed.start, fed.size, peek)
     return Batch(
-        tokens=state.tokens[fed.slots, positions] * fed.real,
-        positions=positions,
-        cells=cells.contiguous().unbind(),
+        tokens=packed.tokens,
+        positions=packed.positions,
+        cells=packed.cells.unbind(),
         page_tables=state.page_table.unbind(),
         query_start=fed.start,
-        context=first + fed.start.diff(),
+        context=packed.context,
     )
-
-
-def last_tokens(
-    fed: Tensor,  # [slots]: counts
-    rows: Ragged,
-) -> Tensor:
-    """For each logit row, its index among the fed tokens. A slot's rows are its last tokens."""
-    first = fed.cumsum(0) - rows.start.diff()
-    return (first[rows.slots] + rows.offsets) * rows.real

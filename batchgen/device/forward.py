@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from batchgen.device.batch import Ragged, last_tokens, pack
+from batchgen.device.batch import Logits, lay_out, pack
 from batchgen.device.stage import Stage
-from batchgen.model.attention import Batch
 from batchgen.model.paged import PagedModel
 
 TARGET, DRAFTER = range(2)
@@ -44,28 +43,32 @@ class Forward:
         fed: Tensor,  # [slots] int32
         size: int,
         taps: Sequence[int] = (),
-    ) -> tuple[Batch, list[Tensor]]:
-        """The batch, and the inputs of the layers in `taps`."""
+    ) -> list[Tensor]:
+        """Return the inputs of the layers in `taps`."""
         stage, share = self._stage, self._ranks.broadcast
-        batch = pack(stage.slots, share(first), stage.spread(share(fed), size))
+        batch = pack(stage, share(first), lay_out(stage, share(fed), size))
         share(batch.tokens)
         carried, tapped = self._model.body(batch, taps)
         for buffer, tensor in zip(self._carried, carried, strict=True):
             buffer[: len(tensor)] = tensor
-        return batch, tapped
+        return tapped
 
     def head(
         self,
-        fed: Tensor,  # [slots] int32, as the body was given it
-        counts: Tensor,  # [slots]: how many of each slot's last tokens need logits
+        first: Tensor,  # [slots] int32, as the body was given it
+        fed: Tensor,  # [slots] int32, likewise
+        counts: Tensor,  # [slots] int32: how many of each slot's last tokens need logits
         size: int,
-    ) -> tuple[Tensor, Ragged]:
-        rows = self._stage.spread(self._ranks.broadcast(counts.int()), size)
-        picked = last_tokens(fed, rows)
-        return self._model.head([buffer[picked] for buffer in self._carried]), rows
+    ) -> Logits:
+        stage, kernels = self._stage, self._stage.kernels
+        row_start, size = lay_out(stage, self._ranks.broadcast(counts), size)
+        query_start, prompt_length = kernels.prefix_sums(fed), stage.slots.prompt_length
+        rows = kernels.logit_rows(row_start, query_start, first, prompt_length, size)
+        carried = [buffer.index_select(0, rows.index) for buffer in self._carried]
+        return Logits(self._model.head(carried), row_start, rows)
 
     def _follow_body(self, size: int) -> None:
         self.body(self._first, self._fed, size)
 
     def _follow_head(self, size: int) -> None:
-        self.head(self._fed, self._rows, size)
+        self.head(self._first, self._fed, self._rows, size)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from batchgen.device.stage import Stage
-from batchgen.device.transfer import Download, upload
+from batchgen.device.transfer import Download, upload_into
 from batchgen.engine.plan import Admissions
 
 if TYPE_CHECKING:
@@ -80,8 +80,8 @@ class Guide:
             if matcher.is_error():
                 log.warning("The grammar has failed: %s", matcher.get_error().splitlines()[0])
                 allowed[row] = 0
-        self.allowed[: len(allowed)] = upload(allowed, self._stage.device)
-        self.forced.copy_(upload(forced, self._stage.device))
+        upload_into(self.allowed[: len(allowed)], allowed)
+        upload_into(self.forced, forced)
 
     def _possible(self, matcher: Any, drafts: list[int]) -> list[int]:
         """The drafts that could be accepted and followed. The rows after them are never used."""

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchgen.device.batch import Ragged, spread
 from batchgen.device.buffers import Buffers
 from batchgen.device.graphs import Graphs, Recorder
 from batchgen.device.slots import Slots
-from batchgen.device.transfer import upload
+from batchgen.device.transfer import upload_into
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.plan import Plan
 from batchgen.model.cache import KVCache
 from batchgen_kernels import Kernels
+from batchgen_kernels.step_state import Orders
 
 # The rehearsal stays within this many pages of each group, and so within their tokens.
 REHEARSAL_PAGES = 4
@@ -45,15 +45,13 @@ class Stage:
         self.buffers.watched.append(self.slots.tokens[:, : REHEARSAL_PAGES * capacity.page_size])
         # The rehearsal pads its few tokens to each size in turn.
         self.least_size = 0
-        # Numbers that change from step to step are read from a tensor, since a graph's
-        # arguments are fixed.
-        self._orders = self.buffers.zeros(capacity.slots + 4)
-        self.feed = self._orders[4:]
-        self.drafts, self.reach, self.pass_slots, self.pass_tokens = self._orders[:4]
+        self._orders = self.buffers.zeros(4 + capacity.slots)
+        drafts, reach, pass_slots, pass_tokens = self._orders[:4]
+        self.orders = Orders(self._orders[4:], drafts, reach, pass_slots, pass_tokens)
 
     def post(self, plan: Plan) -> None:
-        orders = [plan.drafts, plan.reach, plan.passes.slots, self.first_pass_tokens(plan)]
-        self._orders.copy_(upload(np.append(np.array(orders, np.int32), plan.feed), self.device))
+        numbers = [plan.drafts, plan.reach, plan.passes.slots, self.first_pass_tokens(plan)]
+        upload_into(self._orders, np.concatenate([numbers, plan.feed], dtype=np.int32))
 
     def first_pass_tokens(self, plan: Plan) -> int:
         """The most that a draft model reads in this step. What is left joins its backlog."""
@@ -70,9 +68,6 @@ class Stage:
 
     def run(self, phase: Callable[..., None], *sizes: int) -> None:
         self.graphs.run(phase, *sizes)
-
-    def spread(self, counts: Tensor, size: int) -> Ragged:
-        return spread(counts, size, exact=not self.overlap)
 
     def token_buffers(self, widths: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
         """For what one phase computes for each fed token, and a later one reads."""

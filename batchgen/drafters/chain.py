@@ -3,56 +3,37 @@
 import torch
 from torch import Tensor
 
-from batchgen.device.batch import Ragged
+from batchgen.device.batch import Logits
 from batchgen.device.proposal import Proposal
 from batchgen.device.stage import Stage
+from batchgen_kernels.chains import DEPTHS, LEVELS
+from batchgen_kernels.step_state import ChainState
 
-# A draft's kind is its depth, and the probability that the drafter itself gave it.
-DEPTHS, LEVELS = 4, 8
 PRIOR_WEIGHT = 2.0
 
 
 class Chain:
-    """`context` is the longest sequence that the model can read."""
+    """`context` is the longest sequence that the model can read, and `peek` is as in `pack`."""
 
-    def __init__(self, stage: Stage, context: int) -> None:
+    def __init__(self, stage: Stage, context: int, peek: int = 0) -> None:
         prior = 0.3 + 0.65 * (torch.arange(LEVELS) + 0.5) / LEVELS
         prior = torch.cat([torch.zeros(1), prior.repeat(DEPTHS)])
         self.proposal = Proposal(stage, prior, PRIOR_WEIGHT)
-        self.going = stage.buffers.zeros(stage.capacity.slots, dtype=torch.bool)
-        self.depth = stage.buffers.zeros(1)  # drafts so far
-        self._stage = stage
-        self._context = context
-
-    def begin(self, ready: Tensor) -> None:
-        self.depth.zero_()
-        self.going.copy_(ready & self._has_room())
+        slots = stage.capacity.slots
+        self.state = ChainState(*(stage.buffers.zeros(slots) for _ in ChainState._fields))
+        self._stage, self._context, self._peek = stage, context, peek
 
     def extend(
         self,
-        logits: Tensor,  # [rows, vocab]
-        rows: Ragged,  # one for each slot that is going
+        logits: Logits,  # a row for each slot that is going
+        ids: Tensor | None = None,  # [columns] int32, rising: each column's token, if not its own
     ) -> None:
         """Draw a draft for each of those slots, and put it after the slot's tokens."""
-        state = self._stage.slots
-        places = state.length + self.depth
-        positions = (places - state.prompt_length)[rows.slots].long()
-        drawn = self._stage.kernels.sample(logits, rows.slots, positions, state.sampling)
-        drawn = drawn.clamp(min=0)
-        chance = logits.softmax(1).gather(1, drawn[:, None].long())[:, 0].float().nan_to_num()
-        level = (chance * LEVELS).int().clamp(max=LEVELS - 1)
-        kinds = 1 + self.depth.clamp(max=DEPTHS - 1) * LEVELS + level
-
-        own_row = rows.start[:-1].clamp(max=len(drawn) - 1)
-        tokens = (drawn[own_row] * self.going)[:, None]
-        column = self.depth.long().expand_as(tokens)
-        self.proposal.tokens.scatter_(1, column, tokens)
-        self.proposal.kinds.scatter_(1, column, (kinds[own_row] * self.going)[:, None])
-        state.tokens.scatter_(1, places[:, None].long(), tokens)
-        self.depth += 1
-        self.going &= self._has_room()
-
-    def _has_room(self) -> Tensor:
-        state = self._stage.slots
-        places = state.length + self.depth
-        return (places <= self._context) & (places + 1 < state.limit)
+        kernels, slots, rows = self._stage.kernels, self._stage.slots, logits.rows
+        drawn, probability = kernels.sample_draft(
+            logits.values, rows.slots, rows.positions, slots.sampling, ids
+        )
+        state = (self.state, self.proposal.proposed, slots.sequences)
+        kernels.extend_chains(
+            drawn, probability, logits.row_start, *state, self._context, self._peek
+        )

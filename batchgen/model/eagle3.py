@@ -30,6 +30,10 @@ class Eagle3Head:
         ids = torch.arange(len(offsets)) + offsets
         if not 0 <= ids.min() <= ids.max() < config.vocab_size:
             raise checkpoint.unusable("its d2t table points outside the vocabulary")
+        ids, order = _rising(ids, target.vocab)
+        if not len(ids):
+            raise checkpoint.unusable("its d2t table has none of the tokenizer's tokens")
+        stored |= {name: w[order] for name, w in stored.items() if name.startswith("lm_head.")}
         weights = {name: w.to(target.device, target.dtype) for name, w in stored.items()}
         self._embedding = _choose_embedding(checkpoint, weights.pop(EMBEDDING, None), target)
 
@@ -39,7 +43,9 @@ class Eagle3Head:
         heads = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
         shape = LayerShape(*heads, config.sliding_window if sliding else 0, 0.0, heads[2] ** -0.5)
         self.cache = KVCache([shape], target.kernels, target.dtype, target.device)
-        self._checkpoint, self._vocab, self._ids = checkpoint, target.vocab, ids.to(target.device)
+        self._checkpoint, self._columns = checkpoint, len(ids)
+        # The token of each column of its logits, unless that is the column's own number.
+        self.ids = None if ids[-1] == len(ids) - 1 else ids.to(target.device, torch.int32)
         self._norms = {name: w for name, w in weights.items() if "norm" in name}
         self._rotary = LlamaRotaryEmbedding(config).to(target.device)
         self._layer = FusedLayer(weights, config.rms_norm_eps, self.cache, 0)
@@ -61,7 +67,7 @@ class Eagle3Head:
         self._layer.store(inputs, rotation(self._rotary, batch.positions), batch)
 
     def forward(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits in the target's token ids, and the hidden states for the next position."""
+        """Logits for the tokens in `ids`, and the hidden states for the next position."""
         inputs, stream = self._inputs(batch, hidden)
         attended = self._layer.attend(inputs, rotation(self._rotary, batch.positions), batch)
         update, stream = self._layer.finish(attended, stream)
@@ -69,9 +75,8 @@ class Eagle3Head:
         normed, stream = self.cache.kernels.add_norm(
             update, stream, self._norms["norm.weight"], layer.rms_norm_eps
         )
-        logits = normed.new_full((len(normed), layer.vocab_size), -torch.inf)
-        logits.index_copy_(1, self._ids, self._logits(normed))
-        return logits[:, : self._vocab], normed if self._checkpoint.norm_output else stream
+        logits = self._logits(normed)[:, : self._columns]
+        return logits, normed if self._checkpoint.norm_output else stream
 
     def _inputs(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The attention's input, and the residual stream."""
@@ -83,6 +88,19 @@ class Eagle3Head:
     def _normed(self, name: str, x: Tensor) -> Tensor:
         weight, eps = self._norms[f"{name}.weight"], self._checkpoint.layer.rms_norm_eps
         return self.cache.kernels.add_norm(None, x, weight, eps)[0]
+
+
+def _rising(
+    ids: Tensor,  # [rows] int64: the token of each of the head's output rows
+    vocab: int,
+) -> tuple[Tensor, Tensor]:
+    """The different tokens below `vocab`, rising, and an order of the rows that begins with theirs.
+
+    The other rows stay at the end, so that the matmul keeps its width, which is usually aligned.
+    """
+    ids, order = ids.sort(stable=True)
+    usable = (ids < vocab) & (ids.diff(append=ids[-1:] + 1) > 0)
+    return ids[usable], torch.cat([order[usable], order[~usable]])
 
 
 def _choose_embedding(checkpoint: HeadCheckpoint, own: Tensor | None, target: PagedModel) -> Tensor:

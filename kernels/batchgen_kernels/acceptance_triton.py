@@ -1,16 +1,21 @@
-"""The acceptance kernel in Triton. Its twin is in acceptance.py."""
+"""The acceptance kernel in Triton. Its reference is in acceptance.py."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels.acceptance import Sequences
+from batchgen_kernels.step_state import Report, Sequences, Work
 
 
 @triton.jit
 def accept_kernel(
-    output: tl.tensor,
+    reported_counts: tl.tensor,
+    reported_tokens: tl.tensor,
+    reported_logprobs: tl.tensor,
+    counts: tl.tensor,
+    decoding: tl.tensor,
     sampled: tl.tensor,
+    logprobs: tl.tensor,
     row_start: tl.tensor,
     end_tokens: tl.tensor,
     tokens: tl.tensor,
@@ -46,26 +51,31 @@ def accept_kernel(
     tl.store(lengths + slot, length + count)
     tl.store(computed + slot, length + count - 1, count > 0)
     tl.store(limits + slot, length + count, finished)
-    tl.store(output + slot * (MOST + 1), count)
-    tl.store(output + slot * (MOST + 1) + 1 + steps, tl.where(kept, picked, 0), steps < MOST)
+    tl.store(counts + slot, count)
+    tl.store(decoding + slot, (count > 0) & (length + count < limit) & ~finished)
+    tl.store(reported_counts + slot, count)
+    tl.store(reported_tokens + slot * MOST + steps, tl.where(kept, picked, 0), steps < MOST)
+    if logprobs is not None:
+        drawn = tl.load(logprobs + start + steps, kept, other=0.0)
+        tl.store(reported_logprobs + slot * MOST + steps, drawn, steps < MOST)
 
 
 def accept(
-    sampled: Tensor, row_start: Tensor, end_tokens: Tensor, sequences: Sequences, most: int
-) -> Tensor:
-    slots = len(sequences.length)
-    output = sampled.new_empty((slots, most + 1))
+    sampled: Tensor,
+    logprobs: Tensor | None,
+    row_start: Tensor,
+    end_tokens: Tensor,
+    sequences: Sequences,
+    work: Work,
+    report: Report,
+) -> None:
+    slots, most = report.tokens.shape
     # One warp, so that no thread stores a length while another has yet to load it.
     accept_kernel[(slots,)](
-        output,
-        sampled,
-        row_start,
-        end_tokens,
-        *sequences,
-        sequences.tokens.stride(0),
+        *(report.counts, report.tokens, report.logprobs, work.counts, work.decoding),
+        *(sampled, logprobs, row_start, end_tokens, *sequences, sequences.tokens.stride(0)),
         ENDS=len(end_tokens),
         MOST=most,
         BLOCK=triton.next_power_of_2(most),
         num_warps=1,
     )
-    return output

@@ -81,11 +81,15 @@ def guess_kernel(
     tokens_stride: tl.tensor,
     SIZE: tl.constexpr,
     COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """One program drafts for one slot, token by token, with a lane for each context length."""
     slot = tl.program_id(0).to(tl.int64)
     length = tl.load(lengths + slot)
     if length == 0:
+        steps = tl.arange(0, BLOCK)
+        tl.store(drafts + slot * COUNT + steps, 0, steps < COUNT)
+        tl.store(kinds + slot * COUNT + steps, 0, steps < COUNT)
         return
     match = tl.load(matches + slot)
     window = load_window(tokens + slot * tokens_stride, length)
@@ -113,8 +117,8 @@ def guess_kernel(
         going &= kind > 0
         draft = tl.where(follows, copy, recalled)
         kind += 64 * tl.where(overruled, TABLE_WON, conflict.to(tl.int32))
-        tl.store(drafts + slot * COUNT + step, draft, going)
-        tl.store(kinds + slot * COUNT + step, kind, going)
+        tl.store(drafts + slot * COUNT + step, tl.where(going, draft, 0))
+        tl.store(kinds + slot * COUNT + step, tl.where(going, kind, 0))
         match = tl.where(follows, match + 1, 0)
         window = tl.where(tl.arange(0, WINDOW) == (length + step) % WINDOW, draft, window)
 
@@ -128,11 +132,12 @@ def learn(table: Tensor, tokens: Tensor, length: Tensor, counts: Tensor) -> None
 def guess(
     table: Tensor, tokens: Tensor, length: Tensor, copied: Tensor, match: Tensor, chance: Tensor
 ) -> tuple[Tensor, Tensor]:
-    drafts, kinds = torch.zeros_like(copied), torch.zeros_like(copied)
+    drafts, kinds = torch.empty_like(copied), torch.empty_like(copied)
     guess_kernel[(len(length),)](
         *(drafts, kinds, table, tokens, length, copied, match, chance, tokens.stride(0)),
         SIZE=len(table),
         COUNT=copied.shape[1],
+        BLOCK=triton.next_power_of_2(copied.shape[1]),
         num_warps=1,
     )
     return drafts, kinds

@@ -1,32 +1,136 @@
-"""Checks of the integer kernels: acceptance, drafting and the rest of a step."""
+"""Checks of the small kernels of a step: batching, acceptance and drafting."""
+
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from batchgen_kernels import TWINS
-from batchgen_kernels.acceptance import Sequences
+from batchgen_kernels.catch_up import DraftCache
+from batchgen_kernels.chains import DEPTHS, LEVELS
 from batchgen_kernels.checks.base import RandomInputs, starts_of
+from batchgen_kernels.kv_cache import PAGE_SIZE
 from batchgen_kernels.ngrams import KINDS
+from batchgen_kernels.proposals import MEMORY, Tallies
+from batchgen_kernels.step_state import (
+    ChainState,
+    Chosen,
+    Orders,
+    Proposed,
+    Report,
+    Sequences,
+    Work,
+)
+
+# Few different tokens, so that drafts are often right and end tokens are frequent.
+VOCAB = 12
+SLOT_PAGES = 5
+WIDTH = SLOT_PAGES * PAGE_SIZE
+
+
+class StepState(NamedTuple):
+    sequences: Sequences
+    work: Work
+    report: Report
+    chosen: Chosen
+    proposed: Proposed
+    chain: ChainState
 
 
 class StepChecks(RandomInputs):
+    def step(self, slots: int, drafts: int) -> None:
+        """Check every kernel of step.py that an engine with this many slots and drafts can use."""
+        self.batching(slots)
+        self.granting(slots, drafts)
+        self.acceptance(slots, drafts + 1)
+        if drafts:
+            self.proposals(slots, drafts)
+            self.chains(slots, drafts)
+            self.catching_up(slots, drafts)
+            # Their programs take one slot each, so more slots would show nothing more.
+            self.lookup(min(max(slots, 3), 16), 1500, drafts)
+            self.ngram_table(min(slots, 6), 60 if slots >= 6 else 20, drafts)
+
+    def batching(self, slots: int) -> None:
+        """Check with idle slots, chunks and padding, for a model and for an EAGLE-3 head."""
+        fed = self._ints(0, 6, slots) * self._ints(0, 2, slots)
+        fed[-1] = 2 * PAGE_SIZE + 1
+        first, prompt_length = self._ints(0, WIDTH - 2 * PAGE_SIZE - 1, 2, slots)
+        rows = torch.minimum(fed, self._ints(0, 4, slots))
+        query_start, row_start = starts_of(fed), starts_of(rows)
+        tokens = self._ints(1, 2**17, slots, WIDTH + 1)
+        self._agree("prefix_sums", fed)
+        for peek, groups, padding in ((0, 1, 0), (1, 3, 7)):
+            # A large pool's slot mapping doesn't fit 32 bits.
+            table = self._ints(1, 2**28, groups, slots, SLOT_PAGES)
+            size = int(fed.sum()) + padding
+            self._agree("pack", tokens, table, first, query_start, size, peek)
+            size = max(int(rows.sum()) + padding, 1)
+            self._agree("logit_rows", row_start, query_start, first, prompt_length, size, peek)
+
+    def granting(self, slots: int, drafts: int) -> None:
+        """Check with many ties, and totals from none to more than there are drafts."""
+        sequences, work, report, chosen, *_ = self._state(slots, drafts)
+        # Most slots reach their last known token, and a few have finished.
+        feed = (sequences.length - sequences.computed - self._one_in(5, slots)).clamp(min=0)
+        sequences.limit.copy_(sequences.length.where(self._one_in(8, slots) > 0, sequences.limit))
+        everything = slots * drafts
+        for total, reach in ((0, 9), (1, 9), (everything // 5, 99), (slots, 2), (everything, 99)):
+            orders = self._orders(feed, drafts=total, reach=reach)
+            self._agree("grant", orders, sequences, chosen, work, report)
+
     def acceptance(self, slots: int, most: int) -> None:
         """Check with mostly right drafts, frequent end tokens and near limits."""
-        rows = self._integers(0, most + 1, slots)
-        length = self._integers(1, 20, slots).int()
-        limit = length + self._integers(1, most + 3, slots).int()
-        tokens = self._integers(0, 12, slots, 24 + most).int()
-        steps = torch.arange(most, device=self.device)
-        drafts = tokens.gather(1, length[:, None] + steps)
-        sampled = (drafts + (self._integers(0, 6, slots, most) == 0))[steps < rows[:, None]]
+        sequences, work, report, *_ = self._state(slots, most - 1)
+        rows, steps = self._ints(0, most + 1, slots), torch.arange(most)
+        drafts = sequences.tokens.gather(1, sequences.length[:, None] + steps)
+        sampled = (drafts + self._one_in(6, slots, most))[steps < rows[:, None]]
         sampled = torch.cat([sampled, sampled.new_zeros(1)])
-        ends = sampled.new_tensor([-1, 3, 7])
+        inputs = (starts_of(rows), sampled.new_tensor([-1, 3, 7]), sequences, work)
+        self._agree("accept", sampled, None, *inputs, report)
+        report = report._replace(logprobs=self._uniform(slots, most))
+        self._agree("accept", sampled, self._uniform(len(sampled)).log(), *inputs, report)
 
-        results = []
-        for kernels in (self.kernels, TWINS):
-            state = Sequences(tokens.clone(), length.clone(), length + 2, limit.clone())
-            results.append((kernels.accept(sampled, starts_of(rows), ends, state, most), *state))
-        assert_close(*results)
+    def proposals(self, slots: int, drafts: int) -> None:
+        """Check tallies on both sides of where they fade, and a first drafter and a second."""
+        sequences, work, report, chosen, proposed, _ = self._state(slots, drafts)
+        proposed.tokens.copy_(report.tokens[:, :-1] + self._one_in(5, slots, drafts))
+        tries = (2 * MEMORY * self._uniform(KINDS) ** 4).round()
+        hits, chance, prior_hits = self._uniform(3, KINDS)
+        tallies = Tallies(tries, (tries * hits).round(), chance, 8 * prior_hits, 8.0)
+        self._agree("settle", proposed, tallies, report)
+        chance[0] = 0
+        for drafter in range(2):
+            self._agree("choose", drafter, proposed, chance**0.2, sequences, work, chosen, report)
+
+    def chains(self, slots: int, drafts: int) -> None:
+        """Check with slots that reach their limit or the end of the drafter's context."""
+        sequences, work, _, _, proposed, chain = self._state(slots, drafts)
+        for most in (slots // 3, slots):
+            orders = self._orders(work.fed, pass_slots=most)
+            self._agree("begin_head", chain, sequences, work, orders, WIDTH // 2)
+        rows = int(chain.going.sum()) + 1
+        drawn = (self._ints(0, 2**17, rows), (1.2 * self._uniform(rows)).clamp(max=1))
+        for peek in range(2):
+            state = (starts_of(chain.going), chain, proposed, sequences)
+            self._agree("extend_chains", *drawn, *state, WIDTH // 2, peek)
+
+    def catching_up(self, slots: int, drafts: int) -> None:
+        """Check with shared pages and equal lags, where slots or tokens run out, and neither."""
+        sequences, work, _, _, proposed, chain = self._state(slots, drafts)
+        pages = 2 * slots + SLOT_PAGES
+        cached = (sequences.computed - self._ints(0, 7, slots) ** 2).clamp(min=0)
+        table = self._ints(1, pages, slots, SLOT_PAGES)
+        cache = DraftCache(table, self._ints(0, 3, pages) > 0, cached)
+        self._agree("skip_cached", cache, sequences, torch.arange(slots).flip(0)[::2].clone())
+        came = sequences.tokens.gather(1, cached[:, None] + torch.arange(drafts))
+        proposed.tokens.copy_(came + self._one_in(5, slots, drafts))
+        self._agree("keep_right_drafts", cache, chain, proposed, sequences)
+        for most_slots, tokens in ((slots // 4, 2**30), (slots, slots), (slots, slots * WIDTH)):
+            orders = self._orders(work.fed, pass_slots=most_slots, pass_tokens=tokens)
+            self._agree("begin_catch_up", cache, chain, sequences, work, orders, WIDTH - 9)
 
     def lookup(self, slots: int, width: int, count: int) -> None:
         """Check on slots with 1 to `slots` different tokens, so matches have every length."""
@@ -62,3 +166,60 @@ class StepChecks(RandomInputs):
         for table in (tables[1], tables[1][:1]):
             inputs = (table, tokens, known, copied, match, chance)
             assert_close(self.kernels.guess(*inputs), TWINS.guess(*inputs))
+
+    def _agree(self, name: str, *arguments: Any) -> None:
+        """Compare a kernel's result with its reference's, and all that they leave in the inputs.
+
+        The reference runs on the CPU, where the order of its sums is fixed.
+        """
+
+        def outcome(kernel: Any, device: torch.device) -> list[Tensor]:
+            copies = tree_map_only(Tensor, lambda x: x.to(device, copy=True), arguments)
+            leaves = tree_leaves((kernel(*copies), copies))
+            return [leaf.cpu() for leaf in leaves if isinstance(leaf, Tensor)]
+
+        found = outcome(getattr(self.kernels, name), self.device)
+        expected = outcome(getattr(TWINS, name), torch.device("cpu"))
+        assert_close(found, expected, rtol=1e-6, atol=1e-30, msg=lambda text: f"{name}: {text}")
+
+    def _state(self, slots: int, drafts: int) -> StepState:
+        """Plausible inputs, with other numbers than a kernel would write in its outputs."""
+        length = self._ints(1, WIDTH, slots)
+        sequences = Sequences(
+            tokens=self._ints(0, VOCAB, slots, WIDTH + drafts),
+            length=length,
+            computed=(length - self._ints(1, 4, slots)).clamp(min=0),
+            limit=(length + self._ints(1, 2 * drafts + 4, slots)).clamp(max=WIDTH),
+        )
+        work = Work(*self._ints(0, 9, 4, slots), decoding=self._ints(0, 5, slots) > 0)
+        report = Report(
+            self._ints(0, drafts + 2, slots),
+            self._ints(0, VOCAB, slots, drafts + 1),
+            *self._ints(0, drafts + 1, 3, slots),
+            confidence=self._uniform(slots, 2, drafts),
+        )
+        # Few different chances, so that confidences tie, within a slot and between slots.
+        chances = torch.tensor([0, 0.3, 0.55, 0.9, 0.9, 0.97, 1, 1])
+        confidence = chances[self._ints(0, len(chances), slots, drafts)].cumprod(1)
+        # Most drafts share a few kinds, so that many programs count the same one.
+        kinds = self._ints(0, DEPTHS * LEVELS, slots, drafts) ** 2 // 6
+        first, fed = self._ints(0, 9, 2, slots)
+        chain = ChainState(first, fed, self._ints(0, 2, slots), self._ints(0, drafts or 1, slots))
+        return StepState(
+            *(sequences, work, report),
+            Chosen(confidence, source=self._ints(0, 3, slots)),
+            Proposed(self._ints(0, VOCAB, slots, drafts), kinds),
+            chain,
+        )
+
+    def _orders(self, feed: Tensor, **numbers: int) -> Orders:
+        return Orders(feed, *feed.new_tensor([numbers.get(n, 0) for n in Orders._fields[1:]]))
+
+    def _ints(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self.generator, dtype=torch.int32)
+
+    def _one_in(self, count: int, *shape: int) -> Tensor:
+        return (self._ints(0, count, *shape) == 0).int()
+
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator)
