@@ -40,7 +40,7 @@ def multiply_mxfp4(target, x, pairs, exponents):
 def compare_fused_with_separate_quantising(target):
     torch.manual_seed(0)
     update, residual, weight = torch.randn(3, 3, 288).bfloat16()
-    gate_up = (4 * torch.randn(3, 2 * 288)).bfloat16()
+    gate_up = (4 * torch.randn(1, 2 * 8192)).bfloat16()
     with Emulator(target):
         kernels = triton_kernels(CHIPS[target])
         operands = (update, residual, weight[0], 0.1)

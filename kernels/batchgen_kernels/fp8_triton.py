@@ -68,14 +68,18 @@ def quantize_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program takes one row, and reads it twice."""
+    """One program takes one row, and reads it twice.
+
+    The loops are unrolled. As loops, Triton 3.6 gives a store a negative offset that only its
+    immediate makes positive, and an AMD GPU may drop such a store as out of bounds.
+    """
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     peaks = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, WIDTH, BLOCK):
+    for first in tl.static_range(0, WIDTH, BLOCK):
         part = tl.load(x + row * WIDTH + first + dims, first + dims < WIDTH, other=0.0)
         peaks = tl.maximum(peaks, tl.abs(part.to(tl.float32)))
     inverse = store_scale(scales + row, tl.max(peaks), POWER_OF_TWO)
-    for first in range(0, WIDTH, BLOCK):
+    for first in tl.static_range(0, WIDTH, BLOCK):
         part = tl.load(x + row * WIDTH + first + dims, first + dims < WIDTH, other=0.0)
         bits = narrow(part.to(tl.float32) * inverse, tl.uint8)
         tl.store(output + row * WIDTH + first + dims, bits, first + dims < WIDTH)

@@ -97,13 +97,13 @@ def silu_mul_fp8_kernel(
     token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     row, target = gate_up + token * 2 * WIDTH, bits + token * WIDTH
     peak = 0.0
-    for first in range(BLOCK, WIDTH, BLOCK):
+    for first in tl.static_range(BLOCK, WIDTH, BLOCK):
         part = _gated(row, first + dims, LIMIT, SLOPE, WIDTH).to(tl.float32)
         peak = tl.maximum(peak, tl.max(tl.abs(part)))
     held = _gated(row, dims, LIMIT, SLOPE, WIDTH).to(tl.float32)
     inverse = store_scale(scales + token, tl.maximum(peak, tl.max(tl.abs(held))), True)
     tl.store(target + dims, narrow(held * inverse, tl.uint8), dims < WIDTH)
-    for first in range(BLOCK, WIDTH, BLOCK):
+    for first in tl.static_range(BLOCK, WIDTH, BLOCK):
         part = _gated(row, first + dims, LIMIT, SLOPE, WIDTH).to(tl.float32)
         tl.store(target + first + dims, narrow(part * inverse, tl.uint8), first + dims < WIDTH)
 
