@@ -27,7 +27,8 @@ def configs_for(chip: Chip) -> list[Config]:
     """More warps shorten one row's time. Fewer repeat less of the work that each does alike."""
     # NVIDIA's warps have half the lanes, so it needs twice as many for the same registers.
     factor = 2 if chip.name.startswith("sm_") else 1
-    sizes = ((8192, 4), (16384, 8), (4096, 2), (4096, 4))
+    # With fewer than 32 logits for each lane, the loads would be narrower than 16 bytes.
+    sizes = ((8192, 4), (16384, 8), (4096, 2))
     return [Config(block, warps * factor) for block, warps in sizes]
 
 
