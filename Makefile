@@ -4,13 +4,16 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint gpu-check
+# The oldest Triton that clusters have. It is installed beside the environment's own.
+OLD_TRITON := $(VENV)/triton-3.6
+
+.PHONY: demo test lint gpu-check amd-check amd-counts
 
 demo: $(VENV)/.installed
 	$(BIN)/batchgen run --input jobs/prompts.parquet --max-tokens 128
 
 # Three processes fill two cores, since the Slurm tests mostly wait.
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev $(OLD_TRITON)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed-dev
@@ -18,6 +21,13 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+amd-check: $(VENV)/.installed-triton
+	$(BIN)/python benchmarks/amd_check.py
+
+amd-counts: $(VENV)/.installed-triton $(OLD_TRITON)/.installed
+	PYTHONPATH=$(OLD_TRITON) $(BIN)/python benchmarks/amd_counts.py $(TARGETS)
+	$(BIN)/python benchmarks/amd_counts.py $(TARGETS)
 
 # This installs nothing: it uses the GPU build of torch that $(PYTHON) already has.
 gpu-check:
@@ -27,6 +37,14 @@ gpu-check:
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(PIP_FLAGS) '$(TORCH)' --editable .
+	touch $@
+
+$(VENV)/.installed-triton: $(VENV)/.installed
+	$(BIN)/pip install --quiet $(PIP_FLAGS) '$(TORCH)' --editable '.[triton]'
+	touch $@
+
+$(OLD_TRITON)/.installed: | $(VENV)/.installed
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --no-deps --upgrade --target $(OLD_TRITON) 'triton==3.6.*'
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from batchgen.config import FULL_PRECISION, Precision, SpeedSettings
-from batchgen.device.backend import Backend
+from batchgen.device.backend import EMULATED, Backend
 from batchgen.device.drafting import Drafter
 from batchgen.device.forward import DRAFTER, TARGET
 from batchgen.device.graphs import Recorder, gpu_recorder
@@ -33,6 +33,7 @@ from batchgen.model.paged import PagedModel
 from batchgen.model.ranks import ALONE
 from batchgen.model.sharing import drafter_ranks
 from batchgen.rehearsal import rehearse
+from batchgen.tuning.startup import tune_kernels
 from batchgen_kernels import TWINS
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,11 @@ class Models(NamedTuple):
         """A page holds keys and values for each of them."""
         return [model.cache for model in self if model is not None]
 
+    @property
+    def paged(self) -> list[PagedModel]:
+        """The target, and a draft model."""
+        return [model for model in self if isinstance(model, PagedModel)]
+
 
 class Launching(NamedTuple):
     """How steps are launched: whether the host plans ahead, and what records graphs."""
@@ -55,8 +61,10 @@ class Launching(NamedTuple):
     recorder: Recorder | None = None
 
 
-def usual_launching(device: torch.device, capacity: Capacity) -> Launching:
-    return Launching(device.type == "cuda", gpu_recorder(device) if capacity.size_classes else None)
+def usual_launching(model: PagedModel, capacity: Capacity) -> Launching:
+    """Emulated kernels get a GPU's padded batches."""
+    overlap = model.device.type == "cuda" or model.kernels.name.startswith(EMULATED)
+    return Launching(overlap, gpu_recorder(model.device) if capacity.size_classes else None)
 
 
 class Loading(NamedTuple):
@@ -115,7 +123,7 @@ def prepare_runner(
     rules: Rules,
     launching: Launching | None = None,
 ) -> DeviceRunner:
-    """A runner that is sized for the device, checked and warmed up."""
+    """A runner that is sized for the device, tuned, checked and warmed up."""
     target = models.target
     on_gpu = target.device.type == "cuda"
     compiled = on_gpu and target.kernels is not TWINS
@@ -125,15 +133,17 @@ def prepare_runner(
     target.cache.arrange(groups)
     batch = plan_batch(speed, target.device, context, graphs, peek, groups)
     batch = replace(batch, expert_share=target.weights.expert_share)
-    for model in models if compiled else ():
-        if isinstance(model, PagedModel):
-            check_kernels(model, batch, rules.shaped)
+    tuning = tune_kernels(models.paged, batch, speed)
+    target.ranks.tell("use_tuning", tuning)
+    batch = tuning.with_large_sizes(batch)
+    for model in models.paged if compiled else ():
+        check_kernels(model, batch, rules.shaped)
 
     def rehearsed(capacity: Capacity, pages: int) -> DeviceRunner:
         target.ranks.tell("set_stage", capacity, pages, launching)
         for cache in models.caches:
             cache.allocate(pages)
-        how = launching or usual_launching(target.device, capacity)
+        how = launching or usual_launching(target, capacity)
         runner = build_runner(models, speed, capacity, rules, how)
         rehearse(runner)
         return runner

@@ -116,6 +116,8 @@ class SpeedSettings:
     gpu_memory_utilization: float = 0.92
     kv_cache_memory_bytes: int | None = None
     rows_per_part: int | None = None
+    tune_seconds: float = 60.0
+    tune_cache: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

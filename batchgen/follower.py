@@ -16,6 +16,7 @@ from batchgen.device.transfer import upload
 from batchgen.engine.capacity import Capacity
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.paged import PagedModel
+from batchgen.tuning.startup import Tuning
 
 
 class Follower:
@@ -31,6 +32,9 @@ class Follower:
         checkpoint = Checkpoint(folder, dummy=dummy)
         self._models[role:] = [load_model(checkpoint, self._backend, how)]
 
+    def use_tuning(self, tuning: Tuning) -> None:
+        tuning.apply(self._backend.kernels)
+
     def set_stage(self, capacity: Capacity, pages: int, launching: Launching | None) -> None:
         device, self._stage, self._forwards = self._backend.device, None, []
         # An earlier stage's graphs must be gone before the pool takes their memory.
@@ -39,7 +43,7 @@ class Follower:
         self._models[TARGET].cache.arrange(capacity.groups)
         for model in self._models:
             model.cache.allocate(pages)
-        how = launching or usual_launching(device, capacity)
+        how = launching or usual_launching(self._models[TARGET], capacity)
         self._stage = stage = Stage(capacity, self._backend.kernels, device, *how)
         self._forwards = [Forward(stage, model, role) for role, model in enumerate(self._models)]
 

@@ -12,6 +12,7 @@ from batchgen.cli.retry import retry
 from batchgen.cli.run import run
 from batchgen.cli.status import progress, status
 from batchgen.cli.submit import submit
+from batchgen.cli.tune import tune
 from batchgen.cli.verify import verify
 
 
@@ -27,6 +28,7 @@ from batchgen.cli.verify import verify
         report,
         export,
         bench,
+        tune,
         doctor,
         progress,
     ],

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from batchgen.cli.console import reporting
+from batchgen.cli.console import leave_group, reporting
 from batchgen.cli.options import (
     COUNT,
     JOB_FILE_OPTION,
@@ -44,6 +44,4 @@ def bench(inputs: tuple[str, ...], input_len: int, as_json: bool, **flags: Any) 
     with reporting():
         result = bench.bench(inputs, input_len, text, speed)
     click.echo(json.dumps(result) if as_json else bench.describe(result))
-    if speed.tensor_parallel_size > 1 and speed.device != "cpu":
-        # Tearing down RCCL can hang while graphs hold its collectives. `echo` has flushed.
-        os._exit(0)
+    leave_group(speed)

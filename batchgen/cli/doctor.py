@@ -19,14 +19,15 @@ def doctor(**flags: Any) -> None:
     """Check that this machine computes correctly. It needs no network."""
     reconcile_visible_devices(os.environ)
     from batchgen.device.backend import choose_backend
-    from batchgen.measure.doctor import list_checks
+    from batchgen.measure.doctor import describe_tuning, list_checks
     from batchgen.measure.environment import describe_environment
 
     # Line by line, so that a check that takes the process down leaves a report too.
     click.echo("\n".join(["```", *describe_environment(), ""]))
-    failed, checks = [], []
+    failed, checks, tuning = [], [], []
     try:
-        checks = list(list_checks(choose_backend(gather(SpeedSettings, flags))))
+        backend = choose_backend(speed := gather(SpeedSettings, flags))
+        checks, tuning = list(list_checks(backend)), describe_tuning(backend, speed)
     except Refusal as refusal:
         failed.append("device binding")
         click.echo(f"FAIL device binding: {refusal}")
@@ -38,7 +39,7 @@ def doctor(**flags: Any) -> None:
         except Exception as error:
             failed.append(title)
             click.echo(f"FAIL {title}: {type(error).__name__}: {error}")
-    click.echo("```")
+    click.echo("\n".join([*tuning, "```"]))
     if failed:
         click.echo(f"Verdict: {', '.join(failed)} failed. Paste the block above into a bug report.")
         sys.exit(1)

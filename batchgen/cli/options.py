@@ -161,7 +161,17 @@ TEXT_OPTIONS = [
 BACKEND_OPTIONS = [
     flag("--dtype", choice("auto", "bfloat16", "float16", "float32"), "Of weights and KV cache."),
     flag("--device", device, "auto, cpu, cuda or cuda:N. AMD GPUs are cuda too."),
-    flag("--kernels", choice("auto", "triton", "torch"), "auto is Triton on a GPU, C on a CPU."),
+    flag(
+        "--kernels",
+        choice("auto", "triton", "torch", "gfx90a", "gfx942", "gfx950"),
+        "auto is Triton on a GPU, C on a CPU. A chip's name emulates its code, for tiny models.",
+    ),
+    flag(
+        "--tune-cache",
+        text,
+        "Where tuned kernel settings are kept. Default: ~/.cache/batchgen/tuning.",
+        metavar="DIR",
+    ),
 ]
 SPEED_OPTIONS = [
     flag(
@@ -199,6 +209,12 @@ SPEED_OPTIONS = [
         "The share of the GPU's memory to use.",
     ),
     flag("--kv-cache-memory-bytes", size, "The KV cache's size, such as 4G."),
+    flag(
+        "--tune-seconds",
+        FiniteRange(0),
+        "The most that start-up may spend on timing GPU kernel settings. 0 takes the defaults.",
+        metavar="N",
+    ),
 ]
 FILE_OPTIONS = [
     flag("--rows-per-part", COUNT, "Input rows in each output file.", metavar="N"),

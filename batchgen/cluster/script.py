@@ -125,7 +125,7 @@ def _command(job: Job, allocation: Allocation) -> list[str]:
 
 def _needed_folders(job: Job) -> list[str]:
     """The outermost folders that hold the job's files. A bind can't name a comma or a colon."""
-    caches = [os.environ.get(name) for name in CACHE_VARIABLES]
+    caches = [*(os.environ.get(name) for name in CACHE_VARIABLES), job.speed.tune_cache]
     models = [m for m in (job.text.model, job.speed.draft_model) if m and Path(m).is_dir()]
     named = (job.text.prompt_template, job.text.json_schema, job.text.chat_template_kwargs)
     files = [name for name in named if name and os.path.isfile(name)]  # noqa: PTH113

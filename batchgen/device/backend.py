@@ -1,7 +1,7 @@
 """Chooses the device, the dtype and the kernels."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,6 +10,8 @@ from batchgen.errors import Refusal
 from batchgen.model.ranks import ALONE, Ranks
 from batchgen_kernels import TWINS, Kernels, triton_kernels
 from batchgen_kernels.cpu import CPU_KERNELS
+
+EMULATED = "emulated"
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,18 @@ class Backend:
 
 def choose_backend(speed: SpeedSettings, rank: int = 0) -> Backend:
     """The ranks of a group take consecutive GPUs, from the one that `speed` names."""
-    device = _choose_device(speed.device, speed.tensor_parallel_size, rank)
+    emulated = speed.kernels.startswith("gfx")
+    if emulated and speed.device not in ("auto", "cpu"):
+        raise Refusal(f"--kernels {speed.kernels} runs on the CPU, not on {speed.device}.")
+    device = _choose_device("cpu" if emulated else speed.device, speed.tensor_parallel_size, rank)
     interpreted = device.type == "cpu" and speed.kernels == "triton"
     if speed.dtype != "auto":
         dtype = getattr(torch, speed.dtype)
-    elif device.type == "cuda" or (torch.cpu._is_avx512_bf16_supported() and not interpreted):
+    elif (
+        device.type == "cuda"
+        or emulated
+        or (torch.cpu._is_avx512_bf16_supported() and not interpreted)
+    ):
         dtype = torch.bfloat16
     else:
         dtype = torch.float32
@@ -45,6 +54,8 @@ def choose_backend(speed: SpeedSettings, rank: int = 0) -> Backend:
         raise Refusal("--kernels triton on a CPU needs TRITON_INTERPRET=1 in the environment.")
     if interpreted and dtype == torch.bfloat16:
         raise Refusal("Triton's interpreter computes bfloat16 wrongly. Use --dtype float32.")
+    if emulated and os.environ.get("TRITON_INTERPRET") == "1":
+        raise Refusal(f"--kernels {speed.kernels} runs compiled code. Unset TRITON_INTERPRET.")
     backend = Backend(device, dtype, _choose_kernels(speed.kernels, device))
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -70,9 +81,17 @@ def _choose_kernels(name: str, device: torch.device) -> Kernels:
     if name == "auto" and device.type == "cpu":
         return CPU_KERNELS
     try:
-        return triton_kernels()
+        return _emulated_kernels(name) if name.startswith("gfx") else triton_kernels()
     except ImportError as error:
         raise Refusal(
             f"The Triton kernels can't be imported: {error}. A GPU build of torch brings Triton; "
             "on a CPU, install batchgen's `triton` extra."
         ) from error
+
+
+def _emulated_kernels(target: str) -> Kernels:
+    from batchgen_kernels.chips import CHIPS
+    from batchgen_kernels.emulator import Emulator
+
+    Emulator(target).install()
+    return replace(triton_kernels(CHIPS[target]), name=f"{EMULATED} {target}")

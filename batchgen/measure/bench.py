@@ -60,11 +60,11 @@ def bench(
 ) -> dict[str, Any]:
     """Without `inputs`, the prompts are `input_len` random tokens."""
     started = time.perf_counter()
-    with leading(speed, _give_up) as backend:
+    with leading(speed, give_up) as backend:
         return _bench(inputs, input_len, text, speed, backend, started)
 
 
-def _give_up(loss: Loss) -> None:
+def give_up(loss: Loss) -> None:
     log.error("Error: %s", loss.cause if isinstance(loss, Crash) else loss)
     os._exit(1)
 
@@ -126,6 +126,7 @@ def _bench(
         "busy_share": busy / seconds,
         "drafting_share": timed.drafting_seconds / seconds,
         "kernel_shares": profile.shares(),
+        "tuning": dict(models.target.kernels.launch_table.summary),
         "speculation": engine.record.summary(),
     }
 
@@ -165,6 +166,7 @@ def describe(result: dict[str, Any]) -> str:
     ]
     lines = [line.format(**result) for line in lines]
     lines.append(f"Kernels: {kernels or 'too few steps to profile'}")
+    lines += [f"Tuned {name}: {chosen}" for name, chosen in result["tuning"].items()]
     if summary := result["speculation"]:
         lines.append(f"Speculation: {summary['tokens_per_step']:.2f} tokens a step")
     return "\n".join(lines)

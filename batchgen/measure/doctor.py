@@ -16,6 +16,7 @@ from batchgen.engine.loop import Engine
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
 from batchgen.model.loading import make_paged
+from batchgen.tuning import startup
 from batchgen_kernels import TWINS
 from batchgen_kernels.checks import Checks
 
@@ -35,14 +36,15 @@ TINY = LlamaConfig(
     max_position_embeddings=128,
     initializer_range=0.15,
 )
-SPEED = SpeedSettings(max_num_seqs=8, max_num_batched_tokens=64, kv_cache_memory_bytes=2**21)
+SPEED = SpeedSettings(
+    max_num_seqs=8, max_num_batched_tokens=64, kv_cache_memory_bytes=2**21, tune_seconds=0
+)
 
 
 def list_checks(backend: Backend) -> Iterator[Check]:
     checks = Checks(backend.kernels, backend.device, backend.dtype)
     yield "device binding", partial(_binding, backend)
-    yield "attention", partial(checks.attention, 32, 8, 128, REQUESTS)
-    yield "attention over split contexts", partial(checks.attention, 32, 8, 128, REQUESTS[:4])
+    yield "attention", partial(checks.attention_paths, 32, 8, 128)
     yield "attention with a window and a cap", partial(checks.attention, 8, 4, 64, REQUESTS, 99, 9)
     yield "attention with sinks", partial(checks.attention, 8, 1, 64, REQUESTS, has_sinks=True)
     yield (
@@ -63,6 +65,15 @@ def list_checks(backend: Backend) -> Iterator[Check]:
     yield "tiny model without speculation", partial(_same_text, exact, drafts=0, graphs=False)
     yield "tiny model with speculation", partial(_same_text, exact, drafts=4, graphs=False)
     yield "graph replay", partial(_same_text, exact, drafts=4, graphs=True)
+
+
+def describe_tuning(backend: Backend, speed: SpeedSettings) -> list[str]:
+    """What earlier runs chose for this GPU and these versions."""
+    if startup.device_clock(backend.kernels, backend.device, 0) is None:
+        return []
+    cache = startup.open_cache(speed, backend.device)
+    lines = [f"{name}: {chosen}" for name, chosen in startup.cached_summary(cache).items()]
+    return ["", f"Tuning in {cache.folder}:", *(lines or ["none yet"])]
 
 
 def _binding(backend: Backend) -> str:
@@ -97,9 +108,6 @@ def _generate(backend: Backend, drafts: int, graphs: bool) -> tuple[list[list[in
         copies.append(make_paged(module, backend.kernels, VOCAB))
     speed = replace(SPEED, num_speculative_tokens=drafts, enforce_eager=not graphs)
     runner = prepare_runner(Models(*copies), speed, TINY.max_position_embeddings, Rules())
-    if graphs and not len(runner.stage.graphs):
-        raise AssertionError(f"{runner.stage.graphs.failure}. Runs go on without graphs, slower")
-
     engine, random = Engine(runner, runner.stage.capacity, StopRules((), (), str)), np.random
     prompts = [random.default_rng(row).integers(0, 9, 1 + 5 * row, np.int32) for row in range(ROWS)]
     sampling = Sampling(temperature=0.8, top_p=0.9)
@@ -108,4 +116,6 @@ def _generate(backend: Backend, drafts: int, graphs: bool) -> tuple[list[list[in
         engine.add(request)
     while not engine.idle:
         engine.step()
+    if graphs and not len(runner.stage.graphs):
+        raise AssertionError(f"{runner.stage.graphs.failure}. Runs go on without graphs, slower")
     return [request.sample.tokens for request in requests], engine

@@ -23,6 +23,7 @@ class LaunchTable:
         # candidate just doesn't match.
         self.chosen: dict[str, str] = {}
         self.offered: dict[str, list[str]] = {}
+        self.summary: dict[str, str] = {}  # of the tuning, for people to read
 
     def chip(self, device: torch.device) -> "Chip":
         from batchgen_kernels.chips import chip_for

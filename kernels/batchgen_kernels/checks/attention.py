@@ -1,8 +1,10 @@
 """Checks of the KV write and paged attention."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
+from torch import Tensor
 from torch.testing import assert_close
 
 from batchgen_kernels import TWINS
@@ -10,6 +12,8 @@ from batchgen_kernels.checks.base import TOLERANCE, RandomInputs, starts_of
 from batchgen_kernels.kv_cache import PAGE_SIZE
 
 FP8_NAN = 0x7F
+# Enough to fill the largest chip. Fewer would run as decode tiles.
+PREFILL_PROGRAMS = 160
 
 
 class AttentionChecks(RandomInputs):
@@ -57,3 +61,45 @@ class AttentionChecks(RandomInputs):
         (stored, output), (expected_stored, expected) = results
         assert_close(stored, expected_stored, rtol=0, atol=0, equal_nan=True)
         assert_close(output, expected, rtol=TOLERANCE[self.dtype], atol=TOLERANCE[self.dtype])
+
+    def attention_paths(
+        self,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        window: int = 0,
+        softcap: float = 0.0,
+        has_sinks: bool = False,
+        slots: int = 0,
+    ) -> None:
+        """Check each way that a GPU deals out the work, with idle slots up to `slots`."""
+        # Decoding over split contexts and whole ones, verification past the window, and a chunk.
+        few = [(1, 1), (1, 600), (0, 7), (1, 70), (5, 200 + min(window, 8192)), (140, 270)]
+        for requests in (few, few + [(33, 40)] * -(-PREFILL_PROGRAMS // kv_heads)):
+            requests = requests + [(0, 0)] * (slots - len(requests))
+            self.attention(heads, kv_heads, head_dim, requests, window, softcap, 0, has_sinks)
+
+    def attention_launcher(
+        self,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        requests: Sequence[tuple[int, int]],
+        window: int = 0,
+        softcap: float = 0.0,
+        has_sinks: bool = False,
+    ) -> Callable[[], Tensor]:
+        """Each call launches attention over these (fed, context), whose pages are scattered."""
+        fed, context = torch.tensor(requests, dtype=torch.int32).T.contiguous()
+        owned = torch.arange(0, int(context.max()), PAGE_SIZE) < context[:, None]
+        table, pages = torch.zeros_like(owned, dtype=torch.int32), int(owned.sum())
+        table[owned] = torch.randperm(pages, generator=self.generator).int()
+        caches = self._allocate(self.kernels, pages, kv_heads, head_dim)
+        # Zeros would draw less power, and so run at a higher clock than real keys.
+        for cache in caches:
+            cache.random_(0x40) if self.fp8_cache else cache.normal_()
+        query = torch.randn(int(fed.sum()), heads, head_dim, dtype=self.dtype, device=self.device)
+        layout = [tensor.to(self.device) for tensor in (table, starts_of(fed), context)]
+        sinks = torch.zeros(heads, device=self.device) if has_sinks else None
+        settings = (head_dim**-0.5, window, softcap, sinks)
+        return partial(self.kernels.paged_attention, query, *caches, *layout, *settings)
