@@ -48,7 +48,7 @@ def rehearse(runner: DeviceRunner) -> None:
     """Leaves the drafters as cold as it found them."""
     stage, graphs = runner.stage, runner.stage.graphs
     # Accepting tokens overwrites the drafts, so a check in a job must restore every column.
-    graphs.lead(partial(runner._ranks.tell, "switch_graphs"), also_watched=[stage.slots.tokens])
+    graphs.lead(partial(runner.ranks.tell, "switch_graphs"), also_watched=[stage.slots.tokens])
     # The largest graph comes first, so that the others fit in its memory. A capture empties
     # torch's cache, so the checks and the largest eager step come last, where their memory can be
     # measured.

@@ -25,7 +25,7 @@ from batchgen_kernels.products import MatmulShape
 
 TARGETS = ("gfx90a", "gfx942", "gfx950")
 COLUMNS = ("vector", "matrix multiply-adds", "memory", "shared memory")
-QWEN3_VOCAB = 151669
+QWEN3_VOCAB, SLOTS = 151669, 256
 # With this many pages before those in use, a KV tensor of one head is over 2 GiB, even in FP8.
 FAR_PAGES = 2**20
 QUERIES = {"decoding": 1, "four drafts": 5, "32 prompt tokens": 32}
@@ -80,7 +80,11 @@ def workloads(checks: Checks) -> Iterator[tuple[str, Callable[[], object]]]:
         yield "SiLU into FP8, one token", partial(checks.silu_mul_fp8, 1, 14336)
     yield "routing 64 tokens to 8 of 128 experts", partial(checks.routing, 64, 128, 8)
     yield "combining 8 experts, one token", partial(checks.combining, 1, 8, 4096)
+    yield "sampling a row with Qwen3's top-k and top-p", partial(checks.sampling, 1, QWEN3_VOCAB)
+    yield "sampling an EAGLE-3 draft", partial(checks.draft_sampling, 1, QWEN3_VOCAB, 32000)
+    yield "a token's logprob", partial(checks.logprobs, 1, QWEN3_VOCAB)
     yield "penalties and a mask, one row", partial(checks.shaping, 1, QWEN3_VOCAB, 1280)
+    yield f"a step of {SLOTS} requests with four drafts", partial(checks.step, SLOTS, 4)
 
 
 def print_counts(title: str, counts: Counter[str], remark: str = "") -> None:

@@ -32,6 +32,7 @@ from batchgen.engine.stops import StopRules
 from batchgen.model.loading import make_paged
 from batchgen_kernels import TWINS, triton_kernels
 from batchgen_kernels.checks import Checks
+from batchgen_kernels.products import MatmulShape
 from gpu_figures import time_attention
 from random_models import LLAMA_3_8B, TINY, VOCAB, random_model, save_model
 
@@ -91,19 +92,29 @@ def kernel_steps(checks: Checks, small: bool) -> Iterator[Step]:
                 else (outputs, inputs, groups, experts)
             )
             yield f"{name}, {tokens} tokens", partial(checks.products, tokens, *sizes)
+    packed = MatmulShape(5760, 2880, "mxfp4", has_bias=True, experts=32, choices=4)
+    packed = packed._replace(outputs=32, inputs=64, experts=5) if small else packed
+    for tokens in (3,) if small else (3, 200, 4096):
+        yield f"experts in MXFP4, {tokens} tokens", partial(checks.matmul, packed, tokens)
+    rows, width = (4, 64) if small else (2048, 4096)
+    yield "expert routing", partial(checks.routing, rows, width // 8 if small else 128, 4)
+    yield "combining experts", partial(checks.combining, rows, 8, width)
+    yield "norm into FP8", partial(checks.add_norm_fp8, rows, width)
+    yield "SiLU into FP8", partial(checks.silu_mul_fp8, rows, 7 * width)
     if not small:
+        yield "attention, each kind of tile", partial(checks.attention_paths, 32, 8, 128)
         far = partial(checks.attention, 32, 8, 128, requests, skipped_pages=2**31 // (8 * 16 * 128))
         yield "attention past 2**31 elements", far
-    yield "verification", partial(checks.sampling, *((8, 600) if small else (1024, 128256)))
+    logits = (8, 600) if small else (1024, 151669)
+    yield "verification", partial(checks.sampling, *logits)
+    yield "draft sampling", partial(checks.draft_sampling, *logits, logits[1] // 4)
+    yield "logprobs", partial(checks.logprobs, *logits)
     yield (
         "penalties and masks",
         partial(checks.shaping, *((4, 600, 50) if small else (256, 128256, 4096))),
     )
-    for most in (1, 17):
-        yield (
-            f"acceptance of {most - 1} drafts",
-            partial(checks.acceptance, 8 if small else 1024, most),
-        )
+    for drafts in (0,) if small else (0, 4, 16):
+        yield f"a step with {drafts} drafts", partial(checks.step, 8 if small else 1024, drafts)
     yield "lookup", partial(checks.lookup, *((8, 100) if small else (1024, 8192)), 4)
     yield "n-gram table", partial(checks.ngram_table, *((2, 20, 4) if small else (64, 200, 16)))
 

@@ -4,32 +4,11 @@ import torch
 from torch.testing import assert_close
 
 from batchgen_kernels import fp8_triton, triton_kernels
-from batchgen_kernels.checks import Checks
 from batchgen_kernels.chips import CHIPS
 from batchgen_kernels.emulator import Emulator
 from batchgen_kernels.fp8 import reinterpret
-from batchgen_kernels.products import MatmulShape, Matrix
+from batchgen_kernels.products import Matrix
 from batchgen_kernels.routing import Mixture
-
-CPU = torch.device("cpu")
-ROUTED = {"has_bias": True, "experts": 3, "choices": 2}
-# The edges cut tiles, and the loop over inputs ends in a partial round.
-SHAPES = (
-    MatmulShape(40, 160, "mxfp4", **ROUTED),
-    MatmulShape(40, 160, **ROUTED, split=True),
-    MatmulShape(40, 288, "fp8", (1, 288), split=True),
-    MatmulShape(96, 128, "fp8", (32, 64), **ROUTED),
-    MatmulShape(128, 128, "fp8", (64, 64)),
-)
-
-
-def check_all(target):
-    with Emulator(target):
-        checks = Checks(triton_kernels(CHIPS[target]), CPU, torch.bfloat16)
-        for shape in SHAPES:
-            checks.matmul(shape, 5)
-            checks.around_matmul(shape, 8 if shape.format == "mxfp4" else 2)
-        checks.rotary_table(8, 16)
 
 
 def multiply_mxfp4(target, x, pairs, exponents):

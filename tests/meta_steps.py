@@ -68,7 +68,7 @@ def meta_head(target, draft_vocab=32000):
         taps=(0, 0, 0),
         target_width=width,
         draft_vocab=draft_vocab,
-        read_weights=lambda: weights | {"d2t": torch.arange(draft_vocab)},
+        read_weights=lambda device: weights | {"d2t": torch.arange(draft_vocab)},
         **dict.fromkeys(("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")),
     )
     return Eagle3Head(checkpoint, target)
@@ -89,9 +89,9 @@ def first_step(models, rules=RULES, pages=24000, **speed):
     return runner, scheduler.plan()
 
 
-def launch_steps(models, sizes=None, pages=24000):
+def launch_steps(models, sizes=None, pages=24000, **speed):
     """A step with every drafter at work, padded to each of a GPU's sizes."""
-    runner, plan = first_step(models, pages=pages)
+    runner, plan = first_step(models, pages=pages, **speed)
     capacity = runner.stage.capacity
     for size in sizes or (*capacity.size_classes[:10], 2048, capacity.step_tokens):
         runner.stage.least_size = size

@@ -1,11 +1,7 @@
 """The emulator of AMD's GPUs, on kernels whose results and work are known without it."""
 
-import multiprocessing
-import os
 import re
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -18,15 +14,6 @@ TARGETS = ("gfx90a", "gfx942", "gfx950")
 FP8 = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 every_target = pytest.mark.parametrize("target", TARGETS)
-
-
-@pytest.fixture(scope="module")
-def child():
-    """Calls a function in a process without Triton's interpreter."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1"):
-            pool.submit(int).result()
-        yield lambda *call, **options: pool.submit(*call, **options).result()
 
 
 @pytest.fixture

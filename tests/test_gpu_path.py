@@ -1,7 +1,7 @@
 """What can be known about the GPU path without a GPU."""
 
-import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +15,7 @@ from batchgen.errors import Failure
 from batchgen.model.loading import make_paged
 from batchgen_kernels import TWINS, Kernels
 from batchgen_kernels.cpu import CPU_KERNELS
+from compile_kernels import compile_for, kernel_names
 from random_models import VOCAB, random_model
 
 ROOT = Path(__file__).parents[1]
@@ -29,39 +30,17 @@ def python(*arguments, folders=(), **environment):
     return done.stdout.decode()
 
 
-@pytest.fixture(scope="module")
-def compiled():
-    environment = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
-    return json.loads(python(ROOT / "tests/compile_kernels.py", *SHARED_MEMORY, **environment))
-
-
 @pytest.mark.parametrize("target", SHARED_MEMORY)
-def test_a_step_never_waits_on_the_host_and_its_kernels_compile(compiled, target):
-    kernels = compiled[target]
-    assert {kernel["name"] for kernel in kernels} == {
-        "write_kv_kernel",
-        "paged_attention_kernel",
-        "penalize_kernel",
-        "restrict_kernel",
-        "sample_kernel",
-        "accept_kernel",
-        "lookup_kernel",
-        "learn_kernel",
-        "guess_kernel",
-        "merge_kernel",
-        "add_norm_kernel",
-        "silu_mul_kernel",
-        "rotate_and_store_kernel",
-        "product_kernel",
-        *(["quantize_kernel"] if target != "gfx90a" else []),
-    }
-    assert any(kernel["fp8_matrix"] for kernel in kernels) == (target != "gfx90a")
+def test_a_step_never_waits_on_the_host_and_its_kernels_compile(child, target):
+    kernels = child(compile_for, target)
+    assert {kernel.name for kernel in kernels} == kernel_names(target)
+    fp8_matrix = re.compile(r"v_mfma\w*(fp8|f8f6f4)|mma\S*e4m3")
+    assert any(fp8_matrix.search(kernel.assembly) for kernel in kernels) == (target != "gfx90a")
     for kernel in kernels:
-        assert kernel["shared"] <= SHARED_MEMORY[target], kernel
-        assert kernel["matrix"] == (
-            kernel["name"] in ("paged_attention_kernel", "product_kernel")
-        ), kernel
-        assert kernel["spills"] == 0, kernel
+        assert kernel.shared_bytes <= SHARED_MEMORY[target], kernel
+        has_matrix = "v_mfma" in kernel.assembly or "mma." in kernel.assembly
+        assert has_matrix == (kernel.name in ("paged_attention_kernel", "product_kernel")), kernel
+        assert kernel.spills == 0, kernel
 
 
 def test_the_gpu_check_passes_its_rehearsal():

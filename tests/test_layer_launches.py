@@ -31,7 +31,7 @@ def meta_batch(tokens, slots):
 
     positions = empty(tokens, dtype=torch.int64)
     tables = [empty(slots, 16)]
-    return Batch(empty(tokens), positions, [positions], tables, empty(slots + 1), empty(slots))
+    return Batch(empty(tokens), positions, [positions], tables, empty(slots + 1), empty(slots), {})
 
 
 @cache

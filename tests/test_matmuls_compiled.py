@@ -1,10 +1,5 @@
 """The compiled AMD code of the matmuls, and of the kernels that route and quantise their inputs."""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
-
 import pytest
 import torch
 
@@ -12,24 +7,9 @@ import matmul_cases
 
 # By the OCP microscaling specification.
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
-every_target = pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950"])
 
 
-@pytest.fixture(scope="module")
-def child():
-    """Calls a function in a process without Triton's interpreter."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1"):
-            pool.submit(int).result()
-        yield lambda *call: pool.submit(*call).result()
-
-
-@every_target
-def test_each_format_and_the_kernels_around_it_match_their_references(child, target):
-    child(matmul_cases.check_all, target)
-
-
-@every_target
+@pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950"])
 def test_mxfp4_is_widened_exactly_under_every_scale_that_leaves_normal_numbers(child, target):
     exponents = torch.arange(2, 253)[:, None]
     codes = (torch.arange(32) + exponents) % 16

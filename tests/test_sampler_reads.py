@@ -1,10 +1,5 @@
 """How much of a row the sampler's compiled gfx942 code reads, at Qwen3's vocabulary in bfloat16."""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
-
 import pytest
 import torch
 
@@ -36,15 +31,6 @@ def emulate(operation, logits, *inputs):
     return result, emulator.reads(logits)
 
 
-@pytest.fixture(scope="module")
-def emulated():
-    """Calls `emulate` in a process without Triton's interpreter."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1"):
-            pool.submit(int).result()
-        yield lambda *call: pool.submit(emulate, *call).result()
-
-
 def assert_few_and_wide(reads, most_passes):
     assert 2 * VOCAB <= reads.bytes <= most_passes * 2 * VOCAB
     # A wave's load of 8 bytes a lane or fewer could not reach this, even with every lane live.
@@ -64,18 +50,18 @@ def assert_few_and_wide(reads, most_passes):
     ],
 )
 def test_the_sampler_draws_the_references_token_in_few_wide_reads(
-    emulated, shape, temperature, top_k, top_p, min_p, most_passes
+    child, shape, temperature, top_k, top_p, min_p, most_passes
 ):
     table = SamplingTable(*(torch.tensor([x]) for x in (77, temperature, top_k, top_p, min_p)))
     table = table._replace(top_k=table.top_k.int())
     inputs = (make_row(shape), torch.tensor([0]), torch.tensor([5]), table)
-    token, reads = emulated("sample", *inputs)
+    token, reads = child(emulate, "sample", *inputs)
     assert token == TWINS.sample(*inputs)
     assert_few_and_wide(reads, most_passes)
 
 
-def test_logprobs_read_a_row_once(emulated):
+def test_logprobs_read_a_row_once(child):
     logits, token = make_row("peaked"), torch.tensor([VOCAB - 1], dtype=torch.int32)
-    found, reads = emulated("logprobs", logits, token)
+    found, reads = child(emulate, "logprobs", logits, token)
     assert found.item() == pytest.approx(logits.double().log_softmax(1)[0, -1].item(), abs=1e-4)
     assert_few_and_wide(reads, 1.001)

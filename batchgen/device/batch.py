@@ -51,4 +51,5 @@ def pack(
         page_tables=state.page_table.unbind(),
         query_start=fed.start,
         context=packed.context,
+        schedules={},
     )

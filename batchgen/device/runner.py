@@ -44,7 +44,7 @@ class DeviceRunner:
             model_size=drafters[-1].size if drafters else None,
             model_reads=any(drafter.reads_lazily for drafter in drafters),
         )
-        self._forward, self._ranks = Forward(stage, model, TARGET), model.ranks
+        self._forward, self.ranks = Forward(stage, model, TARGET), model.ranks
         self._picker, self._drafters = picker, drafters
         self._taps = drafters[-1].taps if drafters else ()
         self._end_tokens = stage.slots.length.new_tensor([NO_TOKEN, *picker.rules.end_tokens])
@@ -56,7 +56,7 @@ class DeviceRunner:
         try:
             self._launch(plan)
         except torch.OutOfMemoryError as error:
-            if self._ranks.size > 1:
+            if self.ranks.size > 1:
                 # The other ranks are halfway through the step, and only a restart gets them out.
                 raise
             raise OutOfMemory(str(error)) from None
@@ -98,7 +98,7 @@ class DeviceRunner:
         # Every admission comes with pages.
         if len(plan.new_pages):
             arrivals = self.stage.slots.take_in(plan)
-            self._ranks.tell("add_pages", plan.new_pages)
+            self.ranks.tell("add_pages", plan.new_pages)
             for drafter in self._drafters:
                 drafter.take_in(arrivals)
 

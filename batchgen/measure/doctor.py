@@ -19,12 +19,14 @@ from batchgen.model.loading import make_paged
 from batchgen.tuning import startup
 from batchgen_kernels import TWINS
 from batchgen_kernels.checks import Checks
+from batchgen_kernels.products import MatmulShape
 
 # It returns a remark, or raises.
 Check = tuple[str, Callable[[], str | None]]
 
 # (fed, context): decoding, verification, an idle slot and a prompt chunk.
 REQUESTS = [(1, 1), (1, 700), (5, 900), (0, 7), (150, 300)]
+PACKED_EXPERTS = MatmulShape(512, 1024, "mxfp4", has_bias=True, experts=8, choices=2)
 VOCAB, ROWS, NEW_TOKENS = 512, 16, 24
 TINY = LlamaConfig(
     vocab_size=VOCAB,
@@ -54,12 +56,17 @@ def list_checks(backend: Backend) -> Iterator[Check]:
     yield "FP8 products", partial(checks.products, 100, 512, 1024, groups=1)
     yield "FP8 products in blocks", partial(checks.products, 100, 512, 1024, groups=8)
     yield "experts", partial(checks.products, 100, 512, 1024, groups=0, experts=8)
+    yield "experts in MXFP4", partial(checks.matmul, PACKED_EXPERTS, 100)
+    yield "expert routing", partial(checks.routing, 100, 128, 8)
+    yield "combining experts", partial(checks.combining, 20, 8, 4096)
+    yield "norm into FP8", partial(checks.add_norm_fp8, 20, 4096)
+    yield "SiLU into FP8", partial(checks.silu_mul_fp8, 20, 14336)
     yield "fused layers", partial(checks.layers, 20, 4096, 14336, 32, 8, 128)
     yield "verification", partial(checks.sampling, 200, 32000)
+    yield "draft sampling", partial(checks.draft_sampling, 200, 32000, 8000)
+    yield "logprobs", partial(checks.logprobs, 28, 32000)
     yield "penalties and masks", partial(checks.shaping, 16, 32000, 600)
-    yield "acceptance", partial(checks.acceptance, 64, 5)
-    yield "lookup", partial(checks.lookup, 16, 1500, 4)
-    yield "n-gram table", partial(checks.ngram_table, 6, 60, 4)
+    yield "batching, acceptance and drafting", partial(checks.step, 64, 4)
     # In float32, so that near-ties are rare enough to compare tokens.
     exact = replace(backend, dtype=torch.float32)
     yield "tiny model without speculation", partial(_same_text, exact, drafts=0, graphs=False)

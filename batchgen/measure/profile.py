@@ -11,11 +11,12 @@ from torch.profiler import ProfilerActivity, profile
 
 # The first that matches a kernel's name.
 KINDS = {
-    "attention": r"paged_attention|merge_kernel",
-    "fused layers": r"add_norm|silu_mul|rotate_and_store|write_kv",
-    "sampling": r"sample|accept",
+    "attention": r"paged_attention|schedule_kernel",
+    "fused layers": r"add_norm|silu_mul|rotate_and_store|rotary_table|write_kv|quantize_kernel",
+    "sampling": r"sample|logprobs|accept",
     "n-grams": r"lookup|learn|guess",
-    "matrix products": r"multiply|linear|gemm|gemv|::(add)?mm|Cijk|nvjet|cutlass|cublas",
+    "matrix products": r"product_kernel|multiply|linear|gem[mv]|::(add)?mm|Cijk|nvjet|cu(tl|bl)as",
+    "expert routing": r"choose_experts|group_pairs|combine_kernel",
     "other": r"",
 }
 

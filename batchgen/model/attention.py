@@ -18,6 +18,8 @@ class Batch(NamedTuple):
     page_tables: Sequence[Tensor]  # [slots, pages a slot] int32 for each group
     query_start: Tensor  # [slots + 1] int32
     context: Tensor  # [slots] int32
+    # The first layer of each shape leaves its attention schedule here for the others.
+    schedules: dict[Any, Any] | None = None
 
 
 class AttentionCall(NamedTuple):

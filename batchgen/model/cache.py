@@ -88,5 +88,5 @@ class KVCache:
     ) -> Tensor:  # [tokens, heads, head_dim]
         shape, home = self.shapes[layer], self._homes[layer]
         layout = (batch.page_tables[home.group], batch.query_start, batch.context)
-        settings = (shape.scale, shape.window, shape.softcap, sinks)
+        settings = (shape.scale, shape.window, shape.softcap, sinks, batch.schedules)
         return self.kernels.paged_attention(query, *self.pairs[home.tensors], *layout, *settings)

@@ -24,7 +24,7 @@ class Eagle3Head:
     """In a batch for this head, the token at a position is the one that follows that position."""
 
     def __init__(self, checkpoint: HeadCheckpoint, target: PagedModel) -> None:
-        config, stored = checkpoint.layer, checkpoint.read_weights()
+        config, stored = checkpoint.layer, checkpoint.read_weights(target.device)
         _check_shapes(checkpoint, stored)
         offsets = stored.pop("d2t", torch.zeros(checkpoint.draft_vocab)).long()
         ids = torch.arange(len(offsets)) + offsets

@@ -19,8 +19,6 @@ class Weights(NamedTuple):
     dense_bytes: int
     expert_bytes: int
     expert_share: float  # of the experts, that one token uses
-    # Those that need batchgen's own products: scales in a row, and whether they are experts'.
-    kinds: frozenset[tuple[int, bool]]
     narrows_inputs: bool
 
     @property
@@ -35,18 +33,13 @@ def count_weights(module: PreTrainedModel) -> Weights:
     stacked = [matrix for layer in layers for matrix in layer.matrices]
     share, head = layers[0].share if layers else 0.0, module.get_output_embeddings().weight.numel()
     used = sum(map(_count, dense)) + share * sum(map(_count, stacked))
-    special = [m for m in dense if m.scale is not None] + stacked
     return Weights(
         body=int(used) - head,
         head=head,
         dense_bytes=sum(map(_bytes, dense)),
         expert_bytes=sum(map(_bytes, stacked)),
         expert_share=share,
-        kinds=frozenset(
-            (0 if m.scale is None else min(m.scale.shape[-1], 2), m.weight.dim() == 3)
-            for m in special
-        ),
-        narrows_inputs=any(m.narrows_inputs for m in special),
+        narrows_inputs=any(m.narrows_inputs for m in dense + stacked),
     )
 
 

@@ -22,6 +22,7 @@ def paged_attention(
     window: int = 0,
     softcap: float = 0.0,
     sinks: Tensor | None = None,  # [heads] float32
+    schedules: object = None,  # only the Triton kernel has any
 ) -> Tensor:  # [tokens, heads, head_dim]
     """Attend causally from each slot's queries, which are the last positions of its context.
 

@@ -34,7 +34,8 @@ def decode_tilings(chip: Chip, group: int, width: int, itemsize: int) -> list[Ti
     rows = max(min(triton.next_power_of_2(5 * group), 32), triton.next_power_of_2(group), 16)
     keys = _keys(8192, width, itemsize)
     if not chip.is_amd:
-        tiling = Tiling(rows, _keys(16384, width, itemsize), warps=4, stages=chip.stages)
+        stages = 3 if chip.has_deep_pipelines else 1
+        tiling = Tiling(rows, _keys(16384, width, itemsize), warps=4, stages=stages)
         return _distinct(tiling, tiling._replace(keys=keys), tiling._replace(keys=keys, warps=2))
     # More waves than one would each compute the same scores, unless they have rows of their own.
     tiling = Tiling(rows, keys, warps=_warps(rows, width), stages=1)
@@ -52,7 +53,9 @@ def prefill_tilings(chip: Chip, group: int, width: int, itemsize: int) -> list[T
     rows = max(min(2**15 // (width * itemsize), 128), triton.next_power_of_2(group), 32)
     keys, more_keys = _keys(8192, width, itemsize), _keys(16384, width, itemsize)
     if not chip.is_amd:
-        tiling = Tiling(rows, more_keys, warps=chip.prompt_warps, stages=chip.stages)
+        # A warp has half the lanes of a wave, so a large tile needs twice as many.
+        warps, stages = (8, 3) if chip.has_deep_pipelines else (4, 1)
+        tiling = Tiling(rows, more_keys, warps, stages)
         return _distinct(tiling, tiling._replace(keys=keys), tiling._replace(stages=2))
     tiling = Tiling(rows, keys, warps=4, stages=1)
     return _distinct(

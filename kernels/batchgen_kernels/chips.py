@@ -11,28 +11,29 @@ class Chip(NamedTuple):
     name: str
     compute_units: int
     shared_memory: int  # bytes for one program
-    key_bytes: int  # of a block of keys in attention. Values take as many, and so does each stage
-    prompt_warps: int
-    stages: int
     fp8: torch.dtype = torch.uint8  # the format that it computes in, if any
 
     @property
     def is_amd(self) -> bool:
         return self.name.startswith("gfx")
 
+    @property
+    def has_deep_pipelines(self) -> bool:
+        """Whether its shared memory holds three stages of a large tile."""
+        return self.shared_memory >= 192 * 1024
+
 
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("gfx90a", 110, 64 * 1024, key_bytes=16384, prompt_warps=4, stages=1),
-        Chip("gfx942", 304, 64 * 1024, key_bytes=16384, prompt_warps=4, stages=2, fp8=FNUZ),
-        Chip("gfx950", 256, 160 * 1024, key_bytes=16384, prompt_warps=4, stages=2, fp8=FN),
-        # A warp has half the lanes of a wavefront, so a large tile needs twice as many.
-        Chip("sm_90", 132, 227 * 1024, key_bytes=16384, prompt_warps=8, stages=3, fp8=FN),
+        Chip("gfx90a", 110, 64 * 1024),
+        Chip("gfx942", 304, 64 * 1024, fp8=FNUZ),
+        Chip("gfx950", 256, 160 * 1024, fp8=FN),
+        Chip("sm_90", 132, 227 * 1024, fp8=FN),
     )
 }
-OTHER_CHIP = Chip("other", 64, 64 * 1024, key_bytes=8192, prompt_warps=4, stages=1)
+OTHER_CHIP = Chip("other", 64, 64 * 1024)
 
 
 def chip_for(device: torch.device) -> Chip:

@@ -66,7 +66,7 @@ def tiles_for(chip: "Chip", shape: MatmulShape, bucket: Bucket) -> list[Tile]:
         # Without prefetching, a program needs fewer registers, so more of them share a unit.
         return [*tiles, tiles[0]._replace(stages=1)]
     # A warp has half the lanes of a wave, so a large tile needs twice as many.
-    stages = 3 if chip.shared_memory >= 192 * 1024 else 1
+    stages = 3 if chip.has_deep_pipelines else 1
     fitted = [
         tile._replace(warps=8 if tile.rows > 64 else tile.warps, stages=stages)
         for tile in tiles

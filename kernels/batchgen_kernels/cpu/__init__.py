@@ -10,12 +10,11 @@ from torch import Tensor
 
 from batchgen_kernels import TWINS, Kernels
 from batchgen_kernels.cpu.compiler import call, compile_library
+from batchgen_kernels.cpu.sampling import logprobs, sample, sample_draft
 from batchgen_kernels.kv_cache import PAGE_SIZE
 from batchgen_kernels.lookup import LONGEST_MATCH, RANKED_MATCH
 from batchgen_kernels.ngrams import LOOKUP_WON, TABLE_WON
-from batchgen_kernels.noise import BLOCK_LEVEL, TOKEN_LEVEL
 from batchgen_kernels.routing import Mixture, combine
-from batchgen_kernels.verification import NO_TOKEN, VOCAB_BLOCK, SamplingTable
 
 
 def _library(source: str, dtype: torch.dtype, **constants: int) -> ctypes.CDLL | None:
@@ -63,6 +62,7 @@ def paged_attention(
     window: int = 0,
     softcap: float = 0.0,
     sinks: Tensor | None = None,
+    schedules: object = None,
 ) -> Tensor:
     _, heads, head_dim = query.shape
     kv_heads = key_cache.shape[1]
@@ -76,24 +76,6 @@ def paged_attention(
     sizes = (len(context), kv_heads, *query.stride()[:2], page_table.stride(0))
     settings = (float(scale), window, float(softcap), sinks)
     call(library, "paged_attention", output, *tensors, *sizes, *settings)
-    return output
-
-
-def sample(logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
-    library = _library(
-        "verification.c",
-        logits.dtype,
-        VOCAB_BLOCK=VOCAB_BLOCK,
-        NO_TOKEN=NO_TOKEN,
-        BLOCK_LEVEL=BLOCK_LEVEL,
-        TOKEN_LEVEL=TOKEN_LEVEL,
-    )
-    if library is None:
-        return TWINS.sample(logits, slots, positions, table)
-    assert logits.stride(1) == 1 and slots.dtype == positions.dtype == torch.int64
-    output = logits.new_empty(len(logits), dtype=torch.int32)
-    sizes = (*logits.shape, logits.stride(0))
-    call(library, "sample", output, logits, slots, positions, *table, *sizes)
     return output
 
 
@@ -194,6 +176,8 @@ CPU_KERNELS = Kernels(
     paged_attention=paged_attention,
     restrict=restrict,
     sample=sample,
+    sample_draft=sample_draft,
+    logprobs=logprobs,
     lookup=lookup,
     learn=learn,
     guess=guess,
