@@ -198,7 +198,8 @@ def test_runs_use_what_the_tune_command_chose_and_give_the_same_text(
     assert ids(found) == ids(run(model, prompts, tmp_path / "plain", "--max-examples=2", *flags))
     assert len(picked) == 3 and all(ours == last for ours, last in picked.values())
 
-    bench = ("bench", "--model", model, "--input-len=4", "--json", *cache, *flags)
+    bench = ("bench", "--model", model, "--input-len=4", "--max-examples=2", "--json")
+    bench += (*cache, *flags)
     tuning = json.loads(invoke(*bench).stdout)["tuning"]
     assert [f"{name}: {chosen}" for name, chosen in tuning.items()] == lines[:-1]
     assert json.loads(invoke(*bench, "--tune-seconds=0").stdout)["tuning"] == {}

@@ -64,7 +64,7 @@ class Forward:
         row_start, size = lay_out(stage, self._ranks.broadcast(counts), size)
         query_start, prompt_length = kernels.prefix_sums(fed), stage.slots.prompt_length
         rows = kernels.logit_rows(row_start, query_start, first, prompt_length, size)
-        carried = [buffer.index_select(0, rows.index) for buffer in self._carried]
+        carried = [buffer.index_select(0, rows.token_index) for buffer in self._carried]
         return Logits(self._model.head(carried), row_start, rows)
 
     def _follow_body(self, size: int) -> None:

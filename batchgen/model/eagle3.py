@@ -80,7 +80,8 @@ class Eagle3Head:
 
     def _inputs(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The attention's input, and the residual stream."""
-        embedded = self._normed("input_layernorm", self._embedding[batch.tokens.clamp(min=0)])
+        # A failed sample's NO_TOKEN reads the last row, and nothing uses the result.
+        embedded = self._normed("input_layernorm", self._embedding[batch.tokens])
         normed = self._normed("hidden_norm", hidden)
         stream = normed if self._checkpoint.norm_before_residual else hidden
         return torch.cat([embedded, normed], 1), stream

@@ -115,4 +115,6 @@ def _shapes(model: PagedModel) -> list[MatmulShape]:
 
 def _rows() -> list[list[Any]]:
     validators = [["Validator", *pair] for pair in tunable.get_validators()]
-    return validators + [list(result) for result in tunable.get_results()]
+    # torch annotates one result, and returns a tuple of them.
+    results: Any = tunable.get_results()
+    return validators + [list(result) for result in results]

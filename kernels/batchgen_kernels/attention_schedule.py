@@ -138,7 +138,8 @@ def schedule(
         whole_items=min(short + demoted, tokens),
         prefill_items=min(slots, tokens // (decode_tile + 1)) + tokens // prefill_tile,
     )
-    made = Schedule(*map(context.new_empty, (3, (3, max(limits)), slots, slots)))
+    shapes = [(3,), (3, max(limits)), (slots,), (slots,)]
+    made = Schedule(*(context.new_empty(shape) for shape in shapes))
     schedule_kernel[(1,)](
         *(*made, query_start, context, max(limits)),
         SLOTS=slots,

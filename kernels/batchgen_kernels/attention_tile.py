@@ -39,7 +39,7 @@ def load_block(
 @triton.jit
 def load_pages(table: tl.tensor, block: tl.tensor, end: tl.tensor, PAGES: tl.constexpr) -> tl.tuple:
     """A block's page numbers, as scalars. The table is not read from block `end` on."""
-    pages = ()
+    pages: tl.tuple = ()
     for i in tl.static_range(PAGES):
         pages += (tl.load(table + tl.maximum(tl.minimum(block, end - 1) * PAGES + i, 0)),)
     return pages
@@ -98,8 +98,10 @@ def attend_block(
     v = load_block(value_cache, starts, HEAD_DIM // PACKED, BLOCK_D // PACKED)
     if PACKED > 1:
         k = widen_words(k, q.dtype, FP8).reshape(KEYS, BLOCK_D)
-        # With its columns ordered by byte and then by word, V crosses shared memory as words.
-        v = widen_words(v, q.dtype, FP8).permute(0, 2, 3, 1).reshape(KEYS, BLOCK_D)
+        v = widen_words(v, q.dtype, FP8)
+        # With its columns ordered by byte and then by word, V crosses shared memory as words. The
+        # chips with the "fn" format transpose as they read shared memory, which is cheaper still.
+        v = (v if FP8 == "fn" else v.permute(0, 2, 3, 1)).reshape(KEYS, BLOCK_D)
     else:
         k, v = widen(k, q.dtype, FP8), widen(v, q.dtype, FP8)
 
@@ -217,7 +219,7 @@ def attend_tile(
     peak, total, mixed = state
     total = tl.maximum(total, 1e-30, tl.PropagateNan.ALL)
     mixed *= (GAIN / total)[:, None]
-    if PACKED > 1:
+    if PACKED > 1 and FP8 != "fn":
         mixed = mixed.reshape(ROWS, PACKED, BLOCK_D // PACKED).permute(0, 2, 1)
         mixed = mixed.reshape(ROWS, BLOCK_D)
     real = rows < queries * GROUP

@@ -19,7 +19,7 @@ class LogitRows(NamedTuple):
     """All are [size] int64, and 0 for padding."""
 
     slots: Tensor
-    index: Tensor  # of the row's token in the packed batch
+    token_index: Tensor  # of the row's token in the packed batch
     positions: Tensor  # the place in the completion that the row's sample fills
 
 

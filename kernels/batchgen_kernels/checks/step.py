@@ -191,11 +191,13 @@ class StepChecks(RandomInputs):
             computed=(length - self._ints(1, 4, slots)).clamp(min=0),
             limit=(length + self._ints(1, 2 * drafts + 4, slots)).clamp(max=WIDTH),
         )
-        work = Work(*self._ints(0, 9, 4, slots), decoding=self._ints(0, 5, slots) > 0)
+        work = Work._make([*self._ints(0, 9, 4, slots), self._ints(0, 5, slots) > 0])
         report = Report(
             self._ints(0, drafts + 2, slots),
             self._ints(0, VOCAB, slots, drafts + 1),
-            *self._ints(0, drafts + 1, 3, slots),
+            verified=self._ints(0, drafts + 1, slots),
+            source=self._ints(0, drafts + 1, slots),
+            behind=self._ints(0, drafts + 1, slots),
             confidence=self._uniform(slots, 2, drafts),
         )
         # Few different chances, so that confidences tie, within a slot and between slots.
