@@ -49,12 +49,6 @@ def run_on(models, recorder, **speed):
     return texts(engine), runner.stage.graphs, engine.counts
 
 
-@pytest.fixture(autouse=True)
-def warnings_only(caplog):
-    """A command that an earlier test ran leaves the log at INFO."""
-    caplog.set_level("WARNING", "batchgen")
-
-
 @pytest.fixture(scope="module")
 def module():
     return random_model()
