@@ -5,6 +5,7 @@ It needs a GPU and no network. --rehearse runs the same steps at toy sizes in Tr
 
 import json
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -233,7 +234,8 @@ def figures(folder: Path, checks: Checks, small: bool) -> None:
 
 @click.command(help=__doc__)
 @click.option("--rehearse", is_flag=True)
-def main(rehearse: bool) -> None:
+@click.option("--only", default="", metavar="REGEX", help="Run the checks whose titles match.")
+def main(rehearse: bool, only: str) -> None:
     if not rehearse and not torch.cuda.is_available():
         raise click.ClickException(f"torch {torch.__version__} sees no GPU.")
     device = torch.device("cpu" if rehearse else "cuda")
@@ -253,6 +255,9 @@ def main(rehearse: bool) -> None:
             *kernel_steps(checks, rehearse),
             *([] if rehearse else [("no wait on the host", no_waiting)]),
         ]
+        steps = [step for step in steps if re.search(only, step[0])]
+        if not steps:
+            raise click.UsageError(f"No check's title matches {only!r}.")
         for title, step in steps:
             started = time.monotonic()
             try:
