@@ -14,15 +14,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.cli import main
+from batchgen.cli.generate import complete_job
+from batchgen.cli.generate import run as run_command
 from batchgen.cli.options import build_job
-from batchgen.cli.run import complete_job
-from batchgen.cli.run import run as run_command
-from batchgen.config import Job
 from batchgen.errors import Refusal, file_errors
 from batchgen.inputs.json_rows import table_of
-from batchgen.job.folder import OutputFolder
-from batchgen.job.status import read_status
 from batchgen.process.signals import StopSignal
+from batchgen.settings import Job
+from batchgen.store.folder import OutputFolder
+from batchgen.store.status import read_status
 
 log = logging.getLogger(__name__)
 

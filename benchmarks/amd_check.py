@@ -1,4 +1,4 @@
-"""Run `batchgen run` on the kernels' compiled AMD code, and compare its tokens with the twins'.
+"""Run `batchgen run` on the kernels' compiled AMD code, and compare its tokens with the reference.
 
 It needs no GPU and no network. The model is tiny, random and in bfloat16, and drafts for itself.
 """
@@ -17,8 +17,8 @@ import torch
 from transformers import PreTrainedModel
 
 from batchgen.engine.request import noise_key
-from batchgen_kernels import TWINS
-from batchgen_kernels.verification import SamplingTable
+from batchgen_kernels import REFERENCE
+from batchgen_kernels.sampling import SamplingTable
 from gpu_check import batchgen
 from random_models import byte_tokenizer, random_model, save_model
 
@@ -59,7 +59,7 @@ def unexplained(model: PreTrainedModel, row: int, tokens: list[int], tries: int 
     places = []
     for place, (exact, token) in enumerate(zip(logits, tokens, strict=True)):
         noise = ROUNDING * exact.std() * torch.randn((tries, len(exact)), generator=generator)
-        if token not in TWINS.sample(exact + noise, slots, slots + place, table):
+        if token not in REFERENCE.sample(exact + noise, slots, slots + place, table):
             places.append(place)
     return places
 
@@ -83,10 +83,10 @@ def main(target: str) -> None:
     failures, model = [], model.float()
     for row, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
         if ours == theirs:
-            click.echo(f"row {row}: the same {len(ours)} tokens as the twins")
+            click.echo(f"row {row}: the same {len(ours)} tokens as the references")
         else:
-            click.echo(f"row {row}: {ours}, where the twins give {theirs}")
-        # Past a near-tie the twins are no guide, so every token is judged by its own history.
+            click.echo(f"row {row}: {ours}, where the references give {theirs}")
+        # Past a near-tie the references are no guide, so every token is judged by its own history.
         if places := unexplained(model, row, ours):
             failures.append(f"No near-tie explains tokens {places} of row {row}.")
     if 2 * sum(ours == theirs for ours, theirs in zip(found, expected, strict=True)) < len(ROWS):

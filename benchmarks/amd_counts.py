@@ -3,7 +3,7 @@
     python benchmarks/amd_counts.py gfx942
 
 The counts are instructions summed over all waves, except that the matrix unit's work is in
-multiply-adds. Every result is also checked against the kernel's twin.
+multiply-adds. Every result is also checked against the kernel's reference.
 """
 
 from collections import Counter
@@ -21,7 +21,7 @@ from batchgen_kernels import triton_kernels
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.chips import CHIPS
 from batchgen_kernels.emulator import Emulator
-from batchgen_kernels.products import MatmulShape
+from batchgen_kernels.matmul import MatmulShape
 
 TARGETS = ("gfx90a", "gfx942", "gfx950")
 COLUMNS = ("vector", "matrix multiply-adds", "memory", "shared memory")
@@ -83,7 +83,7 @@ def workloads(checks: Checks) -> Iterator[tuple[str, Callable[[], object]]]:
     yield "sampling a row with Qwen3's top-k and top-p", partial(checks.sampling, 1, QWEN3_VOCAB)
     yield "sampling an EAGLE-3 draft", partial(checks.draft_sampling, 1, QWEN3_VOCAB, 32000)
     yield "a token's logprob", partial(checks.logprobs, 1, QWEN3_VOCAB)
-    yield "penalties and a mask, one row", partial(checks.shaping, 1, QWEN3_VOCAB, 1280)
+    yield "penalties and a mask, one row", partial(checks.logits_processors, 1, QWEN3_VOCAB, 1280)
     yield f"a step of {SLOTS} requests with four drafts", partial(checks.step, SLOTS, 4)
 
 

@@ -17,9 +17,9 @@ from typing import Any
 
 import click
 
-from batchgen.config import TextSettings
 from batchgen.measure.workload import read_workload
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.settings import TextSettings
 
 
 def figures_from(command: list[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Check every Triton kernel against its twin, and random-weight models end to end.
+"""Check every Triton kernel against its reference, and random-weight models end to end.
 
 It needs a GPU and no network. --rehearse runs the same steps at toy sizes in Triton's interpreter.
 """
@@ -24,16 +24,16 @@ import pyarrow.parquet as pq
 import torch
 from transformers import LlamaConfig
 
-from batchgen.assembly import Models, prepare_runner
-from batchgen.config import Sampling, SpeedSettings
-from batchgen.device.picking import Rules
-from batchgen.engine.loop import Engine
+from batchgen.device.sampler import SamplingRules
+from batchgen.engine.engine import Engine
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
-from batchgen.model.loading import make_paged
-from batchgen_kernels import TWINS, triton_kernels
+from batchgen.model.loader.load import make_paged
+from batchgen.runtime.builder import Models, prepare_runner
+from batchgen.settings import Sampling, SpeedSettings
+from batchgen_kernels import REFERENCE, triton_kernels
 from batchgen_kernels.checks import Checks
-from batchgen_kernels.products import MatmulShape
+from batchgen_kernels.matmul import MatmulShape
 from gpu_figures import time_attention
 from random_models import LLAMA_3_8B, TINY, VOCAB, random_model, save_model
 
@@ -92,7 +92,7 @@ def kernel_steps(checks: Checks, small: bool) -> Iterator[Step]:
                 if small
                 else (outputs, inputs, groups, experts)
             )
-            yield f"{name}, {tokens} tokens", partial(checks.products, tokens, *sizes)
+            yield f"{name}, {tokens} tokens", partial(checks.matmul_by_sizes, tokens, *sizes)
     packed = MatmulShape(5760, 2880, "mxfp4", has_bias=True, experts=32, choices=4)
     packed = packed._replace(outputs=32, inputs=64, experts=5) if small else packed
     for tokens in (3,) if small else (3, 200, 4096):
@@ -112,7 +112,7 @@ def kernel_steps(checks: Checks, small: bool) -> Iterator[Step]:
     yield "logprobs", partial(checks.logprobs, *logits)
     yield (
         "penalties and masks",
-        partial(checks.shaping, *((4, 600, 50) if small else (256, 128256, 4096))),
+        partial(checks.logits_processors, *((4, 600, 50) if small else (256, 128256, 4096))),
     )
     for drafts in (0,) if small else (0, 4, 16):
         yield f"a step with {drafts} drafts", partial(checks.step, 8 if small else 1024, drafts)
@@ -147,7 +147,7 @@ def generate(
 
 
 def same_text(folder: Path, small: bool) -> None:
-    """In float32, Triton with both drafters and a small cache must give the twins' tokens."""
+    """In float32, Triton with both drafters and a small cache must give the references' tokens."""
     model = save_model(folder / "tiny", random_model())
     rows, tokens = (2, 3) if small else (64, 48)
     run = partial(generate, folder, model, rows, tokens, "--dtype=float32", "--temperature=0.8")
@@ -190,7 +190,7 @@ def no_waiting() -> None:
     """torch raises if a step makes the host wait. Waiting on `collect`'s event is not counted."""
     models = [make_paged(random_model().cuda(), triton_kernels(), VOCAB) for _ in range(2)]
     speed = SpeedSettings(kv_cache_memory_bytes=2**24)
-    runner = prepare_runner(Models(*models), speed, 256, Rules())
+    runner = prepare_runner(Models(*models), speed, 256, SamplingRules())
     engine = Engine(runner, runner.stage.capacity, StopRules((), (), str))
     for row in range(32):
         engine.add(Request(row, 0, np.full(row + 1, 7, np.int32), 40, Sampling(top_p=0.9), row))
@@ -220,7 +220,7 @@ def figures(folder: Path, checks: Checks, small: bool) -> None:
         *("--max-examples", rows, "--input-len", prompt, "--max-tokens", tokens),
     )
     result, sizes = json.loads(report), (2, 32) if small else (256, prompt + tokens // 2)
-    kernels = TWINS if small else checks.kernels
+    kernels = REFERENCE if small else checks.kernels
     speed, with_drafts = time_attention(kernels, checks.device, checks.dtype, *sizes)
     bandwidth = result["bandwidth_gb_per_s"] * 1e9
     click.echo(
@@ -247,7 +247,7 @@ def main(rehearse: bool, only: str) -> None:
         pq.write_table(pa.table({"prompt": prompts}), folder / "prompts.parquet")
         steps: list[Step] = [
             # These run in processes of their own, which a fault in a later check can't spoil.
-            ("same text as the twins", partial(same_text, folder, rehearse)),
+            ("same text as the references", partial(same_text, folder, rehearse)),
             ("a full batch", partial(full_batch, folder, rehearse)),
             ("a large model's features", partial(large_model, folder, rehearse)),
             *([] if rehearse else [("doctor", lambda: click.echo(batchgen("doctor")))]),

@@ -2,7 +2,7 @@
 
 import torch
 
-from batchgen.measure.machine import best_seconds
+from batchgen.measure.limit import best_seconds
 from batchgen_kernels import Kernels
 from batchgen_kernels.kv_cache import PAGE_SIZE
 

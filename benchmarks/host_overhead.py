@@ -23,11 +23,11 @@ import numpy as np
 import torch
 
 import batchgen
-from batchgen.config import Sampling, SpeedSettings
 from batchgen.device.memory import plan_batch
-from batchgen.engine.loop import Engine
+from batchgen.engine.engine import Engine
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
+from batchgen.settings import Sampling, SpeedSettings
 from instant_runner import END, VOCAB, InstantRunner
 
 PROMPT = 256
@@ -41,7 +41,7 @@ class Workload:
 
     def __init__(self, slots: int) -> None:
         speed = SpeedSettings(max_num_seqs=slots, max_num_batched_tokens=8 * slots)
-        capacity = plan_batch(speed, torch.device("cuda"), 8192, graphs=True, page_peek=0)
+        capacity = plan_batch(speed, torch.device("cuda"), 8192, graphs=True, page_lookahead=0)
         # Room for typical requests, far from that for the longest, so admission needs its forecast.
         capacity = replace(capacity, pages=80 * slots)
         self._runner = InstantRunner(capacity, lead=1)

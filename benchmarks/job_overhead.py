@@ -21,16 +21,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
-from batchgen.config import Job, TextSettings
 from batchgen.engine.capacity import Capacity
-from batchgen.engine.loop import Engine
+from batchgen.engine.engine import Engine
 from batchgen.engine.stops import StopRules
-from batchgen.job.folder import OutputFolder
-from batchgen.job.joining import join_job
-from batchgen.job.manifest import require_manifest
-from batchgen.job.prompts import Prompter
-from batchgen.job.seat import Seat
+from batchgen.job.crash_recovery import WorkerContext
 from batchgen.job.worker import Worker
+from batchgen.prompts.requests import RequestBuilder
+from batchgen.settings import Job, TextSettings
+from batchgen.store.folder import OutputFolder
+from batchgen.store.manifest import require_manifest
+from batchgen.store.resume import join_job
 from instant_runner import VOCAB, InstantRunner
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,9 +58,17 @@ class BareTokenizer:
 def work(job: Job, tokenizer: Any, decode: Callable[[list[int]], str]) -> InstantRunner:
     folder, runner = OutputFolder(job.output), InstantRunner(CAPACITY, lead=0)
     manifest = require_manifest(folder)
-    prompter = Prompter(tokenizer, manifest.recipe, manifest.created, VOCAB)
+    request_builder = RequestBuilder(tokenizer, manifest.recipe, manifest.created, VOCAB)
     engine = Engine(runner, CAPACITY, StopRules((), (), decode))
-    Worker(folder, manifest, [Path(job.inputs[0])], prompter, engine, job.safeguards, Seat()).run()
+    Worker(
+        folder,
+        manifest,
+        [Path(job.inputs[0])],
+        request_builder,
+        engine,
+        job.safeguards,
+        WorkerContext(),
+    ).run()
     return runner
 
 
@@ -74,7 +82,7 @@ def peak_megabytes(job: Job, model: Path) -> float:
 
 def begin(job: Job) -> Any:
     """Do what `run` does before it loads weights, and return the checkpoint."""
-    from batchgen.prepare import prepare
+    from batchgen.runtime.prepare import prepare
 
     prepared = prepare(job, workers=1)
     join_job(prepared.folder, prepared.manifest)
@@ -99,7 +107,7 @@ def main() -> None:
 @click.option("--max-tokens", default=256, show_default=True)
 def speed(workload: str, rows: int, max_tokens: int) -> None:
     """Output tokens a second, over a workload's rows repeated."""
-    from batchgen.recipe import stop_rules
+    from batchgen.runtime.recipe import stop_rules
 
     with tempfile.TemporaryDirectory() as name:
         table = pq.read_table(workload)

@@ -12,8 +12,8 @@ from batchgen_kernels import Kernels, triton_kernels
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.chips import CHIPS
 from batchgen_kernels.emulator import Emulator
+from batchgen_kernels.matmul import MatmulShape
 from batchgen_kernels.matmul_configs import tuning_tokens
-from batchgen_kernels.products import MatmulShape
 from batchgen_kernels.routing import Mixture
 
 META = torch.device("meta")

@@ -13,12 +13,12 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
-from batchgen.assembly import load_models
-from batchgen.config import Precision, SpeedSettings
 from batchgen.device.backend import Backend, choose_backend
 from batchgen.model.attention import Batch
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.paged import PagedModel
+from batchgen.runtime.builder import load_models
+from batchgen.settings import Precision, SpeedSettings
 from batchgen_kernels.kv_cache import PAGE_SIZE
 
 

@@ -13,11 +13,11 @@ import click
 import numpy as np
 import pyarrow.parquet as pq
 
-from batchgen.config import SpeedSettings, TextSettings
-from batchgen.job.folder import OutputFolder
-from batchgen.job.manifest import require_manifest
 from batchgen.measure.workload import read_workload
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.settings import SpeedSettings, TextSettings
+from batchgen.store.folder import OutputFolder
+from batchgen.store.manifest import require_manifest
 from simulation import Recording, simulate
 
 SETTINGS = {

@@ -15,13 +15,13 @@ from pathlib import Path
 import click
 import pyarrow as pa
 
-from batchgen.config import Recipe
 from batchgen.engine.request import Sample
-from batchgen.job.folder import OutputFolder
-from batchgen.job.joining import join_job
-from batchgen.job.manifest import Manifest, ModelIdentity, choose_rows_per_part
-from batchgen.job.parts import build_part, write_part
-from batchgen.job.shards import Shard
+from batchgen.inputs.shards import Shard
+from batchgen.settings import Recipe
+from batchgen.store.folder import OutputFolder
+from batchgen.store.manifest import Manifest, ModelIdentity, choose_rows_per_part
+from batchgen.store.parts import build_part, write_part
+from batchgen.store.resume import join_job
 
 
 def write_output(folder: OutputFolder, rows: int) -> None:

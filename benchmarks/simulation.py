@@ -11,20 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchgen.config import Sampling, SpeedSettings
-from batchgen.device.drafting import Drafter
+from batchgen.device.context import StepContext
 from batchgen.device.memory import plan_batch
-from batchgen.device.picking import Picker, Rules
-from batchgen.device.proposal import Proposal
 from batchgen.device.runner import DeviceRunner
-from batchgen.device.stage import Stage
+from batchgen.device.sampler import Sampler, SamplingRules
+from batchgen.distributed.group import SINGLE_RANK
+from batchgen.drafters.base import Drafter, Proposal
 from batchgen.drafters.ngram import NgramDrafter
-from batchgen.engine.loop import Engine
+from batchgen.engine.engine import Engine
 from batchgen.engine.plan import Plan, StepResult, Timing
 from batchgen.engine.request import Request, Tokens
 from batchgen.engine.stops import StopRules
 from batchgen.model.paged import PagedModel
-from batchgen.model.ranks import ALONE
+from batchgen.settings import Sampling, SpeedSettings
 from batchgen_kernels.cpu import CPU_KERNELS
 
 CPU = torch.device("cpu")
@@ -61,7 +60,7 @@ class Guesser(Drafter):
 
     name = "draft"
 
-    def __init__(self, stage: Stage, script: Tensor, size: float, accuracy: float) -> None:
+    def __init__(self, stage: StepContext, script: Tensor, size: float, accuracy: float) -> None:
         self.size, self.proposal = size, Proposal(stage, torch.tensor([0, 0.6]), 2.0)
         unlucky = torch.rand(script.shape, generator=torch.Generator().manual_seed(0)) >= accuracy
         self._stage, self._guesses = stage, script + unlucky
@@ -71,7 +70,7 @@ class Guesser(Drafter):
         places = (state.length - state.prompt_length)[:, None] + torch.arange(depth)
         self.proposal.tokens[:, :depth] = self._guesses[state.sampling.key[:, None], places]
         chosen = state.decoding & (state.decoding.cumsum(0) <= plan.passes.slots)
-        self.proposal.kinds[:, :depth] = chosen[:, None]
+        self.proposal.buckets[:, :depth] = chosen[:, None]
         rows = self._stage.size(min(plan.sampling_slots, plan.passes.slots), len(chosen))
         return ((rows, rows),) * depth
 
@@ -128,14 +127,14 @@ def simulate(
         dtype=torch.float32,
         decoder=SimpleNamespace(widths=()),
         cache=SimpleNamespace(tensors=[]),
-        ranks=ALONE,
+        ranks=SINGLE_RANK,
         body=lambda batch, taps: ([], []),
         head=lambda carried: None,
     )
     context = max(len(prompt) + len(completion) for prompt, completion in recordings)
     capacity = plan_batch(replace(speed, max_num_batched_tokens=8192), CPU, context, True, 0)
     capacity = replace(capacity, expert_share=EXPERT_SHARE * experts)
-    stage = Stage(capacity, replace(CPU_KERNELS, sample=recite), CPU, overlap=True)
+    stage = StepContext(capacity, replace(CPU_KERNELS, sample=recite), CPU, overlap=True)
     drafters: list[Drafter] = []
     if capacity.drafts and speed.speculate != "draft":
         drafters.append(NgramDrafter(stage, speed.ngram_table_bytes))
@@ -143,7 +142,9 @@ def simulate(
         drafters.append(Guesser(stage, script, *guesser))
     fixed = speed.num_speculative_tokens is not None
     runner = SimulatedRunner(
-        DeviceRunner(stage, cast(PagedModel, model), drafters, Picker(stage, Rules()), fixed)
+        DeviceRunner(
+            stage, cast(PagedModel, model), drafters, Sampler(stage, SamplingRules()), fixed
+        )
     )
     engine = Engine(runner, capacity, StopRules((), (), str))
     for row, (prompt, completion) in enumerate(recordings):

@@ -16,17 +16,17 @@ from typing import Any
 
 import click
 
-from batchgen.assembly import Models, load_models, prepare_runner
-from batchgen.config import SpeedSettings, TextSettings
 from batchgen.device.backend import choose_backend
-from batchgen.engine.loop import Engine
+from batchgen.drafters.eagle3 import Eagle3Head
+from batchgen.drafters.registry import open_drafter
+from batchgen.engine.engine import Engine
 from batchgen.engine.plan import Plan
 from batchgen.measure.bench import TimedRunner
-from batchgen.measure.machine import wait_for
+from batchgen.measure.limit import wait_for
 from batchgen.measure.workload import Workload, read_workload
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.draft_checkpoint import open_drafter
-from batchgen.model.eagle3 import Eagle3Head
+from batchgen.runtime.builder import Models, load_models, prepare_runner
+from batchgen.settings import SpeedSettings, TextSettings
 
 TURN_SECONDS = 0.3
 RANDOM = "random:"

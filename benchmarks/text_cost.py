@@ -15,12 +15,12 @@ from typing import Any
 import click
 import jsonschema
 
-from batchgen.assembly import load_models
-from batchgen.config import SpeedSettings, TextSettings
 from batchgen.device.backend import choose_backend
 from batchgen.inputs.text_files import read_text
 from batchgen.measure.workload import read_workload
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.runtime.builder import load_models
+from batchgen.settings import SpeedSettings, TextSettings
 from speculation import Side, race
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from amd_counts import attention_work, checks_for
 from batchgen_kernels.emulator import Emulator, without_barriers
-from batchgen_kernels.products import MatmulShape
+from batchgen_kernels.matmul import MatmulShape
 
 # (fed, context) of each slot: decoding, an idle slot, verification, and a prompt chunk.
 REQUESTS = [(1, 1), (0, 7), (1, 70), (5, 100), (36, 50)]
@@ -39,7 +39,7 @@ def check_every_kernel(target):
         checks.sampling(14, 700)
         checks.draft_sampling(3, 700, 300)
         checks.logprobs(3, 700)
-        checks.shaping(2, 700, 40)
+        checks.logits_processors(2, 700, 40)
         checks.step(4, 2)
     return set(emulator.launches)
 

@@ -24,10 +24,11 @@ import pyarrow.parquet as pq
 
 from batchgen.engine.request import noise_key
 from batchgen.errors import Failure, Refusal
-from batchgen.job import claims, folder, journal, rounds, worker
-from batchgen.job.manifest import read_manifest, require_manifest
-from batchgen.job.status import read_status
-from batchgen.job.verify import find_problems
+from batchgen.job import worker
+from batchgen.store import claims, folder, journal, rounds
+from batchgen.store.manifest import read_manifest, require_manifest
+from batchgen.store.status import read_status
+from batchgen.store.verify import find_problems
 from fake_job import FakeJob
 
 ROWS, N, TOKENS, MODULUS = 36, 2, 12, 97

@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from batchgen.assembly import load_models
-from batchgen.config import Precision
 from batchgen.device.backend import Backend
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.runtime.builder import load_models
+from batchgen.settings import Precision
 from batchgen_kernels.cpu import CPU_KERNELS
 from random_models import random_model, save_model
 

@@ -36,7 +36,7 @@ class InlineSupervisor:
 
 
 def invoke(*arguments, code=0):
-    with mock.patch.object(sys.modules["batchgen.cli.run"], "Supervisor", InlineSupervisor):
+    with mock.patch.object(sys.modules["batchgen.cli.generate"], "Supervisor", InlineSupervisor):
         result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result

@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 
 import batchgen_kernels
-from batchgen.assembly import Models
+from batchgen.runtime.builder import Models
 from batchgen_kernels import triton_kernels
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.chips import CHIPS
 from batchgen_kernels.emulator import Emulator
-from batchgen_kernels.products import MatmulShape
+from batchgen_kernels.matmul import MatmulShape
 from batchgen_kernels.routing import Mixture
 from launches import record_launches
 from meta_steps import META, launch_steps, meta_head, meta_model, meta_weights

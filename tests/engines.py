@@ -5,19 +5,19 @@ import copy
 import numpy as np
 import torch
 
-from batchgen.assembly import Launching, Models, prepare_runner
-from batchgen.config import Sampling, SpeedSettings
-from batchgen.device.picking import Rules
-from batchgen.engine.loop import Engine
+from batchgen.device.sampler import SamplingRules
+from batchgen.engine.engine import Engine
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
-from batchgen.model import comparison
-from batchgen.model.loading import make_paged
+from batchgen.model.loader import comparison
+from batchgen.model.loader.load import make_paged
+from batchgen.runtime.builder import Launching, Models, prepare_runner
+from batchgen.settings import Sampling, SpeedSettings
 from batchgen_kernels.cpu import CPU_KERNELS
 from fake_runner import drain
 from random_models import END, VOCAB
 
-RULES = Rules((END,))
+RULES = SamplingRules((END,))
 
 
 def random_prompts(*lengths):
@@ -76,7 +76,7 @@ def slightly_different(module):
 
 def assert_generates_as(module, models, prompts, max_tokens=12, **speed):
     """The tokens of transformers' `generate`, with the log probabilities of its forward pass."""
-    runner = real_runner(models, rules=Rules((END,), logprobs=True), **speed)
+    runner = real_runner(models, rules=SamplingRules((END,), logprobs=True), **speed)
     engine = engine_on(runner)
     for prompt, sample in zip(
         prompts, complete(engine, prompts, max_tokens, temperature=0), strict=True

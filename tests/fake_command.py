@@ -28,8 +28,8 @@ def model(key, tokens):
 
 
 def run_job(assignment, link):
-    from batchgen.job.folder import OutputFolder
-    from batchgen.job.manifest import read_manifest
+    from batchgen.store.folder import OutputFolder
+    from batchgen.store.manifest import read_manifest
     from fake_job import work
 
     job, seat = assignment.job, link.take_seat(assignment, int(os.environ.get("FAKE_GPUS", 0)))
@@ -51,5 +51,5 @@ if __name__ == "__main__":
 
     supervisor.GRACE_SECONDS = 0.2
     supervisor.FIRST_LOOK_SECONDS, supervisor.LOOK_SECONDS = 0, 1
-    sys.modules["batchgen.cli.run"].ENTRY = "fake_command:run_job"
+    sys.modules["batchgen.cli.generate"].ENTRY = "fake_command:run_job"
     main()

@@ -5,14 +5,14 @@ from datetime import datetime
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchgen.config import Recipe, Safeguards
-from batchgen.job.folder import OutputFolder
-from batchgen.job.joining import join_job
-from batchgen.job.manifest import Manifest, ModelIdentity
-from batchgen.job.prompts import Prompter
-from batchgen.job.seat import Seat
-from batchgen.job.shards import scan
+from batchgen.inputs.shards import scan
+from batchgen.job.crash_recovery import WorkerContext
 from batchgen.job.worker import Worker
+from batchgen.prompts.requests import RequestBuilder
+from batchgen.settings import Recipe, Safeguards
+from batchgen.store.folder import OutputFolder
+from batchgen.store.manifest import Manifest, ModelIdentity
+from batchgen.store.resume import join_job
 from fake_runner import END, fake_engine
 
 
@@ -27,8 +27,8 @@ class ByteTokenizer:
 
 
 def work(folder, manifest, paths, engine, seat, safeguards):
-    prompter = Prompter(ByteTokenizer(), manifest.recipe, manifest.created, 256)
-    Worker(folder, manifest, paths, prompter, engine, safeguards, seat).run()
+    request_builder = RequestBuilder(ByteTokenizer(), manifest.recipe, manifest.created, 256)
+    Worker(folder, manifest, paths, request_builder, engine, safeguards, seat).run()
 
 
 class FakeJob:
@@ -56,7 +56,7 @@ class FakeJob:
     def work(self, should_stop=lambda runner: False, rank=0, workers=1, **options):
         """Run one worker in this process, and return its engine."""
         engine, runner = fake_engine(**options)
-        seat = Seat(rank, workers, should_stop=lambda: should_stop(runner))
+        seat = WorkerContext(rank, workers, should_stop=lambda: should_stop(runner))
         work(
             self.folder,
             join_job(self.folder, self.manifest),

@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from batchgen.engine.capacity import ONE_GROUP, Capacity
-from batchgen.engine.loop import Engine
+from batchgen.engine.engine import Engine
 from batchgen.engine.plan import SPARE_PAGE, Drafters, OutOfMemory, StepResult, Timing
 from batchgen.engine.stops import StopRules
 

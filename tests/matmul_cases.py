@@ -7,13 +7,13 @@ from batchgen_kernels import fp8_triton, triton_kernels
 from batchgen_kernels.chips import CHIPS
 from batchgen_kernels.emulator import Emulator
 from batchgen_kernels.fp8 import reinterpret
-from batchgen_kernels.products import Matrix
+from batchgen_kernels.matmul import Matrix
 from batchgen_kernels.routing import Mixture
 
 
 def multiply_mxfp4(target, x, pairs, exponents):
     with Emulator(target):
-        return triton_kernels(CHIPS[target]).product(x, Matrix(pairs, exponents))
+        return triton_kernels(CHIPS[target]).matmul(x, Matrix(pairs, exponents))
 
 
 def compare_fused_with_separate_quantising(target):
@@ -34,7 +34,7 @@ def count_scale_loads(target, inputs):
     bits = torch.ones((128, inputs), dtype=torch.uint8)
     matrix = Matrix(*reinterpret(bits, torch.ones(1, inputs // 128), CHIPS[target].fp8))
     with Emulator(target) as emulator:
-        triton_kernels(CHIPS[target]).product(torch.ones(17, inputs).bfloat16(), matrix)
+        triton_kernels(CHIPS[target]).matmul(torch.ones(17, inputs).bfloat16(), matrix)
     return emulator.reads(matrix.scale).loads
 
 
@@ -43,5 +43,5 @@ def mix(target, x, logits, weight):
     with Emulator(target, backwards=len(x) % 2):
         kernels = triton_kernels(CHIPS[target])
         routing, shares = kernels.choose_experts(logits, 2, True)
-        outputs = kernels.expert_product(x, Matrix(weight), routing)
+        outputs = kernels.expert_matmul(x, Matrix(weight), routing)
         return kernels.combine(Mixture(outputs.unflatten(0, shares.shape), shares))

@@ -11,33 +11,35 @@ import numpy as np
 import torch
 from transformers import AutoConfig
 
-from batchgen.assembly import Launching, build_runner
-from batchgen.config import Penalties, Sampling, SpeedSettings
 from batchgen.device.memory import plan_batch
-from batchgen.device.picking import Rules
-from batchgen.engine.budget import Budget
+from batchgen.device.sampler import SamplingRules
+from batchgen.distributed.group import SINGLE_RANK
+from batchgen.drafters.eagle3 import Eagle3Head
 from batchgen.engine.completions import Completions
 from batchgen.engine.request import Request
 from batchgen.engine.scheduler import Scheduler
+from batchgen.engine.speculation.budget import Budget
 from batchgen.engine.stops import StopRules
 from batchgen.model.attention import ATTENTION_NAME
-from batchgen.model.eagle3 import Eagle3Head
-from batchgen.model.loading import load_weights
+from batchgen.model.loader.load import load_weights
 from batchgen.model.paged import PagedModel
-from batchgen.model.ranks import ALONE
+from batchgen.runtime.builder import Launching, build_runner
+from batchgen.settings import Penalties, Sampling, SpeedSettings
 from batchgen_kernels import triton_kernels
 
 META = torch.device("meta")
-RULES = Rules((1, 2), 4, Penalties(repetition_penalty=1.1, frequency_penalty=0.1), logprobs=True)
+RULES = SamplingRules(
+    (1, 2), 4, Penalties(repetition_penalty=1.1, frequency_penalty=0.1), logprobs=True
+)
 
 
-def meta_weights(name, settings, ranks=ALONE, fp8=False, kernels=None):
+def meta_weights(name, settings, ranks=SINGLE_RANK, fp8=False, kernels=None):
     checkpoint = SimpleNamespace(config=AutoConfig.for_model(name, **settings), dummy=True)
     kernels = kernels or triton_kernels()
     return load_weights(checkpoint, torch.bfloat16, META, kernels, ranks, fp8).eval()
 
 
-def meta_model(module, ranks=ALONE, fp8_cache=False, kernels=None):
+def meta_model(module, ranks=SINGLE_RANK, fp8_cache=False, kernels=None):
     module.set_attn_implementation(ATTENTION_NAME)
     model = PagedModel(module, kernels or triton_kernels(), module.config.vocab_size, ranks)
     if fp8_cache:

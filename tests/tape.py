@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime.interpreter import InterpretedFunction
 
 from batchgen_kernels import cpu
-from batchgen_kernels.cpu import CPU_KERNELS, products
+from batchgen_kernels.cpu import CPU_KERNELS, matmul
 
 # Each would make the host wait for the device, or copy from the host into a graph.
 HOST_READS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "lift_fresh"}
@@ -23,12 +23,12 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self.calls = []
         self._launching = False
-        # torch's dispatcher doesn't see the CPU's kernels, which are C, or twins that read values.
+        # torch's dispatcher doesn't see the CPU's kernels: C, or references that read values.
         kernels = {k: self._recorded(v) for k, v in vars(CPU_KERNELS).items() if isfunction(v)}
         with (
             self,
             mock.patch.object(InterpretedFunction, "run", self._recorded(InterpretedFunction.run)),
-            mock.patch.object(products, "call", self._recorded(products.call)),
+            mock.patch.object(matmul, "call", self._recorded(matmul.call)),
             # For the kernels that a layer took before they were patched.
             mock.patch.object(cpu, "call", self._recorded(cpu.call)),
             mock.patch.dict(vars(CPU_KERNELS), kernels),

@@ -20,7 +20,7 @@ SETTINGS = {"dtype": "float32", "max_tokens": 24, "token_ids": True}
 
 @pytest.fixture
 def inline(monkeypatch):
-    monkeypatch.setattr(sys.modules["batchgen.cli.run"], "Supervisor", InlineSupervisor)
+    monkeypatch.setattr(sys.modules["batchgen.cli.generate"], "Supervisor", InlineSupervisor)
 
 
 def test_a_list_gives_the_commands_completions_from_any_thread(tiny, prompts, tmp_path):

@@ -61,7 +61,7 @@ def test_each_tile_is_listed_once_within_the_limits(seed):
 
 
 @pytest.mark.parametrize(("window", "fp8"), [(0, False), (150, False), (0, True)])
-def test_prefill_tiles_and_splits_in_one_batch_match_the_twin(window, fp8):
+def test_prefill_tiles_and_splits_in_one_batch_match_the_reference(window, fp8):
     kernels = triton_kernels(OTHER_CHIP._replace(compute_units=4))
     requests = [(3, 700), (0, 9), (70, 330), (20, 20), (8, 300)]
     Checks(kernels, CPU, torch.float16, fp8).attention(4, 1, 16, requests, window, has_sinks=True)

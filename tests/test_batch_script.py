@@ -10,7 +10,7 @@ import pytest
 
 from batchgen.cli import main
 from batchgen.cli.options import build_job
-from batchgen.cli.submit import minutes
+from batchgen.cli.slurm import minutes
 from batchgen.cluster import commands, placement
 from batchgen.cluster.placement import Task, reconcile_visible_devices
 from command import invoke, status

@@ -5,13 +5,13 @@ from functools import cache
 import numpy as np
 import pytest
 
-from batchgen.config import SpeedSettings
-from batchgen.engine.budget import Budget
 from batchgen.engine.capacity import Capacity
-from batchgen.engine.costs import Load, StepCosts
 from batchgen.engine.plan import Drafters, StepResult, Timing
-from batchgen.engine.prices import Demand, Outlook
-from batchgen.engine.record import DraftRuns
+from batchgen.engine.speculation.budget import Budget
+from batchgen.engine.speculation.cost_model import CostModel, Load
+from batchgen.engine.speculation.pricing import Demand, Outlook
+from batchgen.engine.speculation.stats import DraftRuns
+from batchgen.settings import SpeedSettings
 from simulation import Recording, invented_recordings, simulate, step_seconds
 
 USELESS, GOOD = (0.12, 0.0), (0.12, 0.8)
@@ -122,7 +122,7 @@ def test_confidence_is_calibrated_to_what_is_accepted():
 
 
 def test_costs_are_learned_from_noisy_steps_with_stalls():
-    random, costs = np.random.default_rng(0), StepCosts(8192)
+    random, costs = np.random.default_rng(0), CostModel(8192)
 
     def draw():
         rows = int(2 ** random.uniform(0, 10))

@@ -6,12 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from batchgen.assembly import Models
+from batchgen.drafters.eagle3 import Eagle3Head
+from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
 from batchgen.model.attention import Batch
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.eagle3 import Eagle3Head
-from batchgen.model.eagle3_checkpoint import HeadCheckpoint
-from batchgen.model.loading import make_paged
+from batchgen.model.loader.load import make_paged
+from batchgen.runtime.builder import Models
 from batchgen_kernels.cpu import CPU_KERNELS
 from command import ids, refused, run, status
 from engines import (

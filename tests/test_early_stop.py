@@ -2,7 +2,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchgen.job.early import MostlyFailing
+from batchgen.job.early_stop import MostlyFailing
 from command import invoke, refused, run_arguments, status
 from fake_job import FakeJob
 

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchgen.errors import Refusal
-from batchgen.job import folder
-from batchgen.job.joining import join_job
+from batchgen.store import folder
+from batchgen.store.resume import join_job
 from command import invoke
 from fake_job import FakeJob
 

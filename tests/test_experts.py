@@ -7,8 +7,8 @@ import torch
 
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.loading import load_weights
-from batchgen_kernels import TWINS, triton_kernels
+from batchgen.model.loader.load import load_weights
+from batchgen_kernels import REFERENCE, triton_kernels
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.cpu import CPU_KERNELS
 from batchgen_kernels.fp8 import decode
@@ -18,7 +18,9 @@ from engines import assert_generates_as, assert_logits_as, random_prompts
 from random_models import save_model
 
 
-@pytest.mark.parametrize("kernels", [TWINS, CPU_KERNELS, triton_kernels()], ids=lambda k: k.name)
+@pytest.mark.parametrize(
+    "kernels", [REFERENCE, CPU_KERNELS, triton_kernels()], ids=lambda k: k.name
+)
 @pytest.mark.parametrize("name", EXPERTS)
 def test_logits_match_the_stock_forward_pass(name, kernels, tmp_path):
     module = busy_model(name)
@@ -41,18 +43,18 @@ def test_gpt_oss_loads_from_mxfp4_without_loss(tmp_path, quantization):
     module = save_mxfp4(tmp_path, busy_model("gpt_oss"))
     if quantization is None:
         return assert_logits_as(module, load(tmp_path).target)
-    loaded = load_weights(Checkpoint(str(tmp_path)), torch.float32, CPU, TWINS, quantize=True)
+    loaded = load_weights(Checkpoint(str(tmp_path)), torch.float32, CPU, REFERENCE, quantize=True)
     weight, scale, _ = loaded.model.layers[1].mlp.experts.matrices[1]
     assert torch.equal(decode(weight) * scale, module.model.layers[1].mlp.experts.down_proj.mT)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize(("tokens", "groups"), [(1, 0), (37, 0), (90, 1), (37, 3)])
-def test_the_grouped_kernel_matches_its_twin(dtype, tokens, groups):
-    Checks(triton_kernels(), CPU, dtype).products(tokens, 70, 96, groups, experts=5)
+def test_the_grouped_kernel_matches_its_reference(dtype, tokens, groups):
+    Checks(triton_kernels(), CPU, dtype).matmul_by_sizes(tokens, 70, 96, groups, experts=5)
 
 
-@pytest.mark.parametrize("kernels", [TWINS, triton_kernels()], ids=lambda k: k.name)
+@pytest.mark.parametrize("kernels", [REFERENCE, triton_kernels()], ids=lambda k: k.name)
 @pytest.mark.parametrize(
     ("name", "settings"),
     [*((name, {}) for name in EXPERTS), ("qwen3_moe", {"norm_topk_prob": False})],
@@ -87,9 +89,9 @@ def test_combining_matches_its_reference():
 
 def test_a_routing_kernel_that_differs_from_transformers_router_is_refused_at_load(tmp_path):
     def never_renormalizes(logits, choices, renormalize):
-        return TWINS.choose_experts(logits, choices, False)
+        return REFERENCE.choose_experts(logits, choices, False)
 
-    backend = replace(BACKEND, kernels=replace(TWINS, choose_experts=never_renormalizes))
+    backend = replace(BACKEND, kernels=replace(REFERENCE, choose_experts=never_renormalizes))
     with pytest.raises(Refusal, match="differ from its stock forward pass"):
         load(save_model(tmp_path, busy_model("mixtral")), backend)
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import replace
 
-from batchgen.assembly import Models
-from batchgen.device.picking import Rules
+from batchgen.device.sampler import SamplingRules
+from batchgen.runtime.builder import Models
 from batchgen_kernels import triton_kernels
 from batchgen_kernels.chips import CHIPS
 from launches import record_launches
@@ -12,7 +12,7 @@ from meta_steps import RULES, first_step, meta_head, meta_model, meta_weights
 from random_models import LLAMA_3_8B
 
 KERNELS = triton_kernels(CHIPS["gfx942"])
-PLAIN = Rules((1, 2))
+PLAIN = SamplingRules((1, 2))
 
 
 def llama(layers):
@@ -37,7 +37,7 @@ def outside_the_layers(rules):
 
 def test_a_step_with_n_gram_drafts_has_few_launches_outside_the_layers():
     fixed = outside_the_layers(PLAIN)
-    assert fixed["grant_kernel"] == fixed["guess_kernel"] == 1
+    assert fixed["allot_drafts_kernel"] == fixed["guess_kernel"] == 1
     assert fixed.total() <= 45 and "sort" not in fixed, fixed
 
 

@@ -9,14 +9,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from batchgen.errors import Refusal
-from batchgen.job.folder import OutputFolder
-from batchgen.job.manifest import read_manifest
-from batchgen.model import comparison
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.loading import load_weights, make_paged
-from batchgen_kernels import TWINS, fp8, fp8_triton, triton_kernels
+from batchgen.model.loader import comparison
+from batchgen.model.loader.load import load_weights, make_paged
+from batchgen.store.folder import OutputFolder
+from batchgen.store.manifest import read_manifest
+from batchgen_kernels import REFERENCE, fp8, fp8_triton, triton_kernels
 from batchgen_kernels.checks import Checks
-from batchgen_kernels.products import Matrix
+from batchgen_kernels.matmul import Matrix
 from checkpoints import BACKEND, CPU, FP8_FORMATS, WIDE, busy_model, load, save_fp8
 from command import ids, refused, run
 from engines import assert_logits_as
@@ -42,19 +42,19 @@ def test_each_of_the_256_bytes_keeps_its_value_in_each_chip_s_format(dtype):
     bits = fp8.clean(BYTES.view(torch.float8_e4m3fn))
     matrix = Matrix(*fp8.reinterpret(bits[:, None], torch.full((256, 1), 3.0), dtype))
     assert matrix.weight.dtype == dtype
-    found = TWINS.product(torch.ones(1, 1), matrix, split=True)[0]
+    found = REFERENCE.matmul(torch.ones(1, 1), matrix, split=True)[0]
     torch.testing.assert_close(found, 3 * VALUES, rtol=0, atol=0, equal_nan=True)
 
 
 def test_triton_reads_every_finite_byte():
     finite = ~VALUES.isnan()
     matrix = Matrix(BYTES[finite, None].contiguous(), torch.ones(254, 1))
-    assert torch.equal(TRITON.product(torch.ones(1, 1), matrix)[0], VALUES[finite])
+    assert torch.equal(TRITON.matmul(torch.ones(1, 1), matrix)[0], VALUES[finite])
 
 
 def test_triton_rounds_every_float16_as_torch_does():
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).nan_to_num()
-    caches = TWINS.allocate_kv(1, 1, len(x), torch.uint8, CPU)
+    caches = REFERENCE.allocate_kv(1, 1, len(x), torch.uint8, CPU)
     TRITON.write_kv(x[None, None], x[None, None], *caches, torch.tensor([0]))
     assert torch.equal(caches[0][0, 0, 0], fp8.encode(x))
     assert fp8.NEGATIVE_ZERO not in caches[0] and not fp8.decode(caches[0]).isnan().any()
@@ -73,18 +73,18 @@ def test_under_a_power_of_two_a_row_rounds_alike_in_any_share_of_it():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_the_kernels_match_their_twins(dtype):
+def test_the_kernels_match_their_references(dtype):
     checks = Checks(TRITON, CPU, dtype, fp8_cache=True)
     checks.attention(4, 2, 32, [(1, 70), (0, 5), (5, 33), (40, 50)], window=40)
     checks.layers(3, 64, 96, 4, 2, 16)
     for tokens, groups in ((1, 1), (70, 1), (300, 3)):
-        checks.products(tokens, 70, 96, groups)
+        checks.matmul_by_sizes(tokens, 70, 96, groups)
 
 
 @pytest.mark.parametrize(("groups", "experts"), [(1, 0), (3, 0), (1, 5)])
-def test_products_with_quantised_inputs_match_their_twin(groups, experts):
+def test_products_with_quantised_inputs_match_their_reference(groups, experts):
     native = replace(TRITON, fp8_dtype=lambda device: torch.float8_e4m3fn)
-    Checks(native, CPU, torch.float16).products(20, 70, 96, groups, experts)
+    Checks(native, CPU, torch.float16).matmul_by_sizes(20, 70, 96, groups, experts)
 
 
 def test_the_quantising_norm_and_silu_match_their_references():
@@ -98,7 +98,7 @@ def test_the_quantising_norm_and_silu_match_their_references():
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_fused_layers_quantise_the_inputs_that_the_stock_layers_would(name, tmp_path):
     """There each matmul quantises its own inputs, by a power of two if ranks would split them."""
-    kernels = replace(TWINS, fp8_dtype=lambda device: FNUZ)
+    kernels = replace(REFERENCE, fp8_dtype=lambda device: FNUZ)
     checkpoint = Checkpoint(save_model(tmp_path, busy_model(name, num_hidden_layers=1)))
     module = load_weights(checkpoint, torch.float32, CPU, kernels, quantize=True).eval()
     tokens = torch.randint(VOCAB, (2, comparison.LENGTH), generator=torch.manual_seed(0))
@@ -111,7 +111,7 @@ def test_fused_layers_quantise_the_inputs_that_the_stock_layers_would(name, tmp_
 def test_a_product_is_the_same_in_fnuz():
     x, (bits, scale) = torch.randn(9, 64), fp8.quantize(torch.randn(32, 64))
     fn, fnuz = (Matrix(*fp8.reinterpret(bits, scale, d)) for d in (torch.float8_e4m3fn, FNUZ))
-    assert torch.equal(TWINS.product(x, fn), TWINS.product(x, fnuz))
+    assert torch.equal(REFERENCE.matmul(x, fn), REFERENCE.matmul(x, fnuz))
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_moe"])

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from batchgen.device.picking import Rules
-from batchgen.device.self_check import check_kernels
+from batchgen.device.sampler import SamplingRules
 from batchgen.engine.capacity import Capacity
 from batchgen.errors import Failure
-from batchgen.model.loading import make_paged
-from batchgen_kernels import TWINS, Kernels
+from batchgen.model.loader.load import make_paged
+from batchgen.tuning.trials import check_kernels
+from batchgen_kernels import REFERENCE, Kernels
 from batchgen_kernels.cpu import CPU_KERNELS
 from compile_kernels import compile_for, kernel_names
 from random_models import VOCAB, random_model
@@ -39,7 +39,7 @@ def test_a_step_never_waits_on_the_host_and_its_kernels_compile(child, target):
     for kernel in kernels:
         assert kernel.shared_bytes <= SHARED_MEMORY[target], kernel
         has_matrix = "v_mfma" in kernel.assembly or "mma." in kernel.assembly
-        assert has_matrix == (kernel.name in ("paged_attention_kernel", "product_kernel")), kernel
+        assert has_matrix == (kernel.name in ("paged_attention_kernel", "matmul_kernel")), kernel
         assert kernel.spills == 0, kernel
 
 
@@ -52,19 +52,19 @@ def test_the_gpu_check_passes_its_rehearsal():
 
 def test_the_start_up_check_passes_right_kernels_and_stops_on_a_wrong_one():
     def reads_one_block(query, keys, values, table, starts, context, scale, *_):
-        return TWINS.paged_attention(query, keys, values, table, starts, context, scale, 64)
+        return REFERENCE.paged_attention(query, keys, values, table, starts, context, scale, 64)
 
     capacity = Capacity(slots=8, step_tokens=64, pages=9, page_size=16, context=64, drafts=2)
     check_kernels(make_paged(random_model(), CPU_KERNELS, VOCAB), capacity)
     # The load-time comparison is too short to notice this.
     wrong = make_paged(random_model(), Kernels(paged_attention=reads_one_block), VOCAB)
-    with pytest.raises(Failure, match="differs from its twin"):
+    with pytest.raises(Failure, match="differs from its reference"):
         check_kernels(wrong, capacity)
 
 
 def test_a_wrong_mask_kernel_stops_only_the_jobs_that_need_it():
     capacity = Capacity(slots=8, step_tokens=64, pages=9, page_size=16, context=64, drafts=0)
     wrong = make_paged(random_model(), Kernels(restrict=lambda *_: None), VOCAB)
-    check_kernels(wrong, capacity, Rules().shaped)
-    with pytest.raises(Failure, match="differs from its twin"):
-        check_kernels(wrong, capacity, Rules(grammar=object()).shaped)
+    check_kernels(wrong, capacity, SamplingRules().shaped)
+    with pytest.raises(Failure, match="differs from its reference"):
+        check_kernels(wrong, capacity, SamplingRules(grammar=object()).shaped)

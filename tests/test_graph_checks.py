@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from batchgen.assembly import Models
-from batchgen.config import SpeedSettings
 from batchgen.device import graphs as graphs_module
 from batchgen.device.graphs import EARLY_CHECKS, Graphs
-from batchgen.group import leading
+from batchgen.distributed.follower import leading
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.runtime.builder import Models
+from batchgen.settings import SpeedSettings
 from batchgen_kernels.cpu import CPU_KERNELS
 from checkpoints import load
 from engines import (

@@ -6,11 +6,11 @@ from itertools import pairwise
 import pytest
 import torch
 
-from batchgen.assembly import Models
 from batchgen.device.graphs import size_classes
+from batchgen.drafters.eagle3 import Eagle3Head
+from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.eagle3 import Eagle3Head
-from batchgen.model.eagle3_checkpoint import HeadCheckpoint
+from batchgen.runtime.builder import Models
 from batchgen_kernels import triton_kernels
 from engines import complete, engine_on, paged, random_prompts, real_engine, real_runner, tokens_of
 from random_models import random_model, save_model

@@ -14,12 +14,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchgen.config import TextSettings
 from batchgen.errors import Refusal
 from batchgen.inputs import staging, text_files
-from batchgen.job.folder import STAGING
-from batchgen.job.reader import RowReader
-from batchgen.prepare import open_input
+from batchgen.inputs.shards import RowReader
+from batchgen.runtime.prepare import open_input
+from batchgen.settings import TextSettings
+from batchgen.store.folder import STAGING
 from command import PROMPTS, ids, refused, run
 
 TEXTS = [*PROMPTS, 'Two lines,\nwith "quotes"; and\ta tab', "007", "2024-01-05", "NA"]

@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchgen.job.reader import RowReader
-from batchgen.job.shards import scan
+from batchgen.inputs.shards import RowReader, scan
 from command import PROMPTS, ids, invoke, refused, run
 
 MESSAGE = pa.struct({"role": pa.string(), "content": pa.string()})

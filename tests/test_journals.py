@@ -4,11 +4,10 @@ from dataclasses import replace
 import pytest
 
 from batchgen.engine.request import Sample
-from batchgen.job.claims import STALL_SECONDS, Claims
-from batchgen.job.journal import Journal, replay
-from batchgen.job.manifest import read_manifest
-from batchgen.job.owner import Owner
-from batchgen.job.totals import Totals
+from batchgen.store.claims import STALL_SECONDS, Claims
+from batchgen.store.journal import Journal, Owner, replay
+from batchgen.store.manifest import read_manifest
+from batchgen.store.totals import Totals
 from fake_job import FakeJob
 
 HERE = Owner.this_process()

@@ -10,13 +10,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
 from triton.runtime.interpreter import InterpretedFunction
 
-from batchgen.assembly import Models
 from batchgen.cluster.gpus import GIB, GPUS
-from batchgen.config import Precision, SpeedSettings
-from batchgen.fit import Planner, Samples
+from batchgen.distributed.group import Ranks
 from batchgen.model.experts import Experts
-from batchgen.model.ranks import Ranks
 from batchgen.model.weights import count_weights
+from batchgen.runtime.builder import Models
+from batchgen.runtime.fit import Planner, Samples
+from batchgen.settings import Precision, SpeedSettings
 from meta_steps import META, launch_steps, meta_model, meta_weights
 from random_models import GPT_OSS_120B, LLAMA_3_8B, LLAMA_3_70B
 

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from batchgen.logs import logging_to_stderr
+from batchgen.process.logs import logging_to_stderr
 
 
 @pytest.mark.parametrize("name", ["batchgen", "batchgen_kernels"])

@@ -7,26 +7,26 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from batchgen.distributed.group import SINGLE_RANK
+from batchgen.distributed.sharding import Sharding, WeightShard
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.experts import Experts
 from batchgen.model.linear import combine
-from batchgen.model.loading import load_weights
-from batchgen.model.matrices import MatrixReader
-from batchgen.model.ranks import ALONE
-from batchgen.model.sharing import Cut, Sharing
-from batchgen_kernels import TWINS, fp8, mxfp4, triton_kernels
+from batchgen.model.loader.load import load_weights
+from batchgen.model.loader.matrices import MatrixReader
+from batchgen_kernels import REFERENCE, fp8, mxfp4, triton_kernels
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.chips import CHIPS
+from batchgen_kernels.matmul import MatmulShape
 from batchgen_kernels.matmul_configs import tuning_tokens
-from batchgen_kernels.products import MatmulShape
 from checkpoints import BACKEND, CPU, WIDE, busy_model, load, save_fp8, save_mxfp4
 from engines import assert_logits_as
 from launches import record_launches
 from random_models import VOCAB, save_model
 
 META = torch.device("meta")
-PACKING = replace(TWINS, packs_mxfp4=lambda device: True)
+PACKING = replace(REFERENCE, packs_mxfp4=lambda device: True)
 
 
 class Stored(dict):
@@ -79,21 +79,21 @@ def test_each_bucket_of_rows_offers_a_few_configs_and_launches_the_chosen_one(ch
             launch()
         assert 3 <= len(set(candidates)) == len(candidates) <= 5
         in_library = shape.format == "fp8" and chip != "gfx90a"
-        assert first == ["_scaled_mm" if in_library else "product_kernel"]
-        assert last == ["product_kernel"]
+        assert first == ["_scaled_mm" if in_library else "matmul_kernel"]
+        assert last == ["matmul_kernel"]
     assert len(table.offered) == 3
 
 
 def test_the_check_of_a_large_batch_sees_a_wrong_last_row():
-    def product(x, matrix, split):
-        output = TWINS.product(x, matrix, split)
+    def matmul(x, matrix, split):
+        output = REFERENCE.matmul(x, matrix, split)
         output[-1] = 0
         return output
 
     shape = MatmulShape(16, 32, "fp8", (1, 32))
-    Checks(TWINS, CPU, torch.float32).matmul(shape, 2000)
+    Checks(REFERENCE, CPU, torch.float32).matmul(shape, 2000)
     with pytest.raises(AssertionError):
-        Checks(replace(TWINS, product=product), CPU, torch.float32).matmul(shape, 2000)
+        Checks(replace(REFERENCE, matmul=matmul), CPU, torch.float32).matmul(shape, 2000)
 
 
 def test_a_model_lists_each_matmul_once_at_its_merged_shape(tmp_path):
@@ -119,13 +119,19 @@ def test_a_model_without_fused_layers_lists_its_matmuls_too(tmp_path):
 @pytest.mark.parametrize(
     ("cuts", "scales"),
     [
-        ([Cut(slice(0, 256)), Cut(slice(128, 256))], (3, 2)),
+        ([WeightShard(slice(0, 256)), WeightShard(slice(128, 256))], (3, 2)),
         # A shard that begins within a block, and a last block that is short.
-        ([Cut(slice(64, 256))], (3, 2)),
-        ([Cut(slice(0, 128)), Cut()], (13, 2)),
-        ([Cut(slice(96, 192), slice(64, 256)), Cut(slice(0, 128), slice(64, 256))], (7, 3)),
+        ([WeightShard(slice(64, 256))], (3, 2)),
+        ([WeightShard(slice(0, 128)), WeightShard()], (13, 2)),
+        (
+            [
+                WeightShard(slice(96, 192), slice(64, 256)),
+                WeightShard(slice(0, 128), slice(64, 256)),
+            ],
+            (7, 3),
+        ),
         # gpt-oss's gate and up rows alternate.
-        ([Cut(slice(0, 256, 2)), Cut(slice(1, 256, 2))], (4, 2)),
+        ([WeightShard(slice(0, 256, 2)), WeightShard(slice(1, 256, 2))], (4, 2)),
     ],
 )
 def test_block_scales_stay_compact_where_shards_and_merges_cut_blocks(cuts, scales):
@@ -137,8 +143,8 @@ def test_block_scales_stay_compact_where_shards_and_merges_cut_blocks(cuts, scal
     assert matrix.scale.shape == scales
     x = torch.randn(2, matrix.inputs)
     expected = x @ torch.cat([whole[cut] for cut in cuts]).T
-    for kernels in (TWINS, triton_kernels()):
-        assert_close(kernels.product(x, matrix), expected, rtol=1e-4, atol=1e-4)
+    for kernels in (REFERENCE, triton_kernels()):
+        assert_close(kernels.matmul(x, matrix), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -164,9 +170,9 @@ def test_ranks_that_do_not_divide_the_blocks_hold_equal_shards_that_add_up(gpt_o
     chosen, name = torch.rand(5, 4).topk(2).indices, "model.layers.0.mlp.experts"
     shards = []
     for rank in range(ranks):
-        own = Sharing(module.config, rank, ranks).blocks(96, 32)
+        own = Sharding(module.config, rank, ranks).blocks(96, 32)
         matrices = reader_of(tensors).packed_experts(name, (4, 64, 96), own)
-        shards.append(Experts(*matrices, module.config, TWINS, ALONE))
+        shards.append(Experts(*matrices, module.config, REFERENCE, SINGLE_RANK))
     assert len({shard.shapes for shard in shards}) == 1
     with torch.no_grad():
         expected = module.get_submodule(name)(x, chosen, shares)

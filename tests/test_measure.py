@@ -10,10 +10,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from batchgen.config import Sampling
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.request import Request, Sample
 from batchgen.measure.limit import count_work
+from batchgen.settings import Sampling
 from batchgen_kernels.cpu import CPU_KERNELS
 from command import ids, invoke, refused, run
 from engines import paged
@@ -22,8 +22,8 @@ from random_models import random_model
 
 @pytest.fixture(autouse=True)
 def short_trials(monkeypatch):
-    monkeypatch.setattr("batchgen.measure.machine.TRIALS", 1)
-    monkeypatch.setattr("batchgen.measure.machine.CPU_BYTES", 2**22)
+    monkeypatch.setattr("batchgen.measure.limit.TRIALS", 1)
+    monkeypatch.setattr("batchgen.measure.limit.CPU_BYTES", 2**22)
 
 
 def test_bench_generates_what_run_does(tiny, prompts, tmp_path):

@@ -5,11 +5,11 @@ import weakref
 import pytest
 import torch
 
-from batchgen.assembly import Models
-from batchgen.config import SpeedSettings
 from batchgen.device.memory import count_places
 from batchgen.errors import Failure, Refusal
-from batchgen_kernels import TWINS
+from batchgen.runtime.builder import Models
+from batchgen.settings import SpeedSettings
+from batchgen_kernels import REFERENCE
 from engines import complete, engine_on, paged, random_prompts, real_engine, real_runner, tokens_of
 from random_models import random_model
 
@@ -46,11 +46,11 @@ class Scarce:
         self.sizes.append(len(gate_up))
         if len(gate_up) > self.most:
             raise torch.OutOfMemoryError("Tried to allocate 2 GiB.")
-        return TWINS.silu_mul(gate_up)
+        return REFERENCE.silu_mul(gate_up)
 
 
 def scarce_runner(kernel, **options):
-    kernels = type(TWINS)(silu_mul=kernel)
+    kernels = type(REFERENCE)(silu_mul=kernel)
     models = Models(paged(random_model(), kernels), paged(random_model(), kernels))
     return real_runner(models, max_num_batched_tokens=128, num_speculative_tokens=3, **options)
 

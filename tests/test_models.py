@@ -3,10 +3,10 @@ import torch
 from transformers import AutoConfig
 
 from batchgen.errors import Refusal
-from batchgen.model import comparison
-from batchgen.model.loading import make_paged
+from batchgen.model.loader import comparison
+from batchgen.model.loader.load import make_paged
 from batchgen.model.support import check_config, context_limit
-from batchgen_kernels import TWINS, Kernels, triton_kernels
+from batchgen_kernels import REFERENCE, Kernels, triton_kernels
 from batchgen_kernels.cpu import CPU_KERNELS
 from engines import complete, greedy, random_prompts, real_engine, tokens_of
 from random_models import VOCAB, random_model, vision_model
@@ -26,7 +26,9 @@ ARCHITECTURES = {
 }
 
 
-@pytest.mark.parametrize("kernels", [TWINS, CPU_KERNELS, triton_kernels()], ids=lambda k: k.name)
+@pytest.mark.parametrize(
+    "kernels", [REFERENCE, CPU_KERNELS, triton_kernels()], ids=lambda k: k.name
+)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_logits_match_the_stock_forward_pass(name, kernels):
     module = random_model(name, **ARCHITECTURES[name])
@@ -76,11 +78,11 @@ def test_the_comparison_refuses_a_model_that_mixes_tokens_outside_attention(dtyp
     module = random_model("olmo").to(dtype)
     module.model.layers[0].mlp.register_forward_hook(lambda _, inputs, out: out + out.roll(1, 1))
     with pytest.raises(Refusal, match="differ from its stock forward pass"):
-        make_paged(module, TWINS, VOCAB)
+        make_paged(module, REFERENCE, VOCAB)
 
 
 def test_the_comparison_refuses_a_kernel_that_ignores_the_window():
-    kernels = Kernels(paged_attention=lambda *arguments: TWINS.paged_attention(*arguments[:7]))
+    kernels = Kernels(paged_attention=lambda *arguments: REFERENCE.paged_attention(*arguments[:7]))
     with pytest.raises(Refusal, match="differ from its stock forward pass"):
         make_paged(random_model("mistral", sliding_window=8), kernels, VOCAB)
 

@@ -68,7 +68,7 @@ def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_read(
     plan, tmp_path, monkeypatch, command
 ):
     plan(["a"], shape=LLAMA_3_70B)
-    monkeypatch.setattr("batchgen.wiring.local_gpu", lambda device: GPUS["mi250x"])
+    monkeypatch.setattr("batchgen.runtime.prepare.local_gpu", lambda device: GPUS["mi250x"])
     job = ("--model", tmp_path / "model", "--input", tmp_path / "in.parquet", "-tp", 2)
     where = ("--site=lumi", "--account=a", "--nodes=1", "--time=9") if command == "submit" else ()
     message = invoke(command, *job, "--output", tmp_path / "out", *where, code=2).stderr

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import AutoTokenizer
 
-from batchgen.job.documents import split_document
+from batchgen.prompts.documents import split_document
 from command import ids, refused, run, run_arguments, spawn
 from random_models import byte_tokenizer, random_model, save_model
 
@@ -59,7 +59,7 @@ def test_a_template_gives_the_prompt_that_it_spells_and_cells_stay_text(job, tmp
     ],
 )
 def test_bad_settings_are_refused_before_the_model_loads(job, monkeypatch, flags, message):
-    monkeypatch.setattr("batchgen.wiring.load_models", None)
+    monkeypatch.setattr("batchgen.runtime.prepare.load_models", None)
     assert message in job({"text": ["a"]}, *flags, command=refused)
 
 

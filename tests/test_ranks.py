@@ -14,11 +14,11 @@ import pytest
 from transformers import AutoConfig
 
 from batchgen.cluster.placement import Task
-from batchgen.config import SpeedSettings
-from batchgen.group import leading
+from batchgen.distributed.follower import leading
+from batchgen.distributed.sharding import Sharding, WeightShard
+from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.eagle3_checkpoint import HeadCheckpoint
-from batchgen.model.sharing import Cut, Sharing
+from batchgen.settings import SpeedSettings
 from checkpoints import WIDE, busy_model, load, save_fp8, save_mxfp4
 from command import DEFAULTS, ids, invoke, refused, run, run_arguments, spawn, wait_for
 from engines import (
@@ -144,8 +144,10 @@ def test_bench_runs_on_two_ranks(tiny, prompts, tmp_path):
 
 def test_sixteen_ranks_hold_each_of_eight_kv_heads_twice():
     config, name = AutoConfig.for_model("llama", **LLAMA_3_70B), "model.layers.7.self_attn.k_proj"
-    cuts = [Sharing(config, rank, 16).cut(name, 1024, 8192) for rank in range(16)]
-    assert cuts == [Cut(slice(128 * head, 128 * head + 128)) for head in range(8) for _ in range(2)]
+    cuts = [Sharding(config, rank, 16).shard(name, 1024, 8192) for rank in range(16)]
+    assert cuts == [
+        WeightShard(slice(128 * head, 128 * head + 128)) for head in range(8) for _ in range(2)
+    ]
 
 
 @pytest.mark.parametrize(

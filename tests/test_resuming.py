@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchgen.job.folder import OutputFolder
-from batchgen.job.journal import replay
+from batchgen.store.folder import OutputFolder
+from batchgen.store.journal import replay
 from command import PROMPTS, ids, invoke, refused, run, run_arguments, spawn, status, wait_for
 from random_models import random_model, save_model
 
@@ -93,8 +93,8 @@ def test_a_full_disk_exits_1_and_the_job_resumes_whole(
 
     with monkeypatch.context() as patch:
         patch.setattr("batchgen.job.worker.SAVE_SECONDS", 1000 if writes < 4 else 0)
-        patch.setattr("batchgen.job.folder.sync", half_a_write)
-        patch.setattr("batchgen.job.journal.sync", half_a_write)
+        patch.setattr("batchgen.store.folder.sync", half_a_write)
+        patch.setattr("batchgen.store.journal.sync", half_a_write)
         assert "No space left on device" in refused(tiny, prompts, tmp_path / "a", *flags, code=1)
     resumed = run(tiny, prompts, tmp_path / "a", *flags)
     assert ids(resumed) == ids(run(tiny, prompts, tmp_path / "b", *flags))

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from batchgen.measure.environment import describe_environment
+from batchgen.measure.doctor import describe_environment
 from batchgen.process.spawning import spawn
 
 NAME = "HSA_NO_SCRATCH_RECLAIM"
@@ -33,8 +33,8 @@ def value_at_torch_import(program, **variables):
     [
         "from batchgen.cli import main; main(['doctor'])",
         "from batchgen.cli import main; main(['bench', '--model=any'])",
-        "import batchgen.wiring",
-        "import batchgen.group",
+        "import batchgen.runtime.prepare",
+        "import batchgen.distributed.follower",
     ],
     ids=["doctor", "bench", "an engine", "another rank"],
 )
@@ -43,7 +43,7 @@ def test_scratch_reclaim_is_off_before_torch_is_imported(program):
 
 
 def test_the_user_s_own_value_is_kept():
-    assert value_at_torch_import("import batchgen.group", **{NAME: "0"}) == "0"
+    assert value_at_torch_import("import batchgen.distributed.follower", **{NAME: "0"}) == "0"
 
 
 def test_a_child_sets_it_even_if_the_api_s_caller_has_cleared_it(tmp_path, monkeypatch):

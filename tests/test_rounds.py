@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchgen.job import rounds
-from batchgen.job.manifest import require_manifest
+from batchgen.store import rounds
+from batchgen.store.manifest import require_manifest
 from command import PROMPTS, ids, invoke, refused, run, status
 from fake_job import FakeJob, after
 
@@ -104,7 +104,9 @@ def test_a_worker_that_wakes_in_a_later_round_changes_nothing(tmp_path, monkeypa
     if stall_in == "a step":
         job.work(lambda runner: after(5)(runner) and stall(), model=lambda key, tokens: 4)
     else:
-        monkeypatch.setattr("batchgen.job.folder.sync", lambda file: file.tell() > 2000 and stall())
+        monkeypatch.setattr(
+            "batchgen.store.folder.sync", lambda file: file.tell() > 2000 and stall()
+        )
         job.work(model=lambda key, tokens: 4)
     assert job.samples() == written and written[17]["completion_token_ids"] == [5] * 30 + [6] * 10
 

@@ -75,12 +75,14 @@ def test_speed_flags_keep_the_tokens(tiny, drafter, prompts, sampled, tmp_path, 
     assert ids(run(tiny, prompts, tmp_path, *flags.format(drafter).split())) == ids(sampled)
 
 
-def test_triton_in_the_interpreter_gives_the_twins_tokens(tiny, drafter, prompts, tmp_path):
+def test_triton_in_the_interpreter_gives_the_references_tokens(tiny, drafter, prompts, tmp_path):
     text = ("--max-examples=3", "--max-tokens=7", "--top-p=0.9", "--top-k=50", "--temperature=0.8")
     speed = ("--draft-model", drafter, "--num-speculative-tokens=2", "--max-num-seqs=3")
-    twins = run(tiny, prompts, tmp_path / "twins", *text, "--kernels=torch", "--speculate=off")
+    references = run(
+        tiny, prompts, tmp_path / "references", *text, "--kernels=torch", "--speculate=off"
+    )
     triton = run(tiny, prompts, tmp_path / "triton", *text, "--kernels=triton", *speed)
-    assert ids(triton) == ids(twins)
+    assert ids(triton) == ids(references)
     assert sum(row["accepted_tokens"] for row in triton) > 0
 
 
@@ -149,7 +151,7 @@ def test_the_template_sees_the_date_on_which_the_job_began(tiny, prompts, tmp_pa
     model = edited(tiny, tmp_path / "model", "chat_template.jinja", template)
     with monkeypatch.context() as patch:
         may = type("May", (), {"now": lambda: datetime(2020, 5, 1)})
-        patch.setattr("batchgen.prepare.datetime", may)
+        patch.setattr("batchgen.runtime.prepare.datetime", may)
         first = run(model, prompts, tmp_path / "out", "--rows-per-part=3")
     (tmp_path / "out/part-000001.parquet").unlink()
     assert first[2]["prompt_tokens"] == len("MayWhy?")
@@ -188,7 +190,7 @@ def test_status_and_summary_agree_with_the_parts(tiny, drafter, prompts, tmp_pat
 
 def test_a_terminal_gets_a_bar(tiny, prompts, tmp_path):
     screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 120))
+    termios.tcsereferencesize(terminal, (24, 120))
     shown = b""
     with spawn(*run_arguments(tiny, prompts, tmp_path), stderr=terminal) as process:
         os.close(terminal)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from batchgen_kernels import TWINS, triton_kernels
+from batchgen_kernels import REFERENCE, triton_kernels
 from batchgen_kernels.emulator import Emulator
-from batchgen_kernels.verification import SamplingTable
+from batchgen_kernels.sampling import SamplingTable
 
 VOCAB, STRIDE = 151_669, 151_936
 LANES, WIDE = 64, 16
@@ -56,7 +56,7 @@ def test_the_sampler_draws_the_references_token_in_few_wide_reads(
     table = table._replace(top_k=table.top_k.int())
     inputs = (make_row(shape), torch.tensor([0]), torch.tensor([5]), table)
     token, reads = child(emulate, "sample", *inputs)
-    assert token == TWINS.sample(*inputs)
+    assert token == REFERENCE.sample(*inputs)
     assert_few_and_wide(reads, most_passes)
 
 

@@ -7,12 +7,12 @@ from scipy.stats import chisquare
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from batchgen.engine.request import noise_key
-from batchgen_kernels import TWINS, Kernels, triton_kernels
+from batchgen_kernels import REFERENCE, Kernels, triton_kernels
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.cpu import CPU_KERNELS, sampling
 from batchgen_kernels.logits_triton import Config
 from batchgen_kernels.noise import gumbel, philox
-from batchgen_kernels.verification import SamplingTable
+from batchgen_kernels.sampling import SamplingTable
 
 CPU = torch.device("cpu")
 C = replace(
@@ -22,7 +22,7 @@ C = replace(
     logprobs=sampling.logprobs,
 )
 TRITON = triton_kernels()
-ALL_KERNELS = [TWINS, C, TRITON]
+ALL_KERNELS = [REFERENCE, C, TRITON]
 each_kernel = pytest.mark.parametrize(
     ("kernels", "dtype"),
     [(TRITON, torch.float32), (TRITON, torch.float16), (C, torch.float32), (C, torch.bfloat16)],
@@ -127,7 +127,9 @@ def test_a_cut_keeps_its_last_token_and_drops_the_next(dtype, offset, crowded, t
 )
 def test_extreme_logits_and_settings_give_the_references_tokens(logits, settings):
     inputs = (torch.tensor([logits]), torch.arange(3), torch.arange(3))
-    assert draw(TRITON, *inputs, **settings).tolist() == draw(TWINS, *inputs, **settings).tolist()
+    assert (
+        draw(TRITON, *inputs, **settings).tolist() == draw(REFERENCE, *inputs, **settings).tolist()
+    )
 
 
 def test_other_configs_draw_the_references_tokens_from_rows_of_many_tiles():
@@ -141,7 +143,7 @@ def test_other_configs_draw_the_references_tokens_from_rows_of_many_tiles():
 def test_more_blocks_than_get_their_noise_at_once_are_all_drawn_from():
     logits = torch.zeros(1, 140_000, dtype=torch.float16)
     inputs = (logits, torch.arange(4), torch.arange(4))
-    wanted = draw(TWINS, *inputs)
+    wanted = draw(REFERENCE, *inputs)
     assert wanted.min() < 65536 < wanted.max()
     assert draw(TRITON, *inputs).tolist() == wanted.tolist()
 
@@ -172,11 +174,11 @@ def test_logprobs_match_the_reference(kernels, dtype):
 
 def test_the_checks_notice_wrong_drafts_and_logprobs():
     def uses_the_columns_noise(*inputs):
-        columns, probabilities = TWINS.sample_draft(*inputs[:4])
+        columns, probabilities = REFERENCE.sample_draft(*inputs[:4])
         return inputs[4][columns], probabilities
 
     def skips_the_last_logit(logits, tokens):
-        return TWINS.logprobs(logits[:, :-1], tokens.clamp(max=logits.shape[1] - 2))
+        return REFERENCE.logprobs(logits[:, :-1], tokens.clamp(max=logits.shape[1] - 2))
 
     wrong = Kernels(sample_draft=uses_the_columns_noise, logprobs=skips_the_last_logit)
     with pytest.raises(AssertionError):

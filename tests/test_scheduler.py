@@ -3,12 +3,12 @@ import random
 import numpy as np
 import pytest
 
-from batchgen.config import Sampling
 from batchgen.engine.capacity import Groups
 from batchgen.engine.pages import page_hashes
 from batchgen.engine.request import Request
 from batchgen.engine.waiting import Entry, Waiting
 from batchgen.errors import Failure
+from batchgen.settings import Sampling
 from fake_runner import END, allow_preemption, decode, drain, fake_engine, next_token
 
 

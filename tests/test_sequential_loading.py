@@ -12,18 +12,18 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, LlamaForCausalLM
 
+from batchgen.distributed.group import SINGLE_RANK, Ranks
+from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
 from batchgen.errors import Refusal
-from batchgen.model import sequential
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.eagle3_checkpoint import HeadCheckpoint
 from batchgen.model.experts import Experts
 from batchgen.model.linear import Projection
-from batchgen.model.loading import load_weights
-from batchgen.model.preloading import preload
-from batchgen.model.ranks import ALONE, Ranks
-from batchgen.model.sequential import ReadAhead, SequentialReader, list_entries
-from batchgen.model.skeleton import build_skeleton
-from batchgen_kernels import TWINS
+from batchgen.model.loader import sequential
+from batchgen.model.loader.load import load_weights
+from batchgen.model.loader.preloading import preload
+from batchgen.model.loader.sequential import ReadAhead, SequentialReader, list_entries
+from batchgen.model.loader.skeleton import build_skeleton
+from batchgen_kernels import REFERENCE
 from checkpoints import CPU, WIDE, busy_model, save_fp8, save_mxfp4
 from random_models import LLAMA_3_70B, random_model, save_model, vision_model
 
@@ -63,8 +63,8 @@ def assert_read_once_in_order(reads, folder):
         assert list(accumulate(sizes, initial=start)) == [*offsets, stop] and max(sizes) <= BUFFER
 
 
-def weights_of(folder, dtype=torch.float32, ranks=ALONE, quantize=False):
-    module = load_weights(Checkpoint(str(folder)), dtype, CPU, TWINS, ranks, quantize)
+def weights_of(folder, dtype=torch.float32, ranks=SINGLE_RANK, quantize=False):
+    module = load_weights(Checkpoint(str(folder)), dtype, CPU, REFERENCE, ranks, quantize)
     weights = dict(module.named_parameters()) | dict(module.named_buffers())
     for name, child in module.named_modules():
         matrices = [child.matrix] if isinstance(child, Projection) else []
@@ -128,7 +128,7 @@ def test_a_pickled_checkpoint_still_loads(tmp_path, monkeypatch):
     assert torch.equal(weights_of(tmp_path)[1]["lm_head.weight"], module.lm_head.weight)
 
 
-@pytest.mark.parametrize("ranks", [ALONE, SECOND_OF_TWO], ids=["alone", "a share"])
+@pytest.mark.parametrize("ranks", [SINGLE_RANK, SECOND_OF_TWO], ids=["alone", "a share"])
 @pytest.mark.parametrize("form", ["quantised on load", "experts", "fp8", "mxfp4"])
 def test_a_streamed_model_is_read_in_order(form, ranks, tmp_path, monkeypatch):
     if form == "fp8":
@@ -192,7 +192,7 @@ def save_hollow_70b(folder):
 def test_a_rank_of_a_70b_model_reads_each_byte_once_and_seldom_seeks(tmp_path, monkeypatch):
     save_hollow_70b(tmp_path)
     reads = record_reads(monkeypatch, lambda descriptor, buffers, offset: len(buffers[0]))
-    load_weights(Checkpoint(str(tmp_path)), torch.bfloat16, META, TWINS, Ranks(3, 8))
+    load_weights(Checkpoint(str(tmp_path)), torch.bfloat16, META, REFERENCE, Ranks(3, 8))
     every = [read for file in reads.values() for read in file]
     seeks = sum(sum(a) != b[0] for file in reads.values() for a, b in pairwise(file))
     stored = sum(stop - start for start, stop in map(data_span, tmp_path.glob("*.safetensors")))
@@ -221,7 +221,7 @@ def test_a_file_that_shrinks_while_it_is_read_is_refused(tmp_path):
         list(SequentialReader(CPU).read(entries))
 
 
-@pytest.mark.parametrize("ranks", [ALONE, SECOND_OF_TWO], ids=["whole", "streamed"])
+@pytest.mark.parametrize("ranks", [SINGLE_RANK, SECOND_OF_TWO], ids=["whole", "streamed"])
 @pytest.mark.parametrize("damage", ["missing", "misshapen", "truncated", "no file"])
 def test_a_damaged_checkpoint_is_refused_as_on_the_cpu(damage, ranks, tmp_path, monkeypatch):
     random_model().save_pretrained(tmp_path, max_shard_size="150KB")

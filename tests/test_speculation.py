@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from batchgen.assembly import Models
-from batchgen_kernels import TWINS
+from batchgen.runtime.builder import Models
+from batchgen_kernels import REFERENCE
 from engines import (
     complete,
     engine_on,
@@ -31,8 +31,8 @@ SAMPLINGS = [{"temperature": 0}, {"temperature": 0.8}, {"top_p": 0.7, "top_k": 3
 
 @pytest.fixture(scope="module", params=SAMPLINGS, ids=str)
 def plain(request):
-    """Sampling settings, and the tokens that they give alone, on the twins, without drafts."""
-    engine = real_engine(TARGET, kernels=TWINS, speculate="off", max_num_seqs=1)
+    """Sampling settings, and the tokens that they give alone, on the references, without drafts."""
+    engine = real_engine(TARGET, kernels=REFERENCE, speculate="off", max_num_seqs=1)
     return request.param, tokens_of(complete(engine, PROMPTS, 40, **request.param))
 
 

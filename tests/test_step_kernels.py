@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from batchgen.device.transfer import upload_together
-from batchgen_kernels import TWINS, triton_kernels
-from batchgen_kernels.catch_up import DraftCache
+from batchgen_kernels import REFERENCE, triton_kernels
 from batchgen_kernels.checks import Checks
+from batchgen_kernels.draft_model import DraftCache
 from batchgen_kernels.step_state import ChainState, Chosen, Orders, Report, Sequences, Work
 
 CPU = torch.device("cpu")
 TRITON = triton_kernels()
-both = pytest.mark.parametrize("kernels", [TWINS, TRITON], ids=lambda kernels: kernels.name)
+both = pytest.mark.parametrize("kernels", [REFERENCE, TRITON], ids=lambda kernels: kernels.name)
 
 
 def ints(values):
@@ -31,15 +31,17 @@ def blank(slots, drafts):
 @pytest.mark.parametrize(("slots", "drafts"), [(1, 1), (9, 0), (20, 4), (5, 16)])
 def test_the_kernels_match_their_references(slots, drafts):
     # test_kernels.py has the n-gram kernels, which are slow in the interpreter.
-    kernels = replace(TRITON, lookup=TWINS.lookup, learn=TWINS.learn)
+    kernels = replace(TRITON, lookup=REFERENCE.lookup, learn=REFERENCE.learn)
     Checks(kernels, CPU, torch.float32).step(slots, drafts)
 
 
 def test_running_totals_carry_over_from_one_block_of_slots_to_the_next(monkeypatch):
     monkeypatch.setattr("batchgen_kernels.batching_triton.MOST_WAVES", 1)
     # These take one slot a program, and so have no blocks.
-    kernels = replace(TRITON, skip_cached=TWINS.skip_cached)
-    checks = Checks(replace(kernels, keep_right_drafts=TWINS.keep_right_drafts), CPU, torch.float32)
+    kernels = replace(TRITON, skip_cached=REFERENCE.skip_cached)
+    checks = Checks(
+        replace(kernels, keep_right_drafts=REFERENCE.keep_right_drafts), CPU, torch.float32
+    )
     checks.batching(70)
     checks.granting(70, 16)
     checks.chains(70, 3)
@@ -48,10 +50,10 @@ def test_running_totals_carry_over_from_one_block_of_slots_to_the_next(monkeypat
 
 @pytest.mark.parametrize(
     "name",
-    ["grant", "settle", "choose", "extend_chains", "skip_cached", "keep_right_drafts"],
+    ["allot_drafts", "settle", "choose", "extend_chains", "skip_cached", "keep_right_drafts"],
 )
 def test_the_checks_notice_a_kernel_that_does_nothing(name):
-    checks = Checks(replace(TWINS, **{name: lambda *_: None}), CPU, torch.float32)
+    checks = Checks(replace(REFERENCE, **{name: lambda *_: None}), CPU, torch.float32)
     with pytest.raises(AssertionError, match=name):
         checks.step(16, 4)
 
@@ -66,7 +68,7 @@ def test_a_step_s_drafts_go_to_the_most_confident_and_ties_to_the_first_slot(ker
         state = Sequences(None, ints([5] * 5), ints([4, 4, 4, 2, 4]), ints([9, 9, 9, 9, 5]))
         work, report = blank(5, 3)
         orders = Orders(ints([1] * 5), *ints([total, reach, 0, 0]))
-        kernels.grant(orders, state, chosen, work, report)
+        kernels.allot_drafts(orders, state, chosen, work, report)
         assert (work.fed - report.verified).tolist() == [1, 1, 1, 1, 0]
         assert (work.rows - report.verified).tolist() == [1, 1, 1, 0, 0]
         return report.verified.tolist()[:2]

@@ -12,7 +12,7 @@ from command import ids, invoke, run_arguments, status
 def test_a_half_finished_job_in_format_1_resumes(tmp_path, monkeypatch):
     """It has one part, a journal of a dead node, a torn journal, and a chunk not yet begun."""
     job = shutil.copytree(Path(__file__).parent / "fixtures/format-1", tmp_path / "job")
-    monkeypatch.setattr("batchgen.job.claims.STALL_SECONDS", 0)
+    monkeypatch.setattr("batchgen.store.claims.STALL_SECONDS", 0)
     assert status(job / "out")["samples_done"] == 7
 
     flags = ("--n=2", "--temperature=0.8", "--top-p=0.9", "--seed=3", "--max-tokens=12")

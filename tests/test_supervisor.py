@@ -10,7 +10,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from batchgen.job.journal import replay
+from batchgen.store.journal import replay
 from command import invoke, status, wait_for
 from fake_job import FakeJob
 

@@ -14,7 +14,7 @@ from batchgen.engine.capacity import Capacity
 from batchgen.tuning import startup, tunable_op
 from batchgen.tuning.cache import TuningCache
 from batchgen.tuning.search import Clock, Trial, Tuner
-from batchgen_kernels import TWINS
+from batchgen_kernels import REFERENCE
 from batchgen_kernels.launch_table import LaunchTable
 from command import ids, invoke, run, wait_for
 from engines import paged
@@ -250,7 +250,7 @@ def test_library_matmuls_are_tuned_once_and_large_steps_padded_if_that_pays(
             library.results.setdefault(size, "Gemm_Hipblaslt_7")
         return len(x) / (gain if library.on and size in library.results else 1)
 
-    model, cache = paged(random_model(), TWINS), TuningCache(tmp_path, PLATFORM)
+    model, cache = paged(random_model(), REFERENCE), TuningCache(tmp_path, PLATFORM)
     monkeypatch.setattr(tunable_op, "tunable", first := FakeTunableOp())
     monkeypatch.setattr(torch.nn.functional, "linear", matmul)
     sizes = {"slots": 8, "step_tokens": 3072, "pages": 9, "page_size": 16, "context": 64}
@@ -261,6 +261,6 @@ def test_library_matmuls_are_tuned_once_and_large_steps_padded_if_that_pays(
 
     monkeypatch.setattr(tunable_op, "tunable", later := FakeTunableOp())
     library = tunable_op.LibraryTuning(*cache.read(tunable_op.entry_name(model)))
-    (tuning := startup.Tuning(library=library)).apply(TWINS)
+    (tuning := startup.Tuning(library=library)).apply(REFERENCE)
     assert later.results == first.results and later.on and not later.tuning
     assert tuning.with_large_sizes(capacity).size_classes == (16, 2048, *padded)

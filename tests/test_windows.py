@@ -2,9 +2,9 @@
 
 import pytest
 
-from batchgen.assembly import Models
+from batchgen.engine.cache_layout import group_layers
 from batchgen.engine.capacity import Groups
-from batchgen.model.grouping import group_layers
+from batchgen.runtime.builder import Models
 from engines import assert_generates_as, paged, random_prompts
 from random_models import random_model
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from batchgen.config import Recipe
 from batchgen.errors import Failure
-from batchgen.job.folder import OutputFolder
-from batchgen.job.manifest import choose_rows_per_part
-from batchgen.job.status import read_status
+from batchgen.settings import Recipe
+from batchgen.store.folder import OutputFolder
+from batchgen.store.manifest import choose_rows_per_part
+from batchgen.store.status import read_status
 from command import invoke
 from fake_job import FakeJob, after
 

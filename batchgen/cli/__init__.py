@@ -2,18 +2,10 @@
 
 import click
 
-from batchgen.cli.bench import bench
-from batchgen.cli.cancel import cancel
-from batchgen.cli.doctor import doctor
-from batchgen.cli.export import export
-from batchgen.cli.plan import plan
-from batchgen.cli.report import report
-from batchgen.cli.retry import retry
-from batchgen.cli.run import run
-from batchgen.cli.status import progress, status
-from batchgen.cli.submit import submit
-from batchgen.cli.tune import tune
-from batchgen.cli.verify import verify
+from batchgen.cli.generate import plan, run
+from batchgen.cli.measure import bench, doctor, tune
+from batchgen.cli.output import export, progress, report, retry, status, verify
+from batchgen.cli.slurm import cancel, submit
 
 
 @click.group(

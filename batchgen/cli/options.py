@@ -1,19 +1,22 @@
-"""The flags that describe a job."""
+"""What the commands share: their flags, and how they log and fail."""
 
 import math
 import os
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from batchgen.cli.job_file import load_job_file
 from batchgen.cluster.gpus import GPUS
-from batchgen.config import Job, Safeguards, SpeedSettings, TextSettings
-from batchgen.inputs.kinds import FILE_KINDS, uncompressed
+from batchgen.errors import Failure, file_errors
+from batchgen.inputs.files import FILE_KINDS, uncompressed
+from batchgen.process.logs import logging_to_stderr
+from batchgen.settings import Job, Safeguards, SpeedSettings, TextSettings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Settings = TypeVar("Settings", TextSettings, SpeedSettings, Safeguards)
@@ -74,6 +77,39 @@ def flag(
 
 
 FROM_MODEL = "Default: the model's generation_config.json, else"
+
+
+def load_job_file(context: click.Context, option: click.Parameter, path: Path | None) -> None:
+    """Make the file's values the command's defaults, so that the command line wins."""
+    if path is None:
+        return
+    from batchgen.errors import Refusal
+    from batchgen.settings.files import read_mapping
+
+    # One file serves several commands, so each passes over the others' keys.
+    root = context.find_root().command
+    commands = root.commands.values() if isinstance(root, click.Group) else [root]
+    options = {
+        other.opts[0].removeprefix("--"): other
+        for command in commands
+        if option.name in (param.name for param in command.params)
+        for other in command.params
+        if other.expose_value
+    }
+    try:
+        values = read_mapping(path, options)
+    except Refusal as refusal:
+        raise click.BadParameter(str(refusal)) from refusal
+
+    defaults: dict[str, Any] = {}
+    for key, value in values.items():
+        param = options[key]
+        if isinstance(value, list) and not param.multiple:
+            raise click.BadParameter(f"{path}: `{key}` takes one value, not a list.")
+        defaults[str(param.name)] = [value] if param.multiple and isinstance(value, str) else value
+    context.default_map = defaults
+
+
 JOB_FILE_OPTION = click.option(
     "--job",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -277,3 +313,21 @@ def default_output(first_input: str) -> Path:
         path = path.parent
     is_file = path.is_file() or path.suffix.lower() in FILE_KINDS
     return Path(f"{uncompressed(path).stem if is_file else path.name}-completions")
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Log to standard error, and turn a Failure into its message and exit code."""
+    try:
+        with logging_to_stderr(), file_errors():
+            yield
+    except Failure as failure:
+        click.echo(f"Error: {failure}", err=True)
+        sys.exit(failure.exit_code)
+
+
+def leave_group(speed: SpeedSettings) -> None:
+    """Exit at once from a command that led several GPUs. Its output must have been flushed."""
+    # Tearing down RCCL can hang while graphs hold its collectives.
+    if speed.tensor_parallel_size > 1 and speed.device != "cpu":
+        os._exit(0)

@@ -12,7 +12,7 @@ from pathlib import Path
 import jinja2
 
 from batchgen.cluster.sites import SLURM_FILES, Site
-from batchgen.config import Job
+from batchgen.settings import Job
 
 # Slurm may send the signal a minute early, which would leave a short job no time at all.
 SHORTEST_SIGNALLED_MINUTES = 10

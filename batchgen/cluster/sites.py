@@ -6,7 +6,7 @@ from typing import Any
 
 from batchgen.cluster.gpus import GPUS
 from batchgen.errors import Refusal
-from batchgen.yaml_file import read_mapping
+from batchgen.settings.files import read_mapping
 
 # A wheel carries the checkout's slurm/ folder inside this package.
 _PACKAGED = Path(__file__).with_name("slurm")

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from batchgen.config import SpeedSettings
+from batchgen.distributed.group import SINGLE_RANK, Ranks
 from batchgen.errors import Refusal
-from batchgen.model.ranks import ALONE, Ranks
-from batchgen_kernels import TWINS, Kernels, triton_kernels
+from batchgen.settings import SpeedSettings
+from batchgen_kernels import REFERENCE, Kernels, triton_kernels
 from batchgen_kernels.cpu import CPU_KERNELS
 
 EMULATED = "emulated"
@@ -19,7 +19,7 @@ class Backend:
     device: torch.device
     dtype: torch.dtype
     kernels: Kernels
-    ranks: Ranks = ALONE
+    ranks: Ranks = SINGLE_RANK
 
     @property
     def is_cpu(self) -> bool:
@@ -77,7 +77,7 @@ def _choose_device(name: str, ranks: int, rank: int) -> torch.device:
 
 def _choose_kernels(name: str, device: torch.device) -> Kernels:
     if name == "torch":
-        return TWINS
+        return REFERENCE
     if name == "auto" and device.type == "cpu":
         return CPU_KERNELS
     try:

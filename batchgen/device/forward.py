@@ -1,24 +1,68 @@
-"""A model's body and head within a step, on one rank or on several.
-
-Rank 0 sends the others what each pass feeds. They keep only their weights, their share of the KV
-cache and the page tables, so they have no state that could drift from its own.
-"""
+"""Builds a ragged batch on the device and runs a model on it, on one rank or on several."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from batchgen.device.batch import Logits, lay_out, pack
-from batchgen.device.stage import Stage
+from batchgen.device.context import StepContext
+from batchgen.model.attention import Batch
 from batchgen.model.paged import PagedModel
+from batchgen_kernels.batching import LogitRows
 
 TARGET, DRAFTER = range(2)
+
+
+class Ragged(NamedTuple):
+    """Items laid end to end by slot, then padding."""
+
+    start: Tensor  # [slots + 1] int32
+    size: int
+
+
+class Logits(NamedTuple):
+    values: Tensor  # [rows, vocab]
+    logit_start: Tensor  # [slots + 1] int32
+    rows: LogitRows
+
+
+def lay_out(
+    stage: StepContext,
+    counts: Tensor,  # [slots] int32
+    bound: int,
+) -> Ragged:
+    """`counts[slot]` items for each slot, padded to `bound`, and never fewer than one.
+
+    Without overlap it reads the total and pads nothing, which is free on a CPU.
+    """
+    start = stage.kernels.prefix_sums(counts)
+    return Ragged(start, max(bound if stage.overlap else int(start[-1]), 1))
+
+
+def pack(
+    stage: StepContext,
+    first: Tensor,  # [slots] int32: the position of each slot's first fed token
+    fed: Ragged,
+    shift: int = 0,
+) -> Batch:
+    """The model's inputs. With a `shift` of 1, each position is fed the token that follows it."""
+    state = stage.slots
+    packed = stage.kernels.pack(state.tokens, state.page_table, first, fed.start, fed.size, shift)
+    return Batch(
+        tokens=packed.tokens,
+        positions=packed.positions,
+        slot_mapping=packed.slot_mapping.unbind(),
+        page_tables=state.page_table.unbind(),
+        query_start=fed.start,
+        context=packed.context,
+        schedules={},
+    )
 
 
 class Forward:
     """`role` tells the other ranks which of their models is meant."""
 
-    def __init__(self, stage: Stage, model: PagedModel, role: int) -> None:
+    def __init__(self, stage: StepContext, model: PagedModel, role: int) -> None:
         self._stage, self._model, self._role, self._ranks = stage, model, role, model.ranks
         self._carried = stage.token_buffers(model.decoder.widths, model.dtype)
         # Where the other ranks receive rank 0's arguments.
@@ -61,11 +105,11 @@ class Forward:
         size: int,
     ) -> Logits:
         stage, kernels = self._stage, self._stage.kernels
-        row_start, size = lay_out(stage, self._ranks.broadcast(counts), size)
+        logit_start, size = lay_out(stage, self._ranks.broadcast(counts), size)
         query_start, prompt_length = kernels.prefix_sums(fed), stage.slots.prompt_length
-        rows = kernels.logit_rows(row_start, query_start, first, prompt_length, size)
+        rows = kernels.logit_rows(logit_start, query_start, first, prompt_length, size)
         carried = [buffer.index_select(0, rows.token_index) for buffer in self._carried]
-        return Logits(self._model.head(carried), row_start, rows)
+        return Logits(self._model.head(carried), logit_start, rows)
 
     def _follow_body(self, size: int) -> None:
         self.body(self._first, self._fed, size)

@@ -1,6 +1,8 @@
 """Sizes the batch and the KV pool for the device."""
 
+import ctypes
 import gc
+import platform
 import resource
 from collections.abc import Callable
 
@@ -8,14 +10,14 @@ import psutil
 import torch
 from transformers import PreTrainedConfig
 
-from batchgen.config import Precision, SpeedSettings
 from batchgen.device.backend import Backend
 from batchgen.device.graphs import size_classes
+from batchgen.distributed.group import SINGLE_RANK, Ranks
 from batchgen.engine.capacity import ONE_GROUP, Capacity, Groups
 from batchgen.errors import Refusal
 from batchgen.model.footprint import measure_footprint
-from batchgen.model.ranks import ALONE, Ranks
-from batchgen.model.skeleton import build_skeleton
+from batchgen.model.loader.skeleton import build_skeleton
+from batchgen.settings import Precision, SpeedSettings
 from batchgen_kernels.kv_cache import PAGE_SIZE
 
 CPU_POOL_BYTES = 4 * 2**30
@@ -25,6 +27,8 @@ GPU_BATCH = (1024, 8192)
 MOST_DRAFTS = 16
 # Logits are the largest tensor of a step, and a full batch has no use for many drafts.
 ROWS_A_SLOT, LEAST_ROWS = 4, 256
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 
 
 def default_slots(device: torch.device) -> int:
@@ -36,7 +40,7 @@ def plan_batch(
     device: torch.device,
     context: int,
     graphs: bool,
-    page_peek: int,
+    page_lookahead: int,
     groups: Groups = ONE_GROUP,
 ) -> Capacity:
     """With all the pages that the slots could use."""
@@ -53,11 +57,11 @@ def plan_batch(
     return Capacity(
         slots=slots,
         step_tokens=step_tokens,
-        step_rows=min(rows, step_tokens),
+        step_logits=min(rows, step_tokens),
         size_classes=size_classes(step_tokens) if graphs else (),
         pages=1 + slots * groups.size * -(-context // PAGE_SIZE),
         page_size=PAGE_SIZE,
-        page_peek=page_peek,
+        page_lookahead=page_lookahead,
         groups=groups,
         context=context,
         drafts=drafts,
@@ -69,7 +73,7 @@ def count_places(
     device: torch.device,
     place_bytes: int,
     trial: Callable[[], object],
-    ranks: Ranks = ALONE,
+    ranks: Ranks = SINGLE_RANK,
 ) -> int:
     """A place is a page for each group of layers.
 
@@ -126,3 +130,19 @@ def _left_after(trial: Callable[[], object], device: torch.device, ranks: Ranks)
 def least_free(device: torch.device, ranks: Ranks) -> tuple[int, int]:
     free, total = torch.cuda.mem_get_info(device)
     return ranks.least(free), total
+
+
+def heap_for_loading() -> None:
+    """Each large tensor has a mapping of its own, so the copies that are freed leave no holes."""
+    _set({M_MMAP_THRESHOLD: 2**20, M_MMAP_MAX: 65536})
+
+
+def heap_for_steps() -> None:
+    """Left alone, malloc gives a step's tensors back, and the next step faults them in."""
+    _set({M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**28})
+
+
+def _set(options: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)

@@ -1,20 +1,44 @@
-"""Runs one step on the device: feed, sample, accept, and draft for the next step."""
+"""Runs one step on the device: forward pass, sampling, acceptance, and drafts for the next step."""
 
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from batchgen.device.drafting import Drafter
+from batchgen.device.context import StepContext
 from batchgen.device.forward import TARGET, Forward
-from batchgen.device.picking import Picker
-from batchgen.device.report import ReportBuffer
-from batchgen.device.stage import Stage
-from batchgen.device.transfer import Download, Stopwatch
+from batchgen.device.sampler import Sampler
+from batchgen.device.transfer import Download, Layout, Stopwatch
+from batchgen.drafters.base import Drafter
 from batchgen.engine.plan import Drafters, OutOfMemory, Plan, StepResult, Timing
 from batchgen.model.paged import PagedModel
-from batchgen_kernels.verification import NO_TOKEN
+from batchgen_kernels.sampling import NO_TOKEN
+from batchgen_kernels.step_state import Report
+
+
+class ReportBuffer:
+    def __init__(self, stage: StepContext, drafters: int, logprobs: bool) -> None:
+        slots, drafts = stage.capacity.slots, stage.capacity.drafts
+        self._layout = Layout(
+            {
+                **dict.fromkeys(("counts", "verified", "source", "behind"), ((slots,), np.int32)),
+                "tokens": ((slots, drafts + 1), np.int32),
+                "confidence": ((slots, drafters, drafts), np.float32),
+                **({"logprobs": ((slots, drafts + 1), np.float32)} if logprobs else {}),
+            }
+        )
+        self._block = stage.buffers.zeros(self._layout.bytes, dtype=torch.uint8, watch=False)
+        tensors = self._layout.tensors(self._block)
+        stage.buffers.watched += tensors.values()
+        self.report = Report(**tensors)
+
+    def download(self) -> Download:
+        return Download(self._block)
+
+    def read(self, block: np.ndarray, timing: Timing) -> StepResult:
+        return StepResult(timing=timing, **self._layout.arrays(block))
 
 
 class Launched(NamedTuple):
@@ -30,10 +54,10 @@ class DeviceRunner:
 
     def __init__(
         self,
-        stage: Stage,
+        stage: StepContext,
         model: PagedModel,
         drafters: Sequence[Drafter],
-        picker: Picker,
+        sampler: Sampler,
         fixed: bool,
     ) -> None:
         self.stage = stage
@@ -45,10 +69,10 @@ class DeviceRunner:
             model_reads=any(drafter.reads_lazily for drafter in drafters),
         )
         self._forward, self.ranks = Forward(stage, model, TARGET), model.ranks
-        self._picker, self._drafters = picker, drafters
+        self._sampler, self._drafters = sampler, drafters
         self._taps = drafters[-1].taps if drafters else ()
-        self._end_tokens = stage.slots.length.new_tensor([NO_TOKEN, *picker.rules.end_tokens])
-        self._results = ReportBuffer(stage, len(drafters), picker.rules.logprobs)
+        self._end_tokens = stage.slots.length.new_tensor([NO_TOKEN, *sampler.rules.end_tokens])
+        self._results = ReportBuffer(stage, len(drafters), sampler.rules.logprobs)
         self._launched: deque[Launched] = deque()
 
     @torch.inference_mode()
@@ -73,13 +97,13 @@ class DeviceRunner:
         self._take_in(plan)
         tokens = stage.size(plan.tokens, capacity.step_tokens)
         stage.run(self._grant)
-        if (guide := self._picker.guide) is None:
+        if (guide := self._sampler.guide) is None:
             self._forward.lead(self._feed, "body", tokens)
         else:
             seen = guide.look()
             self._forward.lead(self._feed, "body", tokens)
             guide.post(seen)
-        self._forward.lead(self._verify, "head", stage.size(plan.logit_rows, capacity.step_rows))
+        self._forward.lead(self._verify, "head", stage.size(plan.logit_rows, capacity.step_logits))
         stopwatch.lap()
         for drafter in self._drafters:
             drafter.follow(tokens)
@@ -93,8 +117,8 @@ class DeviceRunner:
 
     def _take_in(self, plan: Plan) -> None:
         self.stage.post(plan)
-        if self._picker.guide is not None and plan.admissions is not None:
-            self._picker.guide.admit(plan.admissions)
+        if self._sampler.guide is not None and plan.admissions is not None:
+            self._sampler.guide.admit(plan.admissions)
         # Every admission comes with pages.
         if len(plan.new_pages):
             arrivals = self.stage.slots.take_in(plan)
@@ -104,7 +128,7 @@ class DeviceRunner:
 
     def _grant(self) -> None:
         stage, state, report = self.stage, self.stage.slots, self._results.report
-        stage.kernels.grant(stage.orders, state.sequences, state.chosen, state.work, report)
+        stage.kernels.allot_drafts(stage.orders, state.sequences, state.chosen, state.work, report)
 
     def _feed(self, tokens: int) -> None:
         work = self.stage.slots.work
@@ -113,13 +137,13 @@ class DeviceRunner:
 
     def _verify(self, rows: int) -> None:
         state, work, report = self.stage.slots, self.stage.slots.work, self._results.report
-        logits = self._forward.head(work.first, work.fed, work.rows, rows)
-        sampled, logprobs = self._picker.pick(logits)
+        logits = self._forward.head(work.first, work.fed, work.num_logits, rows)
+        sampled, logprobs = self._sampler.pick(logits)
         self.stage.kernels.accept(
-            sampled, logprobs, logits.row_start, self._end_tokens, state.sequences, work, report
+            sampled, logprobs, logits.logit_start, self._end_tokens, state.sequences, work, report
         )
         for drafter in self._drafters:
-            drafter.proposal.settle(report)
+            drafter.proposal.calibrate(report)
 
     def _choose(self) -> None:
         report = self._results.report

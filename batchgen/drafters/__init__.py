@@ -1,1 +1,1 @@
-"""Drafters, one a file. Each follows `batchgen.device.drafting.Drafter`."""
+"""Drafters, one a file. Each follows `batchgen.drafters.base.Drafter`."""

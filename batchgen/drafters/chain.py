@@ -3,25 +3,25 @@
 import torch
 from torch import Tensor
 
-from batchgen.device.batch import Logits
-from batchgen.device.proposal import Proposal
-from batchgen.device.stage import Stage
-from batchgen_kernels.chains import DEPTHS, LEVELS
+from batchgen.device.context import StepContext
+from batchgen.device.forward import Logits
+from batchgen.drafters.base import Proposal
+from batchgen_kernels.draft_model import DEPTHS, LEVELS
 from batchgen_kernels.step_state import ChainState
 
 PRIOR_WEIGHT = 2.0
 
 
 class Chain:
-    """`context` is the longest sequence that the model can read, and `peek` is as in `pack`."""
+    """`context` is the longest sequence that the model can read, and `shift` is as in `pack`."""
 
-    def __init__(self, stage: Stage, context: int, peek: int = 0) -> None:
+    def __init__(self, stage: StepContext, context: int, shift: int = 0) -> None:
         prior = 0.3 + 0.65 * (torch.arange(LEVELS) + 0.5) / LEVELS
         prior = torch.cat([torch.zeros(1), prior.repeat(DEPTHS)])
         self.proposal = Proposal(stage, prior, PRIOR_WEIGHT)
         slots = stage.capacity.slots
         self.state = ChainState(*(stage.buffers.zeros(slots) for _ in ChainState._fields))
-        self._stage, self._context, self._peek = stage, context, peek
+        self._stage, self._context, self._shift = stage, context, shift
 
     def extend(
         self,
@@ -35,5 +35,5 @@ class Chain:
         )
         state = (self.state, self.proposal.proposed, slots.sequences)
         kernels.extend_chains(
-            drawn, probability, logits.row_start, *state, self._context, self._peek
+            drawn, probability, logits.logit_start, *state, self._context, self._shift
         )

@@ -3,15 +3,14 @@
 import torch
 from torch import Tensor
 
-from batchgen.device.drafting import Drafter
+from batchgen.device.context import Arrivals, StepContext
 from batchgen.device.forward import DRAFTER, Forward
-from batchgen.device.slots import Arrivals
-from batchgen.device.stage import Stage
+from batchgen.drafters.base import Drafter
 from batchgen.drafters.chain import Chain
 from batchgen.engine.plan import SPARE_PAGE, Plan
 from batchgen.model.paged import PagedModel
 from batchgen.model.support import context_limit
-from batchgen_kernels.catch_up import DraftCache
+from batchgen_kernels.draft_model import DraftCache
 from batchgen_kernels.kv_cache import PAGE_SIZE
 
 
@@ -21,7 +20,7 @@ class ModelDrafter(Drafter):
     name = "draft"
     reads_lazily = True
 
-    def __init__(self, stage: Stage, model: PagedModel, target: PagedModel) -> None:
+    def __init__(self, stage: StepContext, model: PagedModel, target: PagedModel) -> None:
         self.size = model.weights.used / target.weights.used
         self._stage, self._forward = stage, Forward(stage, model, DRAFTER)
         self._context, _ = context_limit(model.config)

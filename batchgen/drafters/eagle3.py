@@ -1,20 +1,163 @@
-"""Drafts with an EAGLE-3 head."""
+"""An EAGLE-3 head: one decoder layer that reads the target's hidden states and the next token."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from batchgen.device.batch import Logits, lay_out, pack
-from batchgen.device.drafting import Drafter
-from batchgen.device.stage import Stage
+from batchgen.device.context import StepContext
+from batchgen.device.forward import Logits, lay_out, pack
+from batchgen.drafters.base import Drafter
 from batchgen.drafters.chain import Chain
+from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
 from batchgen.engine.plan import Plan
-from batchgen.model.eagle3 import Eagle3Head
+from batchgen.model.attention import Batch
+from batchgen.model.cache import KVCache
+from batchgen.model.fused import FusedLayer, rotation
+from batchgen.model.linear import merged
 from batchgen.model.paged import PagedModel
+from batchgen.model.support import LayerShape
+
+EMBEDDING = "embed_tokens.weight"
+COMPARED_ROWS = 4096
+# Between two embedding tables. Fine-tuning leaves it near 1, and unrelated models are near 0.
+LEAST_COSINE = 0.5
 
 # At each position, the head reads the token that follows it.
-PEEK = 1
+SHIFT = 1
+
+
+class Eagle3Head:
+    """In a batch for this head, the token at a position is the one that follows that position."""
+
+    def __init__(self, checkpoint: HeadCheckpoint, target: PagedModel) -> None:
+        config, stored = checkpoint.layer, checkpoint.read_weights(target.device)
+        _check_shapes(checkpoint, stored)
+        offsets = stored.pop("d2t", torch.zeros(checkpoint.draft_vocab)).long()
+        ids = torch.arange(len(offsets)) + offsets
+        if not 0 <= ids.min() <= ids.max() < config.vocab_size:
+            raise checkpoint.unusable("its d2t table points outside the vocabulary")
+        ids, order = _rising(ids, target.vocab)
+        if not len(ids):
+            raise checkpoint.unusable("its d2t table has none of the tokenizer's tokens")
+        stored |= {name: w[order] for name, w in stored.items() if name.startswith("lm_head.")}
+        weights = {name: w.to(target.device, target.dtype) for name, w in stored.items()}
+        self._embedding = _choose_embedding(checkpoint, weights.pop(EMBEDDING, None), target)
+
+        self.taps, self.width = checkpoint.taps, config.hidden_size
+        self.weights = sum(weight.numel() for weight in weights.values())
+        sliding = "sliding_attention" in (getattr(config, "layer_types", None) or ())
+        heads = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+        shape = LayerShape(*heads, config.sliding_window if sliding else 0, 0.0, heads[2] ** -0.5)
+        self.cache = KVCache([shape], target.kernels, target.dtype, target.device)
+        self._checkpoint, self._columns = checkpoint, len(ids)
+        # The token of each column of its logits, unless that is the column's own number.
+        self.ids = None if ids[-1] == len(ids) - 1 else ids.to(target.device, torch.int32)
+        self._norms = {name: w for name, w in weights.items() if "norm" in name}
+        self._rotary = LlamaRotaryEmbedding(config).to(target.device)
+        self._layer = FusedLayer(weights, config.rms_norm_eps, self.cache, 0)
+        self._mix, self._logits = (merged(weights, target.kernels, n) for n in ("fc", "lm_head"))
+
+    def mix(self, tapped: Sequence[Tensor]) -> Tensor:  # [tokens, width]
+        """The head's hidden states, from the inputs of the target's tapped layers."""
+        joined = torch.cat(list(tapped), 1)
+        if self._checkpoint.norm_before_fc:
+            joined = self._normed("input_norm", joined)
+        if self._checkpoint.fc_norm:
+            parts = enumerate(joined.chunk(len(tapped), 1))
+            joined = torch.cat([self._normed(f"fc_norm.{i}", part) for i, part in parts], 1)
+        return self._mix(joined)
+
+    def store(self, batch: Batch, hidden: Tensor) -> None:
+        """Only write keys and values. With one layer, that needs no attention."""
+        inputs, _ = self._inputs(batch, hidden)
+        self._layer.store(inputs, rotation(self._rotary, batch.positions), batch)
+
+    def forward(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits for the tokens in `ids`, and the hidden states for the next position."""
+        inputs, stream = self._inputs(batch, hidden)
+        attended = self._layer.attend(inputs, rotation(self._rotary, batch.positions), batch)
+        update, stream = self._layer.finish(attended, stream)
+        layer = self._checkpoint.layer
+        normed, stream = self.cache.kernels.add_norm(
+            update, stream, self._norms["norm.weight"], layer.rms_norm_eps
+        )
+        logits = self._logits(normed)[:, : self._columns]
+        return logits, normed if self._checkpoint.norm_output else stream
+
+    def _inputs(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The attention's input, and the residual stream."""
+        # A failed sample's NO_TOKEN reads the last row, and nothing uses the result.
+        embedded = self._normed("input_layernorm", self._embedding[batch.tokens])
+        normed = self._normed("hidden_norm", hidden)
+        stream = normed if self._checkpoint.norm_before_residual else hidden
+        return torch.cat([embedded, normed], 1), stream
+
+    def _normed(self, name: str, x: Tensor) -> Tensor:
+        weight, eps = self._norms[f"{name}.weight"], self._checkpoint.layer.rms_norm_eps
+        return self.cache.kernels.add_norm(None, x, weight, eps)[0]
+
+
+def _rising(
+    ids: Tensor,  # [rows] int64: the token of each of the head's output rows
+    vocab: int,
+) -> tuple[Tensor, Tensor]:
+    """The different tokens below `vocab`, rising, and an order of the rows that begins with theirs.
+
+    The other rows stay at the end, so that the matmul keeps its width, which is usually aligned.
+    """
+    ids, order = ids.sort(stable=True)
+    usable = (ids < vocab) & (ids.diff(append=ids[-1:] + 1) > 0)
+    return ids[usable], torch.cat([order[usable], order[~usable]])
+
+
+def _choose_embedding(checkpoint: HeadCheckpoint, own: Tensor | None, target: PagedModel) -> Tensor:
+    shared = target.embedding.weight.detach()
+    if own is None or own.shape != shared.shape:
+        return shared if own is None else own
+    ours, theirs = (table[:COMPARED_ROWS].flatten().float() for table in (own, shared))
+    if not torch.cosine_similarity(ours, theirs, dim=0) >= LEAST_COSINE:
+        raise checkpoint.misfit("its copy of the token embeddings is unlike the model's")
+    return shared if torch.equal(own, shared) else own
+
+
+def _check_shapes(checkpoint: HeadCheckpoint, weights: dict[str, Tensor]) -> None:
+    config, taps = checkpoint.layer, len(checkpoint.taps)
+    width, inner = config.hidden_size, config.intermediate_size
+    queries = config.num_attention_heads * config.head_dim
+    keys = config.num_key_value_heads * config.head_dim
+    norms = ("norm", "hidden_norm", "input_layernorm", "post_attention_layernorm")
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(norms, (width,))
+    shapes |= {
+        "fc": (width, taps * checkpoint.target_width),
+        "lm_head": (checkpoint.draft_vocab, width),
+        "self_attn.q_proj": (queries, 2 * width),
+        "self_attn.k_proj": (keys, 2 * width),
+        "self_attn.v_proj": (keys, 2 * width),
+        "self_attn.o_proj": (width, queries),
+        "mlp.gate_proj": (inner, width),
+        "mlp.up_proj": (inner, width),
+        "mlp.down_proj": (width, inner),
+    }
+    if config.model_type == "qwen3":
+        shapes |= {f"self_attn.{name}_norm": (config.head_dim,) for name in "qk"}
+    if checkpoint.norm_before_fc:
+        shapes["input_norm"] = (taps * checkpoint.target_width,)
+    if checkpoint.fc_norm:
+        shapes |= {f"fc_norm.{tap}": (checkpoint.target_width,) for tap in range(taps)}
+    if EMBEDDING in weights or width != checkpoint.target_width:
+        shapes["embed_tokens"] = (config.vocab_size, width)
+
+    expected = {f"{name}.weight": shape for name, shape in shapes.items()}
+    expected |= {f"{n}.bias": shape[:1] for n, shape in shapes.items() if f"{n}.bias" in weights}
+    if "d2t" in weights or checkpoint.draft_vocab != config.vocab_size:
+        expected["d2t"] = (checkpoint.draft_vocab,)
+    for name in sorted(expected.keys() | weights.keys()):
+        found = list(weights[name].shape) if name in weights else "absent"
+        wanted = list(expected[name]) if name in expected else "absent"
+        if found != wanted:
+            raise checkpoint.unusable(f"{name} is {found}, and by its config should be {wanted}")
 
 
 class Eagle3Drafter(Drafter):
@@ -25,10 +168,10 @@ class Eagle3Drafter(Drafter):
 
     name = "eagle3"
 
-    def __init__(self, stage: Stage, head: Eagle3Head, target: PagedModel) -> None:
+    def __init__(self, stage: StepContext, head: Eagle3Head, target: PagedModel) -> None:
         self.taps, self.size = head.taps, head.weights / target.weights.used
         self._stage, self._head = stage, head
-        self._chain = Chain(stage, stage.capacity.context, PEEK)
+        self._chain = Chain(stage, stage.capacity.context, SHIFT)
         self.proposal = self._chain.proposal
         (self._mixed,) = stage.token_buffers([head.width], target.dtype)
         # Each slot's input to the next pass.
@@ -55,7 +198,7 @@ class Eagle3Drafter(Drafter):
     def _store(self, tokens: int) -> None:
         """Entries for rejected drafts are wrong, and are rewritten before anything reads them."""
         stage, work = self._stage, self._stage.slots.work
-        batch = pack(stage, work.first, lay_out(stage, work.fed, tokens), PEEK)
+        batch = pack(stage, work.first, lay_out(stage, work.fed, tokens), SHIFT)
         self._head.store(batch, self._mixed[: len(batch.tokens)])
 
     def _choose_slots(self) -> None:
@@ -70,9 +213,9 @@ class Eagle3Drafter(Drafter):
         # Each slot that is going feeds one token, which is also its logit row.
         fed = lay_out(stage, chain.going, size)
         rows = stage.kernels.logit_rows(
-            fed.start, fed.start, chain.first, stage.slots.prompt_length, fed.size, PEEK
+            fed.start, fed.start, chain.first, stage.slots.prompt_length, fed.size, SHIFT
         )
-        batch = pack(stage, chain.first, fed, PEEK)
+        batch = pack(stage, chain.first, fed, SHIFT)
         logits, hidden = self._head.forward(batch, self._hidden.index_select(0, rows.slots))
         torch.index_select(hidden, 0, fed.start[:-1].clamp(max=fed.size - 1), out=self._hidden)
         self._chain.extend(Logits(logits, fed.start, rows), self._head.ids)

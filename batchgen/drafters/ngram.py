@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from batchgen.device.drafting import Drafter
-from batchgen.device.proposal import Proposal
-from batchgen.device.stage import Stage
+from batchgen.device.context import StepContext
+from batchgen.drafters.base import Drafter, Proposal
 
 CPU_TABLE_BYTES, GPU_TABLE_BYTES = 2**25, 2**27
 # First guesses at a draft's chance, by the level of lookup's match and of the table's odds.
@@ -17,7 +16,7 @@ PRIOR_WEIGHT = 8.0
 class NgramDrafter(Drafter):
     name = "ngram"
 
-    def __init__(self, stage: Stage, table_bytes: int | None) -> None:
+    def __init__(self, stage: StepContext, table_bytes: int | None) -> None:
         if table_bytes is None:
             table_bytes = CPU_TABLE_BYTES if stage.device.type == "cpu" else GPU_TABLE_BYTES
         entries = 1 << max(table_bytes.bit_length() - 4, 0)
@@ -36,13 +35,13 @@ class NgramDrafter(Drafter):
         state, kernels, proposal = self._stage.slots, self._stage.kernels, self.proposal
         known = (state.tokens, state.length * state.decoding)
         copied, match = kernels.lookup(*known, proposal.tokens.shape[1])
-        tokens, kinds = kernels.guess(self._table, *known, copied, match, proposal.chance())
+        tokens, buckets = kernels.guess(self._table, *known, copied, match, proposal.chance())
         proposal.tokens.copy_(tokens)
-        proposal.kinds.copy_(kinds)
+        proposal.buckets.copy_(buckets)
 
 
 def _prior() -> Tensor:
-    """For each kind, as if the two sources were independent."""
+    """For each bucket, as if the two sources were independent."""
     lookup, table = torch.tensor(MATCH_PRIOR)[:, None], torch.tensor(ODDS_PRIOR)
     agreed, not_both = 1 - (1 - lookup) * (1 - table), 1 - lookup * table
     won = [ours * (1 - theirs) / not_both for ours, theirs in ((lookup, table), (table, lookup))]

@@ -31,16 +31,16 @@ class Capacity:
     page_size: int
     context: int
     drafts: int  # a slot
-    step_rows: int = 2**31  # of logits
+    step_logits: int = 2**31  # of logits
     size_classes: tuple[int, ...] = ()  # what counts of tokens and rows are padded to, rising
-    page_peek: int = 0  # tokens after a page's end that its content depends on
+    page_lookahead: int = 0  # tokens after a page's end that its content depends on
     groups: Groups = ONE_GROUP
     expert_share: float = 0.0  # of a layer's experts that one token uses; 0 without experts
 
     @property
     def requests(self) -> int:
         """How many may run at once. Each takes a slot, and a token and a row in every step."""
-        return min(self.slots, self.step_tokens, self.step_rows)
+        return min(self.slots, self.step_tokens, self.step_logits)
 
     @property
     def queue(self) -> int:
@@ -75,8 +75,8 @@ class Capacity:
         if self.step_tokens == 1:
             return None
         tokens = self.step_tokens // 2
-        rows = max(self.step_rows // 2, min(self.step_rows, self.slots))
-        return replace(self, step_tokens=tokens, step_rows=min(rows, tokens))
+        rows = max(self.step_logits // 2, min(self.step_logits, self.slots))
+        return replace(self, step_tokens=tokens, step_logits=min(rows, tokens))
 
     @cached_property
     def _classes(self) -> NDArray[np.int64]:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from batchgen.engine.loops import find_loop
 from batchgen.engine.plan import StepResult
 from batchgen.engine.request import Request
-from batchgen.engine.stops import StopRules
+from batchgen.engine.stops import StopRules, find_loop
 
 # A slot is flushed when this many tokens have gathered. With stop strings that is also how late
 # one can be found, and fewer would decode text more often than it saves steps.

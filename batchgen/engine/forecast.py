@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from batchgen.engine.costs import Floats
+from batchgen.engine.speculation.cost_model import Floats
 
 # Lengths are counted in bins that grow by a fifth.
 EDGES = np.unique(np.ceil(np.append(0, 8 * 1.2 ** np.arange(110))))

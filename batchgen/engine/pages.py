@@ -1,4 +1,4 @@
-"""The pool of KV pages, and sharing of full pages by content."""
+"""The KV cache manager: the pool of pages, prefix caching, and each slot's page tables."""
 
 import hashlib
 from array import array
@@ -8,8 +8,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from batchgen.engine.capacity import Capacity
 from batchgen.engine.plan import SPARE_PAGE
 from batchgen.engine.request import Tokens
+
+Pages = list[list[int]]  # [places][groups], with the spare page where a group holds none
 
 
 def page_hashes(tokens: Tokens, page_size: int, peek: int) -> list[bytes]:
@@ -81,3 +84,114 @@ class PagePool:
             elif page != SPARE_PAGE:
                 blank.append(page)
         self._blank.fromlist(blank)
+
+
+class PageTables:
+    """A place is one page's positions. It takes a page for each group, all from one pool."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.pool = PagePool(capacity.pages)
+        self.reserved = np.zeros(capacity.slots, np.int32)  # positions that have had a place
+        self._size, self._groups = capacity.page_size, capacity.groups
+        self._group_count = capacity.groups.size
+        self._table = np.zeros((capacity.slots, capacity.slot_pages, self._group_count), np.int32)
+        self._passed = np.zeros_like(self.reserved)  # places that the sliding groups have left
+        self._changes = [np.zeros((0, 2 + self._group_count), np.int32)]
+        # A page's key in the pool is its hash, and as many zero bytes as its group's number.
+        self._suffixes = [bytes(group) for group in range(self._group_count)]
+
+    @property
+    def free(self) -> int:
+        """In places."""
+        return self.pool.free // self._group_count
+
+    def free_after(self, shared: Pages) -> int:
+        return (self.pool.free - self.pool.count_idle(_held(shared))) // self._group_count
+
+    def own(self, shared: NDArray[np.int32]) -> NDArray[np.int32]:
+        """The positions that each slot holds past its `shared` ones, as a mean over the groups."""
+        left = np.maximum(self._passed * self._size - shared, 0)
+        return self.reserved - shared - left * self._groups.sliding // self._group_count
+
+    def find(self, hashes: Sequence[bytes]) -> Pages:
+        """The longest prefix that can be continued. A sliding group needs only its last pages."""
+        found = []
+        for digest in hashes:
+            row = [self.pool.find(digest + suffix) for suffix in self._suffixes]
+            if SPARE_PAGE in row[: self._groups.full]:
+                break
+            found.append(row)
+        return self._with_whole_window(found) if found and self._groups.sliding else found
+
+    def admit(self, slot: int, shared: Pages, fresh: int) -> None:
+        self.pool.share(_held(shared))
+        pages = self._table[slot, : len(shared) + fresh]
+        if shared:
+            pages[: len(shared)] = shared
+        pages[len(shared) :] = self._take(fresh)
+        self.reserved[slot] = len(pages) * self._size
+        self._note_changes(slot, np.arange(len(pages)), pages)
+
+    def grow(self, slots: NDArray[np.int64], counts: NDArray[np.int32]) -> None:
+        """Give each of these slots its count of further places."""
+        if not len(slots):
+            return
+        reserved, ends = self.reserved[slots], counts.cumsum()
+        self.reserved[slots] = reserved + counts * self._size
+        pages = self._take(int(ends[-1]))
+        shifts = reserved // self._size - ends + counts
+        owners, places = slots.repeat(counts), shifts.repeat(counts) + np.arange(len(pages))
+        self._table[owners, places] = pages
+        self._note_changes(owners, places, pages)
+
+    def slide(self, next_fed: NDArray[np.int32]) -> None:
+        """Give back the sliding groups' pages that no token from these positions on will read."""
+        first = self._first_read(next_fed)
+        for slot in np.flatnonzero(first > self._passed).tolist():
+            left = self._table[slot, self._passed[slot] : first[slot], self._groups.full :]
+            self.pool.release(left.ravel().tolist())
+            left[:], self._passed[slot] = SPARE_PAGE, first[slot]
+
+    def publish(self, slot: int, places: slice, hashes: Sequence[bytes]) -> None:
+        """`hashes` begins at the slot's first place, and may end before `places` does."""
+        keys = [digest + suffix for digest in hashes[places] for suffix in self._suffixes]
+        self.pool.publish(self._table[slot, places].ravel().tolist(), keys)
+
+    def release(self, slot: int) -> None:
+        self.pool.release(self._table[slot, : self.reserved[slot] // self._size].ravel().tolist())
+        self.reserved[slot] = self._passed[slot] = 0
+
+    def take_changes(self) -> NDArray[np.int32]:
+        """The new places since the last call, as a plan lists them."""
+        changes = np.concatenate(self._changes)
+        del self._changes[1:]
+        return changes
+
+    def _first_read(self, positions: NDArray[np.int32]) -> NDArray[np.int32]:
+        return np.maximum(positions - self._groups.window + 1, 0) // self._size
+
+    def _take(self, places: int) -> NDArray[np.int32]:  # [places, groups]
+        return self.pool.take(places * self._group_count).reshape(places, self._group_count)
+
+    def _with_whole_window(self, found: Pages) -> Pages:
+        """The longest prefix whose last window is cached, without the sliding pages before that."""
+        pages = np.array(found, np.int32)
+        gaps = np.append(0, (pages == SPARE_PAGE).any(1).cumsum())
+        first = self._first_read(np.arange(len(gaps), dtype=np.int32) * self._size)
+        places = np.flatnonzero(gaps == gaps[first])[-1]
+        pages[: first[places], self._groups.full :] = SPARE_PAGE
+        return pages[:places].tolist()
+
+    def _note_changes(
+        self,
+        slots: NDArray[np.int64] | int,
+        places: NDArray[np.int64],
+        pages: NDArray[np.int32],  # [places, groups]
+    ) -> None:
+        changes = np.empty((len(places), 2 + self._group_count), np.int32)
+        changes[:, 0], changes[:, 1], changes[:, 2:] = slots, places, pages
+        self._changes.append(changes)
+
+
+def _held(pages: Pages) -> list[int]:
+    return [page for row in pages for page in row if page != SPARE_PAGE]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from batchgen.config import Sampling
+from batchgen.settings import Sampling
 
 Tokens = NDArray[np.int32]
 

@@ -6,16 +6,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from batchgen.engine.budget import Budget
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.completions import Completions
-from batchgen.engine.costs import Load
 from batchgen.engine.forecast import Forecast, Growth, Lengths
-from batchgen.engine.pages import page_hashes
+from batchgen.engine.pages import PageTables, page_hashes
 from batchgen.engine.plan import Admissions, Plan, StepResult
-from batchgen.engine.prices import Demand
 from batchgen.engine.request import Request
-from batchgen.engine.tables import PageTables
+from batchgen.engine.speculation.budget import Budget
+from batchgen.engine.speculation.cost_model import Load
+from batchgen.engine.speculation.pricing import Demand
 from batchgen.engine.waiting import Entry, Waiting
 from batchgen.errors import Failure
 
@@ -174,7 +173,9 @@ class Scheduler:
 
     def _queued(self, request: Request) -> Entry:
         tokens, capacity = request.known_tokens(), self.capacity
-        return Entry(request, tokens, page_hashes(tokens, capacity.page_size, capacity.page_peek))
+        return Entry(
+            request, tokens, page_hashes(tokens, capacity.page_size, capacity.page_lookahead)
+        )
 
     def _lookahead(self, reach: int) -> int:
         """Positions past a slot's length that a step, and a draft model after it, can write."""

@@ -1,4 +1,4 @@
-"""Finds the files that a pattern of `--input` names."""
+"""Finds the files that a pattern of `--input` names, and tells their format from their names."""
 
 import glob
 import logging
@@ -11,14 +11,32 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from batchgen.errors import Refusal
-from batchgen.inputs.kinds import kind_of
-from batchgen.job.folder import OutputFolder
-from batchgen.job.manifest import read_manifest
-from batchgen.job.shards import Partition
+from batchgen.inputs.shards import Partition
+from batchgen.store.folder import OutputFolder
+from batchgen.store.manifest import read_manifest
 
 log = logging.getLogger(__name__)
 
+COMPRESSIONS = (".gz", ".zst", ".bz2", ".lz4")
+FILE_KINDS = {
+    **dict.fromkeys((".parquet", ".parq", ".pq"), "Parquet"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "JSONL"),
+    ".json": "JSON",
+    ".csv": "CSV",
+    ".tsv": "TSV",
+    **dict.fromkeys((".txt", ".md", ".markdown", ".rst"), "documents"),
+}
+
+
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def uncompressed(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix in COMPRESSIONS else path
+
+
+def kind_of(path: Path) -> str | None:
+    return FILE_KINDS.get(uncompressed(path).suffix.lower())
 
 
 class Found(NamedTuple):

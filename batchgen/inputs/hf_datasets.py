@@ -10,11 +10,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchgen.config import TextSettings
 from batchgen.errors import Refusal
-from batchgen.inputs.kinds import kind_of
+from batchgen.inputs.files import kind_of
+from batchgen.inputs.shards import fingerprint_all
 from batchgen.inputs.staging import Block, Source, in_blocks, write_once
-from batchgen.job.fingerprint import fingerprint_all
+from batchgen.settings import TextSettings
 
 BATCH_ROWS = 256
 

@@ -8,12 +8,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from batchgen.errors import Refusal
+from batchgen.inputs.columns import PIECE_COLUMNS
+from batchgen.inputs.shards import BATCH_ROWS, RowReader, Shard
 from batchgen.inputs.staging import Block, Source, in_blocks
-from batchgen.job.columns import PIECE_COLUMNS
-from batchgen.job.documents import MOST_CELL_BYTES, Tokenizer, split_document
-from batchgen.job.prompts import cell_bytes
-from batchgen.job.reader import BATCH_ROWS, RowReader
-from batchgen.job.shards import Shard
+from batchgen.prompts.documents import MOST_CELL_BYTES, Tokenizer, split_document
+from batchgen.prompts.requests import cell_bytes
 
 
 @dataclass(frozen=True)

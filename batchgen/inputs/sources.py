@@ -5,16 +5,15 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 
-from batchgen.config import TextSettings
 from batchgen.errors import Refusal
 from batchgen.inputs.delimited import read_delimited
 from batchgen.inputs.files import Found, find_files
 from batchgen.inputs.hf_datasets import hub_sources, is_hub_name, saved_source
 from batchgen.inputs.json_rows import read_json
+from batchgen.inputs.shards import Partition, fingerprint
 from batchgen.inputs.staging import Block, Source, stage
 from batchgen.inputs.text_files import read_documents
-from batchgen.job.fingerprint import fingerprint
-from batchgen.job.shards import Partition
+from batchgen.settings import TextSettings
 
 DOCUMENTS_A_SOURCE = 1000
 READERS: dict[str, Callable[[Path], Iterator[Block]]] = {

@@ -15,9 +15,9 @@ from typing import Any, BinaryIO, TypeVar
 import pyarrow as pa
 
 from batchgen.errors import Refusal
-from batchgen.job.folder import sync
-from batchgen.job.parts import open_writer
-from batchgen.job.shards import SOURCE_KEY, Partition, open_shard
+from batchgen.inputs.shards import SOURCE_KEY, Partition, open_shard
+from batchgen.store.folder import sync
+from batchgen.store.parts import open_writer
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager
 import pyarrow as pa
 
 from batchgen.engine.request import Request, Sample
-from batchgen.job.chats import BadPrompt
-from batchgen.job.crashes import Suspicion
-from batchgen.job.journal import Journal
-from batchgen.job.parts import build_part
-from batchgen.job.prompts import Prompt, Prompter, Row
-from batchgen.job.reopened import Earlier, continue_from
-from batchgen.job.totals import Totals
+from batchgen.job.crash_recovery import Suspicion
+from batchgen.prompts.chats import BadPrompt
+from batchgen.prompts.requests import Prompt, RequestBuilder, Row
+from batchgen.store.journal import Journal
+from batchgen.store.parts import build_part
+from batchgen.store.rounds import Earlier, continue_from
+from batchgen.store.totals import Totals
 
 
 class Chunk:
@@ -20,7 +20,7 @@ class Chunk:
         self,
         rows: range,
         inputs: pa.Table,
-        prompter: Prompter,
+        request_builder: RequestBuilder,
         journal: Journal,
         inherited: dict[int, Sample],
         earlier: Earlier,
@@ -32,8 +32,8 @@ class Chunk:
         self.suspects = suspects
         self._kept = {i: written for i, written in earlier.kept.items() if i not in inherited}
         self._continued = earlier.continued
-        self._prompter = prompter
-        self._recipe = prompter.recipe
+        self._request_builder = request_builder
+        self._recipe = request_builder.recipe
         self._journal = journal
         self.samples = [inherited.get(i) or Sample() for i in range(len(rows) * self._recipe.n)]
         self.requests = self._requests(working_on)
@@ -73,7 +73,7 @@ class Chunk:
     ) -> Iterator[Request | None]:
         """A request for each unfinished sample, tokenized on demand. A failed row gives None."""
         recipe = self._recipe
-        for offset, cells in enumerate(self._prompter.rows(self._inputs)):
+        for offset, cells in enumerate(self._request_builder.rows(self._inputs)):
             numbers = (
                 i for i in range(offset * recipe.n, (offset + 1) * recipe.n) if i not in self._kept
             )
@@ -89,10 +89,10 @@ class Chunk:
                 continue
             for number, sample in unfinished.items():
                 self._in_engine.add(number)
-                request = self._prompter.request(row, number % recipe.n, prompt, sample)
+                request = self._request_builder.request(row, number % recipe.n, prompt, sample)
                 if number in self._continued and not sample.tokens:
                     continue_from(
-                        self._continued[number], request, recipe, self._prompter.tokenizer
+                        self._continued[number], request, recipe, self._request_builder.tokenizer
                     )
                 if sample.finish_reason:
                     self.finish(request)
@@ -104,7 +104,7 @@ class Chunk:
         try:
             if row in self.suspects and (verdict := self.suspects[row].verdict):
                 raise BadPrompt(verdict)
-            return self._prompter.prompt(cells)
+            return self._request_builder.prompt(cells)
         except BadPrompt as error:
             for sample in samples:
                 sample.prompt_tokens = error.tokens

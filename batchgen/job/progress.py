@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 from tqdm import tqdm
 
-from batchgen.engine.loop import Engine
-from batchgen.job.folder import OutputFolder
-from batchgen.job.owner import Owner
-from batchgen.job.reports import WorkerReport, read_reports
-from batchgen.job.seat import Seat
+from batchgen.engine.engine import Engine
+from batchgen.job.crash_recovery import WorkerContext
+from batchgen.store.folder import OutputFolder
+from batchgen.store.journal import Owner
+from batchgen.store.status import WorkerReport, read_reports
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Progress:
     """Only the worker of rank 0 shows progress, and it shows the whole job's."""
 
     def __init__(
-        self, folder: OutputFolder, samples: int, engine: Engine, owner: Owner, seat: Seat
+        self, folder: OutputFolder, samples: int, engine: Engine, owner: Owner, seat: WorkerContext
     ) -> None:
         self._folder = folder
         self._samples = samples

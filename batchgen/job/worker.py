@@ -7,32 +7,29 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from batchgen.config import Safeguards
-from batchgen.engine.loop import Engine
+from batchgen.engine.engine import Engine
 from batchgen.engine.request import Request
 from batchgen.errors import Failure
+from batchgen.inputs.shards import RowReader
 from batchgen.job.chunk import Chunk
-from batchgen.job.claims import Claims
-from batchgen.job.crashes import read_suspects
-from batchgen.job.early import check_early_samples
-from batchgen.job.flight import Flight
-from batchgen.job.folder import OutputFolder
-from batchgen.job.manifest import Manifest
-from batchgen.job.owner import Owner
-from batchgen.job.parts import write_part
+from batchgen.job.crash_recovery import InFlightRows, WorkerContext, find_canary, read_suspects
+from batchgen.job.early_stop import check_early_samples
 from batchgen.job.progress import Progress
-from batchgen.job.prompts import Prompter
-from batchgen.job.reader import RowReader
-from batchgen.job.reopened import read_earlier
-from batchgen.job.seat import Seat
-from batchgen.job.witness import find_witness
+from batchgen.prompts.requests import RequestBuilder
+from batchgen.settings import Safeguards
+from batchgen.store.claims import Claims
+from batchgen.store.folder import OutputFolder
+from batchgen.store.journal import Owner
+from batchgen.store.manifest import Manifest
+from batchgen.store.parts import write_part
+from batchgen.store.rounds import read_earlier
 
 SAVE_SECONDS = 3.0
 POLL_SECONDS = (0.1, 5.0)  # the first and the longest wait between looks for work
 FEED_SECONDS = 1.0
 # For rows that the next step doesn't need. A GPU has one step to get on with meanwhile.
 TOP_UP_SECONDS = 0.005
-WITNESS_STEPS = 16
+CANARY_STEPS = 16
 
 
 class Worker:
@@ -41,22 +38,22 @@ class Worker:
         folder: OutputFolder,
         manifest: Manifest,
         paths: Sequence[Path],
-        prompter: Prompter,
+        request_builder: RequestBuilder,
         engine: Engine,
         safeguards: Safeguards,
-        seat: Seat,
+        seat: WorkerContext,
     ) -> None:
         owner = Owner.this_process()
         self._folder = folder = manifest.bind(folder)
         self._manifest = manifest
-        self._prompter = prompter
+        self._request_builder = request_builder
         self._engine = engine
         self._safeguards = safeguards
         self._seat = seat
         self._reader = RowReader(paths, manifest.shards, manifest.schema)
         self._claims = Claims(folder, manifest, owner, seat.rank * manifest.chunks // seat.workers)
         self._progress = Progress(folder, manifest.samples, engine, owner, seat)
-        self._flight = Flight()
+        self._in_flight = InFlightRows()
         self._chunks: dict[int, Chunk] = {}
         self._feeding: Chunk | None = None
         self._next_request: Request | None = None  # of `_feeding`, waiting for room
@@ -70,7 +67,7 @@ class Worker:
         self._progress.inherit(self._samples_done())
         try:
             if self._seat.crashed_rows is not None:
-                self._run_witness(self._seat.crashed_rows)
+                self._run_canary(self._seat.crashed_rows)
             while not (self._claims.complete or self._seat.should_stop()):
                 self._feed()
                 self._record(self._step())
@@ -92,7 +89,7 @@ class Worker:
     @contextmanager
     def _announced(self, alone: int | None = None) -> Iterator[None]:
         """If the process crashes or hangs in here, its parent knows which rows to suspect."""
-        self._seat.announce(self._flight.step(alone))
+        self._seat.announce(self._in_flight.step(alone))
         yield
         self._seat.announce(None)
 
@@ -100,21 +97,23 @@ class Worker:
         with self._announced():
             return self._engine.step()
 
-    def _run_witness(self, crashed_alone: frozenset[int]) -> None:
+    def _run_canary(self, crashed_alone: frozenset[int]) -> None:
         """Once a row has crashed alone, only a whole sample will do: a fault may need length."""
-        request = find_witness(self._reader, self._prompter, self._manifest.rows, crashed_alone)
+        request = find_canary(
+            self._reader, self._request_builder, self._manifest.rows, crashed_alone
+        )
         if request is None:
             return
         row = request.row_index
-        self._flight.board(row, None)
+        self._in_flight.board(row, None)
         self._engine.add(request)
-        for _ in count() if crashed_alone else range(WITNESS_STEPS):
+        for _ in count() if crashed_alone else range(CANARY_STEPS):
             if self._step():
-                self._flight.land(row)
+                self._in_flight.land(row)
             if self._engine.idle or self._seat.should_stop():
                 break
         self._drop(range(row, row + 1))
-        self._flight.has_generated = True
+        self._in_flight.has_generated = True
 
     def _feed(self) -> None:
         """Top up the engine's queue. A long run of failing rows must not hold up the loop."""
@@ -133,7 +132,9 @@ class Worker:
                 self._write_parts()
                 continue
             if request is not None:
-                if not self._flight.board(request.row_index, chunk.suspects.get(request.row_index)):
+                if not self._in_flight.board(
+                    request.row_index, chunk.suspects.get(request.row_index)
+                ):
                     return
                 self._next_request = None
                 self._engine.add(request)
@@ -153,7 +154,14 @@ class Worker:
         inputs = self._reader.read(rows)
         earlier = read_earlier(self._folder, self._manifest, journal.chunk)
         chunk = Chunk(
-            rows, inputs, self._prompter, journal, inherited, earlier, suspects, self._announced
+            rows,
+            inputs,
+            self._request_builder,
+            journal,
+            inherited,
+            earlier,
+            suspects,
+            self._announced,
         )
         self._chunks[journal.chunk] = chunk
         self._progress.inherit(chunk.done)
@@ -161,7 +169,7 @@ class Worker:
 
     def _record(self, finished: list[Request]) -> None:
         for request in finished:
-            self._flight.land(request.row_index)
+            self._in_flight.land(request.row_index)
             self._chunks[request.row_index // self._manifest.rows_per_part].finish(request)
 
     def _write_parts(self) -> None:
@@ -195,7 +203,7 @@ class Worker:
 
     def _drop(self, rows: range) -> None:
         self._engine.drop(rows)
-        self._flight.drop(rows)
+        self._in_flight.drop(rows)
 
     def _forget(self, number: int) -> None:
         if self._chunks.pop(number) is self._feeding:

@@ -2,39 +2,74 @@
 
 import logging
 import os
+import re
 import time
-from collections import deque
-from contextlib import nullcontext
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
+from torch.profiler import ProfilerActivity, profile
 
-from batchgen.assembly import load_models, prepare_runner
-from batchgen.config import SpeedSettings, TextSettings
 from batchgen.device.backend import Backend
 from batchgen.device.memory import default_slots
 from batchgen.device.runner import DeviceRunner
-from batchgen.engine.loop import Engine
+from batchgen.distributed.follower import leading
+from batchgen.drafters.registry import open_drafter
+from batchgen.engine.engine import Engine
 from batchgen.engine.plan import Plan, StepResult
 from batchgen.engine.request import Request
-from batchgen.fit import Planner, Samples, local_gpu
-from batchgen.group import leading
-from batchgen.measure.limit import count_work
-from batchgen.measure.machine import measure_machine, wait_for
-from batchgen.measure.profile import Profile
+from batchgen.measure.limit import count_work, measure_machine, wait_for
 from batchgen.measure.workload import random_workload, read_workload
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.draft_checkpoint import open_drafter
 from batchgen.process.child import Crash
 from batchgen.process.followers import Loss
+from batchgen.runtime.builder import load_models, prepare_runner
+from batchgen.runtime.fit import Planner, Samples, local_gpu
+from batchgen.settings import SpeedSettings, TextSettings
 
 log = logging.getLogger(__name__)
 
+# The first that matches a kernel's name.
+KINDS = {
+    "attention": r"paged_attention|schedule_kernel",
+    "fused layers": r"add_norm|silu_mul|rotate_and_store|rotary_table|write_kv|quantize_kernel",
+    "sampling": r"sample|logprobs|accept",
+    "n-grams": r"lookup|learn|guess",
+    "matrix products": r"matmul_kernel|multiply|linear|gem[mv]|::(add)?mm|Cijk|nvjet|cu(tl|bl)as",
+    "expert routing": r"choose_experts|group_pairs|combine_kernel",
+    "other": r"",
+}
+
+
 # One step in this many is profiled. On a GPU that empties the queue of launches, so it is rarer.
 CPU_PROFILE_STEPS, GPU_PROFILE_STEPS = 16, 128
+
+
+class Profile:
+    def __init__(self, device: torch.device) -> None:
+        # The profiler would log each start and stop.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+        self._on_gpu = device.type == "cuda"
+        self._microseconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        activity = ProfilerActivity.CUDA if self._on_gpu else ProfilerActivity.CPU
+        with profile(activities=[activity], acc_events=True) as profiler:
+            yield
+        for event in profiler.key_averages():
+            kind = next(kind for kind, names in KINDS.items() if re.search(names, event.key))
+            spent = event.self_device_time_total if self._on_gpu else event.self_cpu_time_total
+            self._microseconds[kind] += spent
+
+    def shares(self) -> dict[str, float]:
+        total = sum(self._microseconds.values())
+        return {kind: self._microseconds[kind] / total for kind in KINDS if total}
 
 
 class TimedRunner:

@@ -1,25 +1,37 @@
 """Checks that this machine computes correctly, with no network and no model files."""
 
+import os
+import platform
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 
 import numpy as np
+import psutil
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from batchgen.assembly import Models, prepare_runner
-from batchgen.config import Sampling, SpeedSettings
 from batchgen.device.backend import Backend
-from batchgen.device.picking import Rules
-from batchgen.engine.loop import Engine
+from batchgen.device.sampler import SamplingRules
+from batchgen.engine.engine import Engine
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
-from batchgen.model.loading import make_paged
+from batchgen.model.loader.load import make_paged
+from batchgen.runtime.builder import Models, prepare_runner
+from batchgen.settings import Sampling, SpeedSettings
 from batchgen.tuning import startup
-from batchgen_kernels import TWINS
+from batchgen_kernels import REFERENCE
 from batchgen_kernels.checks import Checks
-from batchgen_kernels.products import MatmulShape
+from batchgen_kernels.matmul import MatmulShape
+
+PACKAGES = ("batchgen", "torch", "triton", "transformers", "numpy", "pyarrow")
+VARIABLES = (
+    *("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
+    *("HSA_NO_SCRATCH_RECLAIM", "HSA_OVERRIDE_GFX_VERSION"),
+    *("SLURM_LOCALID", "OMP_NUM_THREADS", "TRITON_INTERPRET"),
+)
 
 # It returns a remark, or raises.
 Check = tuple[str, Callable[[], str | None]]
@@ -43,6 +55,32 @@ SPEED = SpeedSettings(
 )
 
 
+def describe_environment() -> list[str]:
+    lines = [
+        f"Python {platform.python_version()} on {platform.platform()}",
+        ", ".join(f"{name} {_version(name)}" for name in PACKAGES),
+        f"ROCm {torch.version.hip or 'none'}, CUDA {torch.version.cuda or 'none'}",
+        f"CPU: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads",
+    ]
+    # macOS has no affinity.
+    with suppress(AttributeError):
+        lines.append(f"Bound to cores {psutil.Process().cpu_affinity()}")
+    for number in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(number)
+        chip = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+        memory = gpu.total_memory / 2**30
+        lines.append(f"cuda:{number}: {gpu.name}, {chip}, {memory:.0f} GiB, {gpu.uuid}")
+    return lines + [f"{name}={os.environ[name]}" for name in VARIABLES if name in os.environ]
+
+
+def _version(name: str) -> str:
+    """From the module, since ROCm's Triton is installed under another name."""
+    try:
+        return str(import_module(name).__version__)
+    except ImportError:
+        return "missing"
+
+
 def list_checks(backend: Backend) -> Iterator[Check]:
     checks = Checks(backend.kernels, backend.device, backend.dtype)
     yield "device binding", partial(_binding, backend)
@@ -53,9 +91,9 @@ def list_checks(backend: Backend) -> Iterator[Check]:
         "attention over FP8",
         partial(replace(checks, fp8_cache=True).attention, 8, 2, 128, REQUESTS),
     )
-    yield "FP8 products", partial(checks.products, 100, 512, 1024, groups=1)
-    yield "FP8 products in blocks", partial(checks.products, 100, 512, 1024, groups=8)
-    yield "experts", partial(checks.products, 100, 512, 1024, groups=0, experts=8)
+    yield "FP8 products", partial(checks.matmul_by_sizes, 100, 512, 1024, groups=1)
+    yield "FP8 products in blocks", partial(checks.matmul_by_sizes, 100, 512, 1024, groups=8)
+    yield "experts", partial(checks.matmul_by_sizes, 100, 512, 1024, groups=0, experts=8)
     yield "experts in MXFP4", partial(checks.matmul, PACKED_EXPERTS, 100)
     yield "expert routing", partial(checks.routing, 100, 128, 8)
     yield "combining experts", partial(checks.combining, 20, 8, 4096)
@@ -65,7 +103,7 @@ def list_checks(backend: Backend) -> Iterator[Check]:
     yield "verification", partial(checks.sampling, 200, 32000)
     yield "draft sampling", partial(checks.draft_sampling, 200, 32000, 8000)
     yield "logprobs", partial(checks.logprobs, 28, 32000)
-    yield "penalties and masks", partial(checks.shaping, 16, 32000, 600)
+    yield "penalties and masks", partial(checks.logits_processors, 16, 32000, 600)
     yield "batching, acceptance and drafting", partial(checks.step, 64, 4)
     # In float32, so that near-ties are rare enough to compare tokens.
     exact = replace(backend, dtype=torch.float32)
@@ -94,13 +132,13 @@ def _binding(backend: Backend) -> str:
 
 
 def _same_text(backend: Backend, drafts: int, graphs: bool) -> str | None:
-    if graphs and (backend.is_cpu or backend.kernels is TWINS):
+    if graphs and (backend.is_cpu or backend.kernels is REFERENCE):
         return "not run: graphs need a GPU and the Triton kernels"
-    expected, _ = _generate(replace(backend, kernels=TWINS), 0, graphs=False)
+    expected, _ = _generate(replace(backend, kernels=REFERENCE), 0, graphs=False)
     found, engine = _generate(backend, drafts, graphs)
     wrong = sum(ours != theirs for ours, theirs in zip(found, expected, strict=True))
     if wrong > 1:
-        raise AssertionError(f"{wrong} of {ROWS} samples differ from the twins'")
+        raise AssertionError(f"{wrong} of {ROWS} samples differ from the references'")
     # The drafter is the model itself, so a step should give several tokens.
     if drafts and engine.counts.accepted < engine.counts.tokens / 2:
         raise AssertionError(f"too few drafts were accepted: {engine.counts}")
@@ -114,7 +152,7 @@ def _generate(backend: Backend, drafts: int, graphs: bool) -> tuple[list[list[in
         module = AutoModelForCausalLM.from_config(TINY).to(backend.device, backend.dtype)
         copies.append(make_paged(module, backend.kernels, VOCAB))
     speed = replace(SPEED, num_speculative_tokens=drafts, enforce_eager=not graphs)
-    runner = prepare_runner(Models(*copies), speed, TINY.max_position_embeddings, Rules())
+    runner = prepare_runner(Models(*copies), speed, TINY.max_position_embeddings, SamplingRules())
     engine, random = Engine(runner, runner.stage.capacity, StopRules((), (), str)), np.random
     prompts = [random.default_rng(row).integers(0, 9, 1 + 5 * row, np.int32) for row in range(ROWS)]
     sampling = Sampling(temperature=0.8, top_p=0.9)

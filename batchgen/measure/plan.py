@@ -2,36 +2,87 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import pyarrow as pa
 from tqdm import tqdm
 
-from batchgen.abridging import abridge
 from batchgen.cluster.gpus import GPUS
-from batchgen.config import Job, Recipe
+from batchgen.distributed.sharding import check_sharded
 from batchgen.errors import Refusal
-from batchgen.fit import Planner, Samples
+from batchgen.inputs.shards import RowReader
 from batchgen.inputs.text_files import read_text
-from batchgen.job.chats import BadPrompt
-from batchgen.job.folder import STAGING, OutputFolder
-from batchgen.job.joining import check_new_output
-from batchgen.job.manifest import count_rows
-from batchgen.job.parts import kept_names
-from batchgen.job.prompts import Prompter
-from batchgen.job.reader import RowReader
-from batchgen.measure.survey import Survey, survey_rows
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.sharing import check_shared
-from batchgen.prepare import open_input
-from batchgen.recipe import resolve_recipe, token_rules
+from batchgen.prompts.chats import BadPrompt
+from batchgen.prompts.documents import truncate_middle
+from batchgen.prompts.requests import Prompt, RequestBuilder
+from batchgen.runtime.fit import Planner, Samples
+from batchgen.runtime.prepare import open_input
+from batchgen.runtime.recipe import resolve_recipe, sampling_rules
+from batchgen.settings import Job, Recipe
+from batchgen.store.folder import STAGING, OutputFolder
+from batchgen.store.manifest import count_rows
+from batchgen.store.parts import kept_names
+from batchgen.store.resume import check_new_output
+
+# Runs of consecutive rows, since reaching a row can mean decoding its whole row group.
+RUNS, RUN_ROWS = 50, 100
 
 SHOWN_CHARACTERS = 2000
 # In a part, after compression.
 TEXT_BYTES, ID_BYTES, LOGPROB_BYTES, STATISTICS_BYTES = 1.5, 1.5, 4.5, 25
+
+
+@dataclass
+class Survey:
+    rows: int = 0
+    first: list[Prompt | BadPrompt] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)  # of the prompts that can be generated
+    limits: list[int] = field(default_factory=list)  # of their completions
+    cramped: int = 0  # with less room than their limit
+    cut: int = 0
+    failures: Counter[str] = field(default_factory=Counter)  # by their message without its numbers
+    examples: dict[str, str] = field(default_factory=dict)
+    kept_bytes: int = 0  # compressed
+
+
+def survey_rows(
+    reader: RowReader, request_builder: RequestBuilder, rows: int, kept: list[str], shown: int
+) -> Survey:
+    """All the rows, or evenly spaced runs of them. `kept` are the columns that the output keeps."""
+    survey, recipe, codec = Survey(), request_builder.recipe, pa.Codec("zstd")
+    whole = rows <= RUNS * RUN_ROWS
+    for start in (
+        range(0, rows, RUN_ROWS) if whole else np.linspace(0, rows - RUN_ROWS, RUNS, dtype=int)
+    ):
+        table = reader.read(range(start, min(start + RUN_ROWS, rows)))
+        for row, cells in enumerate(request_builder.rows(table), start):
+            outcome: Prompt | BadPrompt
+            try:
+                outcome = prompt = request_builder.prompt(cells)
+                room = recipe.max_model_len - len(prompt.tokens)
+                survey.lengths.append(len(prompt.tokens))
+                survey.limits.append(min(prompt.settings.max_tokens, room))
+                survey.cramped += room < prompt.settings.max_tokens
+                survey.cut += prompt.cut_characters > 0
+            except BadPrompt as error:
+                outcome, kind = error, re.sub(r"(over )?\d+", "", str(error))
+                survey.failures[kind] += 1
+                survey.examples.setdefault(kind, f"row {row}: {error}")
+            if row < shown:
+                survey.first.append(outcome)
+        survey.rows += len(table)
+        stream = pa.BufferOutputStream()
+        with pa.ipc.new_stream(stream, table.select(kept).schema) as writer:
+            writer.write_table(table.select(kept))
+        survey.kept_bytes += codec.compress(stream.getvalue()).size
+    return survey
 
 
 def plan_job(job: Job, gpu: str | None, bench: Path | None, shown: int) -> Iterator[str]:
@@ -39,14 +90,14 @@ def plan_job(job: Job, gpu: str | None, bench: Path | None, shown: int) -> Itera
     text, folder = job.text, OutputFolder(job.output)
     check_new_output(folder)
     target = Checkpoint(text.model, text.revision, weights=False)
-    check_shared(target.config, job.speed.tensor_parallel_size)
+    check_sharded(target.config, job.speed.tensor_parallel_size)
     with TemporaryDirectory() as temporary:
         found = open_input(job.inputs, text, lambda: target, Path(temporary, STAGING), job.output)
         recipe = resolve_recipe(text, target, found.schema)
-        token_rules(recipe, target)
-        prompter = Prompter(target.tokenizer, recipe, datetime.now(), target.vocab)
+        sampling_rules(recipe, target)
+        request_builder = RequestBuilder(target.tokenizer, recipe, datetime.now(), target.vocab)
         rows, kept = count_rows(found.shards, recipe), list(kept_names(found.schema, recipe))
-        survey = survey_rows(RowReader(*found), prompter, rows, kept, shown)
+        survey = survey_rows(RowReader(*found), request_builder, rows, kept, shown)
 
     for row, prompt in enumerate(survey.first):
         if isinstance(prompt, BadPrompt):
@@ -55,7 +106,7 @@ def plan_job(job: Job, gpu: str | None, bench: Path | None, shown: int) -> Itera
             words = target.tokenizer.decode(
                 prompt.tokens.tolist(), clean_up_tokenization_spaces=False
             )
-            words = _printable(abridge(words, SHOWN_CHARACTERS))
+            words = _printable(truncate_middle(words, SHOWN_CHARACTERS))
             yield f"--- Row {row}, {len(prompt.tokens):,} tokens\n{words}"
     yield "\n".join(_describe_rows(survey, rows, recipe))
     if not survey.lengths:

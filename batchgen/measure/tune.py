@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from batchgen.assembly import load_models
-from batchgen.config import SpeedSettings, TextSettings
 from batchgen.device.memory import plan_batch
+from batchgen.distributed.follower import leading
+from batchgen.drafters.registry import open_drafter
 from batchgen.errors import Refusal
-from batchgen.group import leading
 from batchgen.measure.bench import give_up
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.draft_checkpoint import open_drafter
 from batchgen.model.support import context_limit
+from batchgen.runtime.builder import load_models
+from batchgen.settings import SpeedSettings, TextSettings
 from batchgen.tuning import startup
 
 
@@ -23,7 +23,7 @@ def tune(text: TextSettings, speed: SpeedSettings) -> tuple[Mapping[str, str], P
         target = Checkpoint(text.model, text.revision, dummy=text.load_format == "dummy")
         models = load_models(target, open_drafter(speed, target), backend, text)
         context, _ = context_limit(target.config)
-        capacity = plan_batch(speed, backend.device, context, graphs=True, page_peek=0)
+        capacity = plan_batch(speed, backend.device, context, graphs=True, page_lookahead=0)
         startup.tune_kernels(models.paged, capacity, speed, thorough=True)
         return backend.kernels.launch_table.summary, startup.open_cache(
             speed, backend.device

@@ -14,7 +14,9 @@ class Batch(NamedTuple):
 
     tokens: Tensor  # [tokens] int32
     positions: Tensor  # [tokens] int64
-    cells: Sequence[Tensor]  # [tokens] int64 for each group of layers: where keys and values go
+    slot_mapping: Sequence[
+        Tensor
+    ]  # [tokens] int64 for each group of layers: where keys and values go
     page_tables: Sequence[Tensor]  # [slots, pages a slot] int32 for each group
     query_start: Tensor  # [slots + 1] int32
     context: Tensor  # [slots] int32

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from batchgen.engine.cache_layout import group_layers
 from batchgen.engine.capacity import ONE_GROUP, Groups
 from batchgen.model.attention import Batch
-from batchgen.model.grouping import group_layers
 from batchgen.model.support import LayerShape
 from batchgen_kernels import Kernels
 from batchgen_kernels.kv_cache import PAGE_SIZE
@@ -75,9 +75,9 @@ class KVCache:
             self.pairs.append(self.kernels.allocate_kv(*sizes, self.dtype, self.device))
 
     def destination(self, layer: int, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """A layer's keys and values, and the cells in them for the batch's tokens."""
+        """A layer's keys and values, and the slot_mapping in them for the batch's tokens."""
         home = self._homes[layer]
-        return *self.pairs[home.tensors], batch.cells[home.group]
+        return *self.pairs[home.tensors], batch.slot_mapping[home.group]
 
     def attend(
         self,

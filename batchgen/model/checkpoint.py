@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from batchgen.errors import Refusal
-from batchgen.model.formats import gather_quantization
+from batchgen.model.loader.formats import gather_quantization
 from batchgen.model.support import check_config
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]

@@ -3,10 +3,10 @@
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from batchgen.model.ranks import Ranks
+from batchgen.distributed.group import Ranks
 from batchgen_kernels import Kernels
 from batchgen_kernels.fp8 import Quantized
-from batchgen_kernels.products import MatmulShape, Matrix
+from batchgen_kernels.matmul import MatmulShape, Matrix
 from batchgen_kernels.routing import Mixture, Routing, combine, route
 
 EXPERT_TYPES = {"mixtral", "qwen3_moe", "gpt_oss"}
@@ -57,6 +57,6 @@ class Experts(nn.Module):
     ) -> Mixture:
         """This rank's part."""
         kernels, (gate_up, down) = self._kernels, self.matrices
-        inner = self._activation(kernels.expert_product(x, gate_up, routing), *self._gate)
-        outputs = kernels.expert_product(inner, down, routing, split=True)
+        inner = self._activation(kernels.expert_matmul(x, gate_up, routing), *self._gate)
+        outputs = kernels.expert_matmul(inner, down, routing, split=True)
         return Mixture(outputs.unflatten(0, shares.shape), shares)

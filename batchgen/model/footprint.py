@@ -5,10 +5,10 @@ from typing import NamedTuple
 from torch import nn
 from transformers import PreTrainedModel
 
-from batchgen.config import Precision
+from batchgen.distributed.sharding import Sharding
 from batchgen.model.experts import EXPERT_TYPES
-from batchgen.model.formats import stored_format
-from batchgen.model.sharing import Sharing
+from batchgen.model.loader.formats import stored_format
+from batchgen.settings import Precision
 from batchgen_kernels import mxfp4
 
 SCALE_BYTES = 4
@@ -35,7 +35,7 @@ def measure_footprint(
 ) -> Footprint:
     """The scales of FP8 weights are counted as one for each row. A GPU keeps MXFP4 packed."""
     text, size = skeleton.config.get_text_config(), skeleton.dtype.itemsize
-    sharing, weight_bytes, used = Sharing(skeleton.config, 0, ranks), 0, 0.0
+    sharding, weight_bytes, used = Sharding(skeleton.config, 0, ranks), 0, 0.0
     fp8 = precision.fp8_weights or stored_format(skeleton.config) == "fp8"
     packed = on_gpu and not fp8 and stored_format(skeleton.config) == "mxfp4"
     embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
@@ -51,13 +51,13 @@ def measure_footprint(
             used += (own := -(-head.out_features // ranks) * head.in_features)
             weight_bytes += 0 if head.weight is embedding.weight and ranks == 1 else size * own
         elif type(child) is nn.Linear:
-            rows, columns = child.weight[sharing.cut(name, *child.weight.shape)].shape
+            rows, columns = child.weight[sharding.shard(name, *child.weight.shape)].shape
             weight_bytes += matrix_bytes(rows, rows * columns, child.bias is not None)
             used += rows * columns
         elif name.endswith(".experts") and text.model_type in EXPERT_TYPES:
             experts, width = len(child.down_proj), text.hidden_size
             whole, block = child.down_proj[0].numel() // width, mxfp4.BLOCK if packed else 1
-            inner = block * sharing.blocks(whole, block).stop
+            inner = block * sharding.blocks(whole, block).stop
             rows, weights = experts * (2 * inner + width), 3 * experts * inner * width
             if packed:
                 weight_bytes += weights // 2 + weights // block + size * rows
@@ -74,6 +74,6 @@ def measure_footprint(
         weight_bytes=weight_bytes,
         fp8_weights=fp8,
         used_weights=int(used),
-        cell_bytes=2 * sharing.kv_heads * head_dim * (1 if precision.fp8_cache else size),
+        cell_bytes=2 * sharding.kv_heads * head_dim * (1 if precision.fp8_cache else size),
         windows=tuple(window * (kind == "sliding_attention") for kind in types),
     )

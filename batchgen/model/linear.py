@@ -10,9 +10,9 @@ from transformers.pytorch_utils import Conv1D
 
 from batchgen.errors import Refusal
 from batchgen_kernels import Kernels
-from batchgen_kernels.cpu import products
+from batchgen_kernels.cpu import matmul
 from batchgen_kernels.fp8 import Quantized
-from batchgen_kernels.products import MatmulShape, Matrix
+from batchgen_kernels.matmul import MatmulShape, Matrix
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -21,16 +21,16 @@ class Linear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
         self._weight, self._bias = weight.detach(), None if bias is None else bias.detach()
-        self._in_panels = products.can_multiply(weight)
+        self._in_panels = matmul.can_multiply(weight)
         if self._in_panels:
-            self._weight = products.pack_panels(self._weight)
+            self._weight = matmul.pack_panels(self._weight)
         elif can_pack(weight):
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight.contiguous())
 
     def forward(self, inputs: Tensor) -> Tensor:
         operands = (inputs, self._weight, self._bias)
         if self._in_panels:
-            return products.multiply(*operands)
+            return matmul.multiply(*operands)
         if self._weight.is_mkldnn:
             return torch.ops.mkldnn._linear_pointwise(*operands, "none", [], "")
         return nn.functional.linear(*operands)
@@ -55,7 +55,7 @@ class Projection(nn.Module):
         self.in_features = matrix.weight.shape[1]
         self.shape = MatmulShape.of(matrix, split)
         self._join = join
-        self._multiply: Layer = partial(kernels.product, matrix=matrix, split=split)
+        self._multiply: Layer = partial(kernels.matmul, matrix=matrix, split=split)
 
     @property
     def matrix(self) -> Matrix:
@@ -79,7 +79,7 @@ class Matmul:
         self._multiply: Callable[..., Tensor] = (
             Linear(matrix.weight, matrix.bias).forward
             if matrix.scale is None
-            else partial(kernels.product, matrix=matrix, split=split)
+            else partial(kernels.matmul, matrix=matrix, split=split)
         )
 
     def __call__(self, x: Tensor | Quantized) -> Tensor:  # [rows, inputs] to [rows, outputs]

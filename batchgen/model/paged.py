@@ -1,20 +1,71 @@
 """A model as the engine sees it: a body that runs on every fed token, and a head on a few."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from batchgen.model.attention import Batch
+from batchgen.distributed.group import SINGLE_RANK, Ranks
+from batchgen.model.attention import AttentionCall, Batch
 from batchgen.model.cache import KVCache
 from batchgen.model.fused import FusedDecoder, can_fuse
-from batchgen.model.ranks import ALONE, Ranks
-from batchgen.model.stock import StockDecoder
+from batchgen.model.linear import pack_linear_layers
 from batchgen.model.support import survey_layers
-from batchgen.model.weights import count_weights
+from batchgen.model.weights import count_weights, matmul_shapes
 from batchgen_kernels import Kernels
-from batchgen_kernels.products import MatmulShape
+from batchgen_kernels.matmul import MatmulShape
+
+
+class GivenStates:
+    """A decoder's output that holds only hidden states."""
+
+    def __init__(self, states: Tensor) -> None:
+        self.last_hidden_state = states
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+class Bypass(nn.Module):
+    def forward(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> GivenStates:
+        return GivenStates(inputs_embeds)
+
+
+class StockDecoder:
+    """The head is the whole model with its layers bypassed, so it keeps any scale or soft cap."""
+
+    def __init__(self, module: PreTrainedModel, cache: KVCache) -> None:
+        self.widths: tuple[int, ...] = (module.get_output_embeddings().in_features,)
+        self._cache, self._head = cache, module
+        self._body = getattr(module.base_model, "decoder", module.base_model)
+        self.matmuls = matmul_shapes(module)
+        pack_linear_layers(module)
+        name = next(name for name, child in module.named_modules() if child is self._body)
+        module.set_submodule(name, Bypass())
+
+    def body(self, batch: Batch, taps: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
+        cache = self._cache
+
+        def attend(call: AttentionCall) -> Tensor:
+            cache.kernels.write_kv(call.key, call.value, *cache.destination(call.layer, batch))
+            sinks = None if call.sinks is None else call.sinks.float()
+            return cache.attend(call.layer, call.query, batch, sinks)
+
+        output = self._body(
+            input_ids=batch.tokens.long()[None],
+            position_ids=batch.positions[None],
+            use_cache=False,
+            output_hidden_states=bool(taps),
+            attend=attend,
+        )
+        return [output.last_hidden_state[0]], [output.hidden_states[tap][0] for tap in taps]
+
+    def head(self, carried: Sequence[Tensor]) -> Tensor:
+        return self._head(inputs_embeds=carried[0][None], use_cache=False).logits[0]
 
 
 class Decoder(Protocol):
@@ -32,7 +83,7 @@ class PagedModel:
     """Takes `module` apart. `vocab` is the number of real tokens; logits past it are dropped."""
 
     def __init__(
-        self, module: PreTrainedModel, kernels: Kernels, vocab: int, ranks: Ranks = ALONE
+        self, module: PreTrainedModel, kernels: Kernels, vocab: int, ranks: Ranks = SINGLE_RANK
     ) -> None:
         self.config = module.config
         self.kernels, self.ranks = kernels, ranks

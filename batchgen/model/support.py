@@ -8,7 +8,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrain
 
 from batchgen.errors import Refusal
 from batchgen.model.attention import AttentionCall
-from batchgen.model.formats import stored_format
+from batchgen.model.loader.formats import stored_format
 
 LAYER_TYPES = {"full_attention", "sliding_attention"}
 LENGTH_DEPENDENT_ROPE = {"dynamic", "longrope"}

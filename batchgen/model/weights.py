@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from batchgen.model.experts import Experts
 from batchgen.model.linear import Projection
-from batchgen_kernels.products import MatmulShape, Matrix
+from batchgen_kernels.matmul import MatmulShape, Matrix
 
 
 class Weights(NamedTuple):

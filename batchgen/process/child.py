@@ -10,12 +10,12 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn, Self
 
 from batchgen.cluster.placement import Task
-from batchgen.config import Job
 from batchgen.errors import EXIT_STOPPED, Failure, file_errors
-from batchgen.job.seat import Seat, Step
-from batchgen.logs import logging_to_stderr
+from batchgen.job.crash_recovery import Step, WorkerContext
+from batchgen.process.logs import logging_to_stderr
 from batchgen.process.signals import StopSignal
 from batchgen.process.spawning import import_entry
+from batchgen.settings import Job
 
 log = logging.getLogger(__name__)
 
@@ -52,13 +52,13 @@ class Link:
     stop: StopSignal
     send: Callable[[Message], None]
 
-    def take_seat(self, assignment: Assignment, gpus: int) -> Seat:
+    def take_seat(self, assignment: Assignment, gpus: int) -> WorkerContext:
         task, speed = assignment.task, assignment.job.speed
         devices = task.devices(speed.device, gpus, speed.tensor_parallel_size)
         if assignment.index == 0 and 0 < (idle := gpus % speed.tensor_parallel_size) < gpus:
             log.warning("-tp %d leaves %d of %d GPUs idle", speed.tensor_parallel_size, idle, gpus)
         self.send(Devices(len(devices)))
-        return Seat(
+        return WorkerContext(
             rank=task.rank * len(devices) + assignment.index,
             workers=task.tasks * len(devices),
             device=devices[assignment.index],

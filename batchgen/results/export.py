@@ -14,10 +14,10 @@ import pyarrow.parquet as pq
 
 from batchgen import __version__
 from batchgen.errors import Refusal
-from batchgen.job.folder import OutputFolder
-from batchgen.job.manifest import require_manifest
 from batchgen.results.pages import describe_settings, render
 from batchgen.results.records import Counts, Records, Selection
+from batchgen.store.folder import OutputFolder
+from batchgen.store.manifest import require_manifest
 
 GROUP_BYTES = 2**25
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
-from batchgen.job.manifest import Manifest
+from batchgen.store.manifest import Manifest
 
 ALWAYS_SHOWN = ("temperature", "top_p", "seed", "n")
 

@@ -10,13 +10,13 @@ from typing import Any
 import pyarrow as pa
 
 from batchgen.errors import Refusal
-from batchgen.job.columns import PIECE_COLUMNS, require_columns
-from batchgen.job.folder import OutputFolder
-from batchgen.job.manifest import Manifest
-from batchgen.job.parts import kept_names, sample_columns
-from batchgen.job.reopened import Written
+from batchgen.inputs.columns import PIECE_COLUMNS, require_columns
 from batchgen.results.samples import Prompts, read_parts
 from batchgen.results.seen import Seen
+from batchgen.store.folder import OutputFolder
+from batchgen.store.manifest import Manifest
+from batchgen.store.parts import kept_names, sample_columns
+from batchgen.store.rounds import Written
 
 BATCH_RECORDS = 1024
 FLAWS = {"error": "errors", "length": "truncated", "loop": "loops"}

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchgen.abridging import abridge
-from batchgen.job.chats import BadPrompt
-from batchgen.job.folder import OutputFolder
-from batchgen.job.manifest import require_manifest
-from batchgen.job.reopened import Written
-from batchgen.job.status import Status, read_status
+from batchgen.prompts.chats import BadPrompt
+from batchgen.prompts.documents import truncate_middle
 from batchgen.results.pages import describe_settings, render
 from batchgen.results.samples import Prompts, read_parts
 from batchgen.results.summary import COLUMNS, Summary
+from batchgen.store.folder import OutputFolder
+from batchgen.store.manifest import require_manifest
+from batchgen.store.rounds import Written
+from batchgen.store.status import Status, read_status
 
 BINS, MOST_WORKERS = 30, 64
-_abridge = partial(abridge, most=6000)
+_truncate = partial(truncate_middle, most=6000)
 TITLES = {"stop": "Finished", "length": "Cut at the limit", "loop": "Loops", "error": "Errors"}
 
 
@@ -86,4 +86,4 @@ def _shown(sample: Written, prompts: Prompts) -> dict[str, Any]:
     except (BadPrompt, UnicodeError):
         turns = []
     turns += [(name, sample.get(name)) for name in ("reasoning", "completion", "error")]
-    return sample | {"turns": [(role, _abridge(text)) for role, text in turns if text is not None]}
+    return sample | {"turns": [(role, _truncate(text)) for role, text in turns if text is not None]}

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from batchgen.job.chats import Chat
-from batchgen.job.folder import OutputFolder
-from batchgen.job.manifest import Manifest
-from batchgen.job.parts import kept_names, read_part
-from batchgen.job.reopened import Written
-from batchgen.job.wording import Wording
+from batchgen.prompts.builder import PromptBuilder
+from batchgen.prompts.chats import Chat
+from batchgen.store.folder import OutputFolder
+from batchgen.store.manifest import Manifest
+from batchgen.store.parts import kept_names, read_part
+from batchgen.store.rounds import Written
 
 
 def read_parts(
@@ -24,14 +24,14 @@ class Prompts:
     """Builds a sample's chat again from the input's columns, as the job did."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self._wording = Wording(manifest.recipe)
+        self._builder = PromptBuilder(manifest.recipe)
         kept = kept_names(manifest.schema, manifest.recipe)
-        self._names = {name: kept[name] for name in self._wording.columns if name in kept}
+        self._names = {name: kept[name] for name in self._builder.columns if name in kept}
         self._cut = manifest.recipe.truncate_documents
-        self.missing = [name for name in self._wording.columns if name not in kept]
+        self.missing = [name for name in self._builder.columns if name not in kept]
         self.columns = [*self._names.values(), *["cut_characters"] * self._cut]
 
     def chat(self, sample: Written) -> Chat:
         cells = {name: sample[kept] for name, kept in self._names.items()}
         cut = sample["cut_characters"] if self._cut else 0
-        return self._wording.chat(self._wording.prompt(cells, cut))
+        return self._builder.chat(self._builder.prompt(cells, cut))

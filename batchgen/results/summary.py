@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchgen.job.reopened import Written
 from batchgen.results.seen import Seen
+from batchgen.store.rounds import Written
 
 COLUMNS = (
     *("row_index", "sample_index", "completion", "finish_reason", "error", "seconds"),

@@ -11,9 +11,9 @@ import torch
 
 import batchgen
 import batchgen_kernels
-from batchgen.config import SpeedSettings
 from batchgen.engine.capacity import Capacity
 from batchgen.model.paged import PagedModel
+from batchgen.settings import SpeedSettings
 from batchgen.tuning import tunable_op
 from batchgen.tuning.cache import TuningCache
 from batchgen.tuning.search import Clock, Outcome, Tuner

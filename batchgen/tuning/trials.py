@@ -1,4 +1,4 @@
-"""The workloads on which a model's kernels are tuned: its real shapes, in a typical step."""
+"""The workloads on which a model's kernels are tuned and checked at start-up, at its own shapes."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,11 +6,12 @@ from functools import partial
 import torch
 
 from batchgen.engine.capacity import Capacity
+from batchgen.errors import Failure
 from batchgen.model.paged import PagedModel
 from batchgen.tuning.search import Launch, Trial
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.matmul_configs import tuning_tokens
-from batchgen_kernels.verification import SamplingTable
+from batchgen_kernels.sampling import SamplingTable
 
 MEAN_CONTEXT, PROMPT, MOST_REQUESTS = 1024, 2048, 1024
 MOST_KV_BYTES = 2**31
@@ -84,3 +85,33 @@ def _sampler_launcher(model: PagedModel, rows: int) -> Launch:
         min_p=torch.zeros(rows, device=device),
     )
     return partial(model.kernels.sample, logits[:, : model.vocab], slots, slots, table)
+
+
+def check_kernels(model: PagedModel, capacity: Capacity, shaped: bool = True) -> None:
+    """A fault in the kernels for penalties and masks only stops a job that is `shaped` by them."""
+    checks = Checks(model.kernels, model.device, model.dtype, model.cache.is_fp8)
+    try:
+        for shape in dict.fromkeys(model.cache.shapes):
+            sizes = (shape.heads, shape.kv_heads, shape.head_dim)
+            features = (shape.window, shape.softcap, shape.has_sinks)
+            checks.attention_paths(*sizes, *features, slots=capacity.slots)
+        checks.layers(20, model.decoder.widths[-1], 1000, *sizes)
+        for matmul in (shape for shape in model.matmuls if not shape.is_library):
+            # The number of tokens decides the tile.
+            for tokens in tuning_tokens(matmul, capacity.step_tokens):
+                checks.matmul(matmul, tokens)
+                checks.around_matmul(matmul, tokens)
+        # Rows of logits are as long as the model's embedding table, of which some may be unused.
+        stride = model.embedding.num_embeddings
+        checks.sampling(200, model.vocab, stride)
+        checks.logprobs(16, model.vocab, stride)
+        if shaped:
+            checks.logits_processors(rows=8, vocab=model.vocab, width=600)
+        if capacity.drafts:
+            checks.draft_sampling(200, model.vocab)
+        checks.step(capacity.slots, capacity.drafts)
+    except AssertionError as error:
+        raise Failure(
+            f"A {model.kernels.name} kernel differs from its reference on this device: {error}\n"
+            "Please report this. Meanwhile, --kernels torch is slow but needs no Triton."
+        ) from error

@@ -19,7 +19,7 @@ from batchgen.tuning.cache import TuningCache
 from batchgen.tuning.search import Clock, Tuner
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.checks.base import TOLERANCE
-from batchgen_kernels.products import MatmulShape
+from batchgen_kernels.matmul import MatmulShape
 
 log = logging.getLogger(__name__)
 

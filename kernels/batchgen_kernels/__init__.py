@@ -1,6 +1,6 @@
-"""batchgen's kernels, as three interchangeable sets: Triton, C for CPUs, and the torch twins.
+"""batchgen's kernels, as three interchangeable sets: Triton, C for CPUs, and the torch references.
 
-A twin is its kernel's specification and test oracle. Importing this package needs no Triton.
+A reference is its kernel's specification and test oracle. Importing this package needs no Triton.
 """
 
 import os
@@ -12,7 +12,16 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from batchgen_kernels.acceptance import accept, allot_drafts, calibrate, choose_drafts
 from batchgen_kernels.attention import paged_attention
+from batchgen_kernels.batching import LogitRows, Packed, logit_rows, pack, prefix_sums
+from batchgen_kernels.draft_model import (
+    begin_catch_up,
+    begin_head,
+    extend_chains,
+    keep_right_drafts,
+    skip_cached,
+)
 from batchgen_kernels.fp8 import Quantized
 from batchgen_kernels.kv_cache import allocate_kv, write_kv
 from batchgen_kernels.launch_table import LaunchTable
@@ -24,19 +33,19 @@ from batchgen_kernels.layers import (
     silu_mul,
     silu_mul_fp8,
 )
-from batchgen_kernels.products import expert_product, product
+from batchgen_kernels.logits_processors import penalize, restrict
+from batchgen_kernels.matmul import expert_matmul, matmul
+from batchgen_kernels.ngrams import guess, learn, lookup
 from batchgen_kernels.routing import Routing, choose_experts, combine
-from batchgen_kernels.shaping import penalize, restrict
-from batchgen_kernels.step import StepKernels
-from batchgen_kernels.verification import logprobs, sample, sample_draft
+from batchgen_kernels.sampling import logprobs, sample, sample_draft
 
 if TYPE_CHECKING:
     from batchgen_kernels.chips import Chip
 
 
 @dataclass(frozen=True, kw_only=True)
-class Kernels(StepKernels):
-    """One implementation of each operation. The defaults are the twins."""
+class Kernels:
+    """One implementation of each operation. The defaults are the references."""
 
     name: str = "torch"
     allocate_kv: Callable[..., tuple[Tensor, Tensor]] = allocate_kv
@@ -53,18 +62,36 @@ class Kernels(StepKernels):
     silu_mul_fp8: Callable[..., Quantized] = silu_mul_fp8
     rotary_table: Callable[..., Tensor] = rotary_table
     rotate_and_store: Callable[..., Tensor] = rotate_and_store
-    product: Callable[..., Tensor] = product
-    expert_product: Callable[..., Tensor] = expert_product
+    matmul: Callable[..., Tensor] = matmul
+    expert_matmul: Callable[..., Tensor] = expert_matmul
     choose_experts: Callable[..., tuple[Routing, Tensor]] = choose_experts
     combine: Callable[..., Tensor] = combine
-    # The dtype in which `product` wants FP8 weights on a device.
+    # In the order of a step.
+    allot_drafts: Callable[..., None] = allot_drafts
+    prefix_sums: Callable[..., Tensor] = prefix_sums
+    pack: Callable[..., Packed] = pack
+    logit_rows: Callable[..., LogitRows] = logit_rows
+    accept: Callable[..., None] = accept
+    calibrate: Callable[..., None] = calibrate
+    choose_drafts: Callable[..., None] = choose_drafts
+    # N-gram drafts.
+    lookup: Callable[..., tuple[Tensor, Tensor]] = lookup
+    learn: Callable[..., None] = learn
+    guess: Callable[..., tuple[Tensor, Tensor]] = guess
+    # A draft model or an EAGLE-3 head.
+    skip_cached: Callable[..., None] = skip_cached
+    keep_right_drafts: Callable[..., None] = keep_right_drafts
+    begin_catch_up: Callable[..., None] = begin_catch_up
+    begin_head: Callable[..., Tensor] = begin_head
+    extend_chains: Callable[..., None] = extend_chains
+    # The dtype in which `matmul` wants FP8 weights on a device.
     fp8_dtype: Callable[[torch.device], torch.dtype] = lambda device: torch.uint8
     # Whether MXFP4 weights stay packed on a device. A CPU would spend its steps widening them.
     packs_mxfp4: Callable[[torch.device], bool] = lambda device: device.type != "cpu"
     launch_table: LaunchTable = field(default_factory=LaunchTable)
 
 
-TWINS = Kernels()
+REFERENCE = Kernels()
 
 
 def triton_kernels(chip: "Chip | None" = None) -> Kernels:
@@ -72,14 +99,17 @@ def triton_kernels(chip: "Chip | None" = None) -> Kernels:
     # Fused multiply-adds, which Triton 3.10 turns off by default and 3.9 warns about.
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     from batchgen_kernels import (
+        acceptance_triton,
         attention_triton,
+        batching_triton,
+        draft_model_triton,
         kv_cache_triton,
         layers_triton,
-        products_triton,
+        logits_processors_triton,
+        matmul_triton,
+        ngrams_triton,
         routing_triton,
-        shaping_triton,
-        step_triton,
-        verification_triton,
+        sampling_triton,
     )
 
     table = LaunchTable(chip)
@@ -87,18 +117,32 @@ def triton_kernels(chip: "Chip | None" = None) -> Kernels:
         name="triton",
         write_kv=kv_cache_triton.write_kv,
         paged_attention=partial(attention_triton.paged_attention, launches=table),
-        penalize=shaping_triton.penalize,
-        restrict=shaping_triton.restrict,
-        **vars(step_triton.KERNELS),
-        **verification_triton.bind(table),
+        penalize=logits_processors_triton.penalize,
+        restrict=logits_processors_triton.restrict,
+        allot_drafts=acceptance_triton.allot_drafts,
+        prefix_sums=batching_triton.prefix_sums,
+        pack=batching_triton.pack,
+        logit_rows=batching_triton.logit_rows,
+        accept=acceptance_triton.accept,
+        calibrate=acceptance_triton.calibrate,
+        choose_drafts=acceptance_triton.choose_drafts,
+        lookup=ngrams_triton.lookup,
+        learn=ngrams_triton.learn,
+        guess=ngrams_triton.guess,
+        skip_cached=draft_model_triton.skip_cached,
+        keep_right_drafts=draft_model_triton.keep_right_drafts,
+        begin_catch_up=draft_model_triton.begin_catch_up,
+        begin_head=draft_model_triton.begin_head,
+        extend_chains=draft_model_triton.extend_chains,
+        **sampling_triton.bind(table),
         add_norm=layers_triton.add_norm,
         add_norm_fp8=layers_triton.add_norm_fp8,
         silu_mul=layers_triton.silu_mul,
         silu_mul_fp8=layers_triton.silu_mul_fp8,
         rotary_table=layers_triton.rotary_table,
         rotate_and_store=layers_triton.rotate_and_store,
-        product=partial(products_triton.product, launches=table),
-        expert_product=partial(products_triton.expert_product, launches=table),
+        matmul=partial(matmul_triton.matmul, launches=table),
+        expert_matmul=partial(matmul_triton.expert_matmul, launches=table),
         choose_experts=routing_triton.choose_experts,
         combine=routing_triton.combine,
         fp8_dtype=lambda device: table.chip(device).fp8,

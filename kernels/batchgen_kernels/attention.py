@@ -1,4 +1,4 @@
-"""The twin of paged attention."""
+"""The reference of paged attention."""
 
 from itertools import pairwise
 

@@ -1,4 +1,4 @@
-"""Paged attention in Triton. Its twin is in attention.py."""
+"""Paged attention in Triton. Its reference is in attention.py."""
 
 import torch
 import triton

@@ -11,7 +11,7 @@ from batchgen_kernels.kv_cache import PAGE_SIZE
 class Packed(NamedTuple):
     tokens: Tensor  # [size] int32
     positions: Tensor  # [size] int64
-    cells: Tensor  # [groups, size] int64: the slot mapping of each group of layers
+    slot_mapping: Tensor  # [groups, size] int64: the slot mapping of each group of layers
     context: Tensor  # [slots] int32: each slot's length with these tokens
 
 
@@ -36,32 +36,32 @@ def pack(
     first: Tensor,  # [slots] int32: the position of each slot's first fed token
     query_start: Tensor,  # [slots + 1] int32
     size: int,
-    peek: int = 0,
+    shift: int = 0,
 ) -> Packed:
     """A model's inputs. Padding feeds token 0 at position 0, and writes to page 0.
 
-    With a `peek` of 1, as an EAGLE-3 head has, each position is fed the token that follows it.
+    With a `shift` of 1, as an EAGLE-3 head has, each position is fed the token that follows it.
     """
     slots, offsets, real = _spread(query_start, size)
     positions = (first[slots] + offsets) * real
     pages = page_table[:, slots, positions // PAGE_SIZE].long() * real
-    cells = pages * PAGE_SIZE + positions % PAGE_SIZE
-    fed = tokens[slots, positions + peek] * real
-    return Packed(fed, positions, cells.contiguous(), first + query_start.diff())
+    slot_mapping = pages * PAGE_SIZE + positions % PAGE_SIZE
+    fed = tokens[slots, positions + shift] * real
+    return Packed(fed, positions, slot_mapping.contiguous(), first + query_start.diff())
 
 
 def logit_rows(
-    row_start: Tensor,  # [slots + 1] int32
+    logit_start: Tensor,  # [slots + 1] int32
     query_start: Tensor,  # [slots + 1] int32, as `pack` was given it
     first: Tensor,  # [slots] int32, likewise
     prompt_length: Tensor,  # [slots] int32
     size: int,
-    peek: int = 0,
+    shift: int = 0,
 ) -> LogitRows:
     """A slot's rows are the last of its fed tokens."""
-    slots, offsets, real = _spread(row_start, size)
-    index = (query_start[1:] - row_start.diff())[slots] + offsets
-    positions = (first - prompt_length - query_start[:-1])[slots] + index + (1 + peek)
+    slots, offsets, real = _spread(logit_start, size)
+    index = (query_start[1:] - logit_start.diff())[slots] + offsets
+    positions = (first - prompt_length - query_start[:-1])[slots] + index + (1 + shift)
     return LogitRows(slots, index * real, positions * real)
 
 

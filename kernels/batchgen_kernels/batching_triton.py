@@ -56,7 +56,7 @@ def find_slots(
 def pack_kernel(
     fed: tl.tensor,
     positions: tl.tensor,
-    cells: tl.tensor,
+    slot_mapping: tl.tensor,
     context: tl.tensor,
     tokens: tl.tensor,
     page_table: tl.tensor,
@@ -67,7 +67,7 @@ def pack_kernel(
     tokens_stride: tl.tensor,
     table_stride: tl.tensor,
     GROUPS: tl.constexpr,
-    PEEK: tl.constexpr,
+    SHIFT: tl.constexpr,
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -80,14 +80,14 @@ def pack_kernel(
     real = items < tl.load(query_start + slot_count)
     slots = find_slots(query_start, items, real, slot_count, BITS).to(tl.int64)
     position = tl.where(real, tl.load(firsts + slots) + items - tl.load(query_start + slots), 0)
-    token = tl.load(tokens + slots * tokens_stride + position + PEEK)
+    token = tl.load(tokens + slots * tokens_stride + position + SHIFT)
     tl.store(fed + items, tl.where(real, token, 0), items < size)
     tl.store(positions + items, position.to(tl.int64), items < size)
     for group in tl.static_range(GROUPS):
         row = page_table + (group * slot_count + slots) * table_stride
         page = tl.where(real, tl.load(row + position // PAGE_SIZE), 0).to(tl.int64)
-        cell = page * PAGE_SIZE + position % PAGE_SIZE
-        tl.store(cells + group * size + items, cell, items < size)
+        kv_slot = page * PAGE_SIZE + position % PAGE_SIZE
+        tl.store(slot_mapping + group * size + items, kv_slot, items < size)
 
 
 @triton.jit(do_not_specialize=["size"])
@@ -95,23 +95,23 @@ def logit_rows_kernel(
     row_slots: tl.tensor,
     indices: tl.tensor,
     positions: tl.tensor,
-    row_start: tl.tensor,
+    logit_start: tl.tensor,
     query_start: tl.tensor,
     firsts: tl.tensor,
     prompt_lengths: tl.tensor,
     size: tl.tensor,
     slot_count: tl.tensor,
-    PEEK: tl.constexpr,
+    SHIFT: tl.constexpr,
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """One program describes BLOCK rows."""
     rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    real = rows < tl.load(row_start + slot_count)
-    slots = find_slots(row_start, rows, real, slot_count, BITS)
-    index = tl.load(query_start + slots + 1) - (tl.load(row_start + slots + 1) - rows)
+    real = rows < tl.load(logit_start + slot_count)
+    slots = find_slots(logit_start, rows, real, slot_count, BITS)
+    index = tl.load(query_start + slots + 1) - (tl.load(logit_start + slots + 1) - rows)
     position = tl.load(firsts + slots) + index - tl.load(query_start + slots)
-    position += 1 + PEEK - tl.load(prompt_lengths + slots)
+    position += 1 + SHIFT - tl.load(prompt_lengths + slots)
     tl.store(row_slots + rows, slots.to(tl.int64), rows < size)
     tl.store(indices + rows, tl.where(real, index, 0).to(tl.int64), rows < size)
     tl.store(positions + rows, tl.where(real, position, 0).to(tl.int64), rows < size)
@@ -125,21 +125,26 @@ def prefix_sums(counts: Tensor) -> Tensor:
 
 
 def pack(
-    tokens: Tensor, page_table: Tensor, first: Tensor, query_start: Tensor, size: int, peek: int = 0
+    tokens: Tensor,
+    page_table: Tensor,
+    first: Tensor,
+    query_start: Tensor,
+    size: int,
+    shift: int = 0,
 ) -> Packed:
     assert page_table.is_contiguous()
     groups, slots, slot_pages = page_table.shape
     packed = Packed(
         tokens=tokens.new_empty(size),
         positions=tokens.new_empty(size, dtype=torch.int64),
-        cells=tokens.new_empty((groups, size), dtype=torch.int64),
+        slot_mapping=tokens.new_empty((groups, size), dtype=torch.int64),
         context=tokens.new_empty(slots),
     )
     pack_kernel[(triton.cdiv(max(size, slots), WAVE),)](
         *(*packed, tokens, page_table, first, query_start),
         *(size, slots, tokens.stride(0), slot_pages),
         GROUPS=groups,
-        PEEK=peek,
+        SHIFT=shift,
         BITS=(slots - 1).bit_length(),
         **ONE_WAVE,
     )
@@ -147,17 +152,17 @@ def pack(
 
 
 def logit_rows(
-    row_start: Tensor,
+    logit_start: Tensor,
     query_start: Tensor,
     first: Tensor,
     prompt_length: Tensor,
     size: int,
-    peek: int = 0,
+    shift: int = 0,
 ) -> LogitRows:
     rows = LogitRows(*(first.new_empty(size, dtype=torch.int64) for _ in LogitRows._fields))
     logit_rows_kernel[(triton.cdiv(size, WAVE),)](
-        *(*rows, row_start, query_start, first, prompt_length, size, len(first)),
-        PEEK=peek,
+        *(*rows, logit_start, query_start, first, prompt_length, size, len(first)),
+        SHIFT=shift,
         BITS=(len(first) - 1).bit_length(),
         **ONE_WAVE,
     )

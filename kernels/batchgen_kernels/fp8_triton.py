@@ -1,4 +1,4 @@
-"""FP8 in Triton. The twins are in fp8.py."""
+"""FP8 in Triton. The references are in fp8.py."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""One layer's paged keys and values, and the twin of the KV write."""
+"""One layer's paged keys and values, and the reference of the KV write."""
 
 import torch
 from torch import Tensor
@@ -22,10 +22,10 @@ def write_kv(
     value: Tensor,  # [tokens, kv_heads, head_dim]
     key_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]
     value_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]
-    cells: Tensor,  # [tokens] int64: page * PAGE_SIZE + place in the page
+    slot_mapping: Tensor,  # [tokens] int64: page * PAGE_SIZE + place in the page
 ) -> None:
-    """Store each token's key and value in its cell."""
-    pages, places = cells // PAGE_SIZE, cells % PAGE_SIZE
+    """Store each token's key and value in its kv_slot."""
+    pages, places = slot_mapping // PAGE_SIZE, slot_mapping % PAGE_SIZE
     if key_cache.dtype == torch.uint8:
         key, value = fp8.encode(key), fp8.encode(value)
     key_cache[pages, :, places] = key

@@ -1,4 +1,4 @@
-"""The KV write in Triton. Its twin is in kv_cache.py."""
+"""The KV write in Triton. Its reference is in kv_cache.py."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ def write_kv_kernel(
     value: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
-    cells: tl.tensor,
+    slot_mapping: tl.tensor,
     key_token_stride: tl.tensor,
     key_head_stride: tl.tensor,
     value_token_stride: tl.tensor,
@@ -29,8 +29,10 @@ def write_kv_kernel(
     heads = tl.arange(0, BLOCK_H)[:, None]
     dims = tl.arange(0, BLOCK_D)[None, :]
     mask = (heads < KV_HEADS) & (dims < HEAD_DIM)
-    cell = tl.load(cells + token)
-    target = ((cell // PAGE_SIZE * KV_HEADS + heads) * PAGE_SIZE + cell % PAGE_SIZE) * HEAD_DIM
+    kv_slot = tl.load(slot_mapping + token)
+    target = (
+        (kv_slot // PAGE_SIZE * KV_HEADS + heads) * PAGE_SIZE + kv_slot % PAGE_SIZE
+    ) * HEAD_DIM
     k = tl.load(key + token * key_token_stride + heads * key_head_stride + dims, mask)
     v = tl.load(value + token * value_token_stride + heads * value_head_stride + dims, mask)
     tl.store(key_cache + target + dims, narrow(k, key_cache.dtype.element_ty), mask)
@@ -38,7 +40,7 @@ def write_kv_kernel(
 
 
 def write_kv(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, cells: Tensor
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
 ) -> None:
     _, kv_heads, page_size, head_dim = key_cache.shape
     assert key.stride(2) == value.stride(2) == 1
@@ -47,7 +49,7 @@ def write_kv(
         value,
         key_cache,
         value_cache,
-        cells,
+        slot_mapping,
         *key.stride()[:2],
         *value.stride()[:2],
         KV_HEADS=kv_heads,

@@ -1,4 +1,4 @@
-"""The twins of the fused layers. Each computes in float32 and rounds once."""
+"""The references of the fused layers. Each computes in float32 and rounds once."""
 
 import torch
 from torch import Tensor
@@ -60,7 +60,7 @@ def rotate_and_store(
     eps: float,
     key_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]
     value_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]
-    cells: Tensor,  # [tokens] int64
+    slot_mapping: Tensor,  # [tokens] int64
 ) -> Tensor:  # [tokens, heads, head_dim]
     """Apply the rotary embedding, store the keys and values, and return the queries."""
     kv_heads = key_cache.shape[1]
@@ -70,7 +70,7 @@ def rotate_and_store(
         x = x.float() if norms is None else _normed(x.float(), norms[which], eps)
         low, high = x.chunk(2, 2)
         heads[which] = torch.cat([low * cos - high * sin, high * cos + low * sin], 2).to(qkv.dtype)
-    write_kv(heads[1], value, key_cache, value_cache, cells)
+    write_kv(heads[1], value, key_cache, value_cache, slot_mapping)
     return heads[0]
 
 

@@ -1,4 +1,4 @@
-"""The fused layers in Triton. Their twins are in layers.py."""
+"""The fused layers in Triton. Their references are in layers.py."""
 
 import torch
 import triton
@@ -133,7 +133,7 @@ def rotate_and_store_kernel(
     norms: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
-    cells: tl.tensor,
+    slot_mapping: tl.tensor,
     eps: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -166,9 +166,11 @@ def rotate_and_store_kernel(
     target = query + (token * HEADS + heads) * HEAD_DIM + dims
     tl.store(target, turned_low, mask & is_query)
     tl.store(target + HALF, turned_high, mask & is_query)
-    cell = tl.load(cells + token)
+    kv_slot = tl.load(slot_mapping + token)
     kv_heads = heads - tl.where(is_value, HEADS + KV_HEADS, HEADS)
-    place = ((cell // PAGE_SIZE * KV_HEADS + kv_heads) * PAGE_SIZE + cell % PAGE_SIZE) * HEAD_DIM
+    place = (
+        (kv_slot // PAGE_SIZE * KV_HEADS + kv_heads) * PAGE_SIZE + kv_slot % PAGE_SIZE
+    ) * HEAD_DIM
     STORED: tl.constexpr = key_cache.dtype.element_ty
     low_half = narrow(tl.where(is_value, raw_low, turned_low), STORED)
     high_half = narrow(tl.where(is_value, raw_high, turned_high), STORED)
@@ -261,14 +263,14 @@ def rotate_and_store(
     eps: float,
     key_cache: Tensor,
     value_cache: Tensor,
-    cells: Tensor,
+    slot_mapping: Tensor,
 ) -> Tensor:
     tokens, all_heads, head_dim = qkv.shape
     _, kv_heads, page_size, _ = key_cache.shape
     assert qkv.is_contiguous() and rotation.is_contiguous()
     query = qkv.new_empty((tokens, all_heads - 2 * kv_heads, head_dim))
     rotate_and_store_kernel[(tokens, triton.cdiv(all_heads, 16))](
-        *(query, qkv, rotation, norms, key_cache, value_cache, cells, eps),
+        *(query, qkv, rotation, norms, key_cache, value_cache, slot_mapping, eps),
         HEADS=query.shape[1],
         KV_HEADS=kv_heads,
         PAGE_SIZE=page_size,

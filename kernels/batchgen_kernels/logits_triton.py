@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels import verification
+from batchgen_kernels import sampling
 from batchgen_kernels.chips import Chip
 
-VOCAB_BLOCK = tl.constexpr(verification.VOCAB_BLOCK)
+VOCAB_BLOCK = tl.constexpr(sampling.VOCAB_BLOCK)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOAD_BYTES = 16
 
@@ -52,9 +52,9 @@ def layout_of(logits: Tensor, config: Config) -> Layout:
     end = logits.storage_offset() + (rows - 1) * logits.stride(0) + vocab + -vocab % vector
     if logits.stride(0) % vector or end * logits.itemsize > logits.untyped_storage().nbytes():
         vector = 1
-    blocks = triton.cdiv(vocab, verification.VOCAB_BLOCK)
+    blocks = triton.cdiv(vocab, sampling.VOCAB_BLOCK)
     padded = max(triton.next_power_of_2(blocks), 2)
-    tile = min(config.block // verification.VOCAB_BLOCK, padded)
+    tile = min(config.block // sampling.VOCAB_BLOCK, padded)
     readable = vocab + -vocab % vector
     return Layout(vocab, vector, readable, blocks, padded, tile, SPARE_BITS[logits.dtype])
 

@@ -1,4 +1,4 @@
-"""The log probabilities of chosen tokens in Triton. The reference is in verification.py."""
+"""The log probabilities of chosen tokens in Triton. The reference is in sampling.py."""
 
 import torch
 import triton

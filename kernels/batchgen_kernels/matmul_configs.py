@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from batchgen_kernels.products import MatmulShape
+from batchgen_kernels.matmul import MatmulShape
 
 if TYPE_CHECKING:
     from batchgen_kernels.chips import Chip

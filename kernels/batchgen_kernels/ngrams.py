@@ -1,23 +1,50 @@
-"""The twins of the n-gram table: a hash table from a few tokens to the token that follows them.
-
-An entry is one int64, so a racing update can be lost but never torn. From the top it holds a tag
-of the context, the token, and four bits each for the token's hits and misses.
-"""
+"""The reference of n-gram lookup."""
 
 import torch
 from torch import Tensor
+
+RANKED_MATCH = 8  # Longer matches count as equal in the search.
+LONGEST_MATCH = 32
 
 ORDERS = (1, 2, 3, 4, 6, 8, 12, 16)  # the context lengths
 WINDOW = 16
 MIXERS = (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D)
 FIELD = 0xFFFFFF
 
-# A draft's kind is (outcome, level of the lookup's match, level of the table's odds), in base 8.
-# Level 0 means that this source has nothing, so kind 0 is no draft.
+# A draft's bucket is (outcome, level of the lookup's match, level of the table's odds), in base 8.
+# Level 0 means that this source has nothing, so bucket 0 is no draft.
 AGREED, LOOKUP_WON, TABLE_WON = 0, 1, 2
-KINDS = 3 * 64
+BUCKETS = 3 * 64
 MATCH_LEVELS = (1, 2, 3, 4, 6, 10, 20)
 ODDS_LEVELS = (1, 32, 64, 128, 256, 512, 1024)  # in 64ths
+
+
+def lookup(
+    tokens: Tensor,  # [slots, width] int32
+    length: Tensor,  # [slots] int32; 0 skips the slot
+    count: int,
+) -> tuple[Tensor, Tensor]:  # drafts [slots, count] and match [slots], int32
+    """Find the longest earlier match of each slot's last tokens, and copy what followed it.
+
+    Of equal matches the latest wins. A copy that reaches the end goes on with its own output,
+    which continues a loop. Without a match, both results are 0.
+    """
+    known = length.long()[:, None]
+    ends = torch.arange(max(int(known.max()), 1), device=tokens.device)
+    matching = ends < known - 1
+    matches = torch.zeros_like(matching, dtype=torch.int32)
+    for back in range(RANKED_MATCH):
+        wanted = tokens.gather(1, (known - 1 - back).clamp(min=0))
+        matching &= (tokens[:, : len(ends)].roll(back, 1) == wanted) & (ends >= back)
+        matches += matching
+    best = (matches.long() * len(ends) + ends).amax(1, keepdim=True)
+    match, source = best // len(ends), best % len(ends) + 1
+    places = source + torch.arange(count, device=tokens.device) % (known - source).clamp(min=1)
+    drafts = tokens.gather(1, places * (match > 0)) * (match > 0)
+    ages = torch.arange(1, LONGEST_MATCH + 1, device=tokens.device)
+    earlier, latest = (tokens.gather(1, (end - ages).clamp(min=0)) for end in (source, known))
+    same = (earlier == latest) & (ages <= source) & (match > 0)
+    return drafts, same.cumprod(1).sum(1, dtype=torch.int32)
 
 
 def learn(
@@ -34,8 +61,8 @@ def learn(
     for step in range(int(counts.max())):
         place = (length - counts + step).long()[:, None]
         token = tokens.gather(1, place.clamp(max=tokens.shape[1] - 1)).long()
-        cells, tags = _locate(table, _window(tokens, place))
-        tag, held, hits, misses = _unpack(table[cells])
+        indices, tags = _locate(table, _window(tokens, place))
+        tag, held, hits, misses = _unpack(table[indices])
         ours, right = tag == tags, held == token
         hits = hits + (ours & right).long() - (~ours).long()
         misses = misses + (ours & ~right)
@@ -45,7 +72,7 @@ def learn(
         kept = tag << 32 | held << 8 | hits << 4 | misses
         entries = (tags << 32 | token << 8 | 16 | ours).where(replaced, kept)
         new = (step < counts) & (token[:, 0] >= 0)
-        table[cells[new]] = entries[new]
+        table[indices[new]] = entries[new]
 
 
 def guess(
@@ -54,8 +81,8 @@ def guess(
     length: Tensor,  # [slots] int32; 0 skips the slot
     copied: Tensor,  # [slots, count] int32: lookup's drafts
     match: Tensor,  # [slots] int32: lookup's match
-    chance: Tensor,  # [KINDS] float32: how often a draft of each kind is right
-) -> tuple[Tensor, Tensor]:  # drafts and their kinds, [slots, count] int32
+    chance: Tensor,  # [BUCKETS] float32: how often a draft of each bucket is right
+) -> tuple[Tensor, Tensor]:  # drafts and their buckets, [slots, count] int32
     """Draft token by token, from lookup or from the table's best context, whichever is likelier.
 
     Lookup is out once the table has overruled it. With nothing from either, the rest are zeros.
@@ -63,25 +90,27 @@ def guess(
     window = _window(tokens, length.long()[:, None])
     orders = window.new_tensor(ORDERS)
     match_levels, odds_levels = window.new_tensor(MATCH_LEVELS), window.new_tensor(ODDS_LEVELS)
-    drafts, kinds = torch.zeros_like(copied), torch.zeros_like(copied)
+    drafts, buckets = torch.zeros_like(copied), torch.zeros_like(copied)
     going = length > 0
     for step, copy in enumerate(copied.T):
-        cells, tags = _locate(table, window)
-        tag, held, hits, misses = _unpack(table[cells])
+        indices, tags = _locate(table, window)
+        tag, held, hits, misses = _unpack(table[indices])
         odds = (tag == tags) * 64 * hits * orders // (misses * orders + 3)
         best = (odds * 32 + orders).argmax(1, keepdim=True)
         recalled = held.gather(1, best)[:, 0]
         strength = (odds.gather(1, best) >= odds_levels).sum(1)
-        kind = 8 * (match[:, None] >= match_levels).sum(1) + strength
+        bucket = 8 * (match[:, None] >= match_levels).sum(1) + strength
         conflict = (match > 0) & (strength > 0) & (recalled != copy)
-        overruled = conflict & (chance[64 * TABLE_WON + kind] > chance[64 * LOOKUP_WON + kind])
+        overruled = conflict & (chance[64 * TABLE_WON + bucket] > chance[64 * LOOKUP_WON + bucket])
         follows = (match > 0) & ~overruled
-        going = going & (kind > 0)
+        going = going & (bucket > 0)
         drafts[:, step] = copy.where(follows, recalled) * going
-        kinds[:, step] = (kind + 64 * torch.where(overruled, TABLE_WON, conflict.long())) * going
+        buckets[:, step] = (
+            bucket + 64 * torch.where(overruled, TABLE_WON, conflict.long())
+        ) * going
         match = (match + 1) * follows
         window = torch.cat([drafts[:, step, None], window[:, :-1]], 1)
-    return drafts, kinds
+    return drafts, buckets
 
 
 def _window(tokens: Tensor, end: Tensor) -> Tensor:  # [slots, WINDOW] int64

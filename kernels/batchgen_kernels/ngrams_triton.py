@@ -1,4 +1,4 @@
-"""The n-gram table in Triton. Its twins are in ngrams.py."""
+"""N-gram lookup in Triton. Its reference is in lookup.py."""
 
 import torch
 import triton
@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from batchgen_kernels import ngrams
+from batchgen_kernels.ngrams import LONGEST_MATCH, RANKED_MATCH
 
 WINDOW = tl.constexpr(ngrams.WINDOW)
 FIELD = tl.constexpr(ngrams.FIELD)
@@ -13,6 +14,68 @@ FIRST_MIXER = tl.constexpr(ngrams.MIXERS[0])
 SECOND_MIXER = tl.constexpr(ngrams.MIXERS[1])
 LOOKUP_WON = tl.constexpr(ngrams.LOOKUP_WON)
 TABLE_WON = tl.constexpr(ngrams.TABLE_WON)
+
+
+@triton.jit
+def lookup_kernel(
+    drafts: tl.tensor,
+    matches: tl.tensor,
+    tokens: tl.tensor,
+    lengths: tl.tensor,
+    tokens_stride: tl.tensor,
+    COUNT: tl.constexpr,
+    RANKED: tl.constexpr,
+    LONGEST: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    """One program scans one slot's tokens, with a lane for each place where a match could end."""
+    slot = tl.program_id(0).to(tl.int64)
+    row = tokens + slot * tokens_stride
+    length = tl.load(lengths + slot)
+    # A match's length and its end share one number, so that one maximum ranks by both.
+    ranks = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, length - 1, BLOCK):
+        ends = start + tl.arange(0, BLOCK)
+        matching = ends < length - 1
+        matched = tl.zeros((BLOCK,), tl.int32)
+        for back in tl.static_range(RANKED):
+            matching &= ends >= back
+            wanted = tl.load(row + tl.maximum(length - 1 - back, 0))
+            matching &= tl.load(row + ends - back, matching, other=0) == wanted
+            matched += matching.to(tl.int32)
+        ranks = tl.maximum(ranks, (matched << 26) + ends)
+    best = tl.max(ranks)
+    match = best >> 26
+    source = best - (match << 26) + 1
+    steps = tl.arange(0, BLOCK_C)
+    places = source + steps % tl.maximum(length - source, 1)
+    copied = tl.load(row + places, steps < tl.where(match > 0, COUNT, 0), other=0)
+    tl.store(drafts + slot * COUNT + steps, copied, steps < COUNT)
+
+    ages = tl.arange(0, LONGEST)
+    inside = ages < tl.where(match > 0, source, 0)
+    earlier = tl.load(row + source - 1 - ages, inside, other=0)
+    same = inside & (earlier == tl.load(row + length - 1 - ages, inside, other=0))
+    tl.store(matches + slot, tl.min(tl.where(same, LONGEST, ages)))
+
+
+def lookup(tokens: Tensor, length: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    slots = len(length)
+    drafts, match = tokens.new_empty((slots, count)), tokens.new_empty(slots)
+    lookup_kernel[(slots,)](
+        drafts,
+        match,
+        tokens,
+        length,
+        tokens.stride(0),
+        COUNT=count,
+        RANKED=RANKED_MATCH,
+        LONGEST=LONGEST_MATCH,
+        BLOCK=1024,
+        BLOCK_C=triton.next_power_of_2(count),
+    )
+    return drafts, match
 
 
 @triton.jit
@@ -54,8 +117,8 @@ def learn_kernel(
     for place in range(length - tl.load(counts + slot), length):
         token = tl.load(row + place).to(tl.int64)
         hashes = hash_contexts(load_window(row, place), place)
-        cells, tags = table + (hashes & (SIZE - 1)), (hashes >> 40) & FIELD
-        entries = tl.load(cells)
+        indices, tags = table + (hashes & (SIZE - 1)), (hashes >> 40) & FIELD
+        entries = tl.load(indices)
         ours, right = entries >> 32 == tags, (entries >> 8) & FIELD == token
         hits = ((entries >> 4) & 15) + tl.where(ours, right.to(tl.int64), -1)
         misses = (entries & 15) + (ours & ~right).to(tl.int64)
@@ -64,14 +127,14 @@ def learn_kernel(
         kept = entries >> 8 << 8 | (hits + full) >> full << 4 | misses >> full
         fresh = tags << 32 | token << 8 | 16 | ours.to(tl.int64)
         if token >= 0:
-            tl.store(cells, tl.where(replaced, fresh, kept))
+            tl.store(indices, tl.where(replaced, fresh, kept))
         tl.debug_barrier()
 
 
 @triton.jit
 def guess_kernel(
     drafts: tl.tensor,
-    kinds: tl.tensor,
+    buckets: tl.tensor,
     table: tl.tensor,
     tokens: tl.tensor,
     lengths: tl.tensor,
@@ -89,7 +152,7 @@ def guess_kernel(
     if length == 0:
         steps = tl.arange(0, BLOCK)
         tl.store(drafts + slot * COUNT + steps, 0, steps < COUNT)
-        tl.store(kinds + slot * COUNT + steps, 0, steps < COUNT)
+        tl.store(buckets + slot * COUNT + steps, 0, steps < COUNT)
         return
     match = tl.load(matches + slot)
     window = load_window(tokens + slot * tokens_stride, length)
@@ -107,18 +170,18 @@ def guess_kernel(
         best = tl.max(ranks)
         recalled = tl.sum(tl.where(ranks == best, (low >> 8) & FIELD, 0))
         strength = tl.sum(((best >> 5 >= odds_levels) & (lanes < 7)).to(tl.int32))
-        kind = 8 * tl.sum(((match >= match_levels) & (lanes < 7)).to(tl.int32)) + strength
+        bucket = 8 * tl.sum(((match >= match_levels) & (lanes < 7)).to(tl.int32)) + strength
 
         copy = tl.load(copied + slot * COUNT + step)
         conflict = (match > 0) & (strength > 0) & (recalled != copy)
-        table_chance = tl.load(chance + 64 * TABLE_WON + kind)
-        overruled = conflict & (table_chance > tl.load(chance + 64 * LOOKUP_WON + kind))
+        table_chance = tl.load(chance + 64 * TABLE_WON + bucket)
+        overruled = conflict & (table_chance > tl.load(chance + 64 * LOOKUP_WON + bucket))
         follows = (match > 0) & ~overruled
-        going &= kind > 0
+        going &= bucket > 0
         draft = tl.where(follows, copy, recalled)
-        kind += 64 * tl.where(overruled, TABLE_WON, conflict.to(tl.int32))
+        bucket += 64 * tl.where(overruled, TABLE_WON, conflict.to(tl.int32))
         tl.store(drafts + slot * COUNT + step, tl.where(going, draft, 0))
-        tl.store(kinds + slot * COUNT + step, tl.where(going, kind, 0))
+        tl.store(buckets + slot * COUNT + step, tl.where(going, bucket, 0))
         match = tl.where(follows, match + 1, 0)
         window = tl.where(tl.arange(0, WINDOW) == (length + step) % WINDOW, draft, window)
 
@@ -132,12 +195,12 @@ def learn(table: Tensor, tokens: Tensor, length: Tensor, counts: Tensor) -> None
 def guess(
     table: Tensor, tokens: Tensor, length: Tensor, copied: Tensor, match: Tensor, chance: Tensor
 ) -> tuple[Tensor, Tensor]:
-    drafts, kinds = torch.empty_like(copied), torch.empty_like(copied)
+    drafts, buckets = torch.empty_like(copied), torch.empty_like(copied)
     guess_kernel[(len(length),)](
-        *(drafts, kinds, table, tokens, length, copied, match, chance, tokens.stride(0)),
+        *(drafts, buckets, table, tokens, length, copied, match, chance, tokens.stride(0)),
         SIZE=len(table),
         COUNT=copied.shape[1],
         BLOCK=triton.next_power_of_2(copied.shape[1]),
         num_warps=1,
     )
-    return drafts, kinds
+    return drafts, buckets

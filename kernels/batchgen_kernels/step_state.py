@@ -17,12 +17,12 @@ class Sequences(NamedTuple):
     limit: Tensor  # [slots]: the length at which the sample ends; a finished slot has reached it
 
 
-class Orders(NamedTuple):
+class StepPlan(NamedTuple):
     """The host's plan for a step. It is in tensors because a graph's arguments are fixed."""
 
     feed: Tensor  # [slots]: known tokens to feed
     drafts: Tensor  # []: the most drafts to verify, over all slots
-    reach: Tensor  # []: the most drafts to verify in one slot
+    max_draft_len: Tensor  # []: the most drafts to verify in one slot
     pass_slots: Tensor  # []: the most slots that a draft model works on
     pass_tokens: Tensor  # []: the most tokens in its first pass
 
@@ -32,7 +32,7 @@ class Work(NamedTuple):
 
     first: Tensor  # the position of its first fed token
     fed: Tensor  # tokens, drafts included
-    rows: Tensor  # of logits: none, or one and another for each draft
+    num_logits: Tensor  # 0 in the middle of a prompt, else 1 and one more for each draft
     counts: Tensor  # new tokens
     decoding: Tensor  # bool: it got a token, and wants more
 
@@ -41,7 +41,7 @@ class Proposed(NamedTuple):
     """One drafter's drafts for the next step."""
 
     tokens: Tensor  # [slots, drafts]
-    kinds: Tensor  # [slots, drafts]: drafts of a kind share a confidence; 0 is no draft
+    buckets: Tensor  # [slots, drafts]: drafts of a bucket share a confidence; 0 is no draft
 
 
 class Chosen(NamedTuple):

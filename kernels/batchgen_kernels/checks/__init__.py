@@ -1,4 +1,4 @@
-"""Compare a set of kernels with the twins on random inputs. A mismatch is an AssertionError."""
+"""Compare kernels with the references on random inputs. A mismatch is an AssertionError."""
 
 from batchgen_kernels.checks.attention import AttentionChecks
 from batchgen_kernels.checks.layers import LayerChecks

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
-from batchgen_kernels import TWINS
+from batchgen_kernels import REFERENCE
 from batchgen_kernels.checks.base import TOLERANCE, RandomInputs, starts_of
 from batchgen_kernels.kv_cache import PAGE_SIZE
 
@@ -39,20 +39,20 @@ class AttentionChecks(RandomInputs):
         table = torch.zeros_like(owned, dtype=torch.int64)
         table[owned] = 1 + torch.randperm(pages - 1, generator=self.generator).to(self.device)
         places = torch.arange(width * PAGE_SIZE, device=self.device)
-        cells = table[:, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
-        cells = cells[places < context[:, None]]
-        key = self._normal(len(cells), 2 * kv_heads, head_dim)[:, :kv_heads]
-        value = self._normal(kv_heads, len(cells), head_dim).transpose(0, 1)
+        slot_mapping = table[:, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+        slot_mapping = slot_mapping[places < context[:, None]]
+        key = self._normal(len(slot_mapping), 2 * kv_heads, head_dim)[:, :kv_heads]
+        value = self._normal(kv_heads, len(slot_mapping), head_dim).transpose(0, 1)
         query = 2 * self._normal(heads, int(fed.sum()) + 3, head_dim).transpose(0, 1)
         sinks = 4 + 3 * self._normal(heads).float() if has_sinks else None
 
         results = []
-        for kernels, skip in ((self.kernels, skipped_pages), (TWINS, 0)):
+        for kernels, skip in ((self.kernels, skipped_pages), (REFERENCE, 0)):
             caches = self._allocate(kernels, skip + pages, kv_heads, head_dim)
             used = [
                 cache[skip:].fill_(FP8_NAN if self.fp8_cache else torch.nan) for cache in caches
             ]
-            kernels.write_kv(key, value, *caches, cells + skip * PAGE_SIZE)
+            kernels.write_kv(key, value, *caches, slot_mapping + skip * PAGE_SIZE)
             layout = ((table + skip).int(), starts_of(fed), context)
             output = kernels.paged_attention(
                 query, *caches, *layout, head_dim**-0.5, window, softcap, sinks

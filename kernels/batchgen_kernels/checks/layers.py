@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
-from batchgen_kernels import TWINS, fp8
+from batchgen_kernels import REFERENCE, fp8
 from batchgen_kernels.checks.base import TOLERANCE
 from batchgen_kernels.checks.matmuls import MatmulChecks
 from batchgen_kernels.kv_cache import PAGE_SIZE
-from batchgen_kernels.products import MatmulShape
+from batchgen_kernels.matmul import MatmulShape
 from batchgen_kernels.routing import Mixture, Routing
 
 # Without a limit, and as in gpt-oss.
@@ -25,14 +25,14 @@ class LayerChecks(MatmulChecks):
         gate_up = 4 * self._normal(tokens, 2 * inner)
         qkv = self._normal(tokens, heads + 2 * kv_heads, head_dim)
         rotation, norms = self._normal(tokens, head_dim).float() / 2, self._normal(2, head_dim)
-        cells = torch.randperm(tokens * PAGE_SIZE, generator=self.generator)[:tokens]
+        slot_mapping = torch.randperm(tokens * PAGE_SIZE, generator=self.generator)[:tokens]
 
         results, stored = [], []
-        for kernels in (self.kernels, TWINS):
+        for kernels in (self.kernels, REFERENCE):
             found = [kernels.silu_mul(gate_up, *gate) for gate in GATES]
             for added, weights in ((update, norms), (None, None)):
                 caches = self._allocate(kernels, tokens, kv_heads, head_dim)
-                inputs = (qkv, rotation, weights, 0.1, *caches, cells.to(self.device))
+                inputs = (qkv, rotation, weights, 0.1, *caches, slot_mapping.to(self.device))
                 found += [kernels.rotate_and_store(*inputs)]
                 found += kernels.add_norm(added, residual, weight, 0.1)
                 stored.append([fp8.decode(cache) for cache in caches])
@@ -47,7 +47,7 @@ class LayerChecks(MatmulChecks):
         """Far positions need a sine that is exact for large angles."""
         positions = self._integers(0, 2**20, tokens) >> self._integers(0, 16, tokens)
         frequencies = torch.logspace(0, -6, head_dim // 2).to(self.device)
-        tables = [k.rotary_table(positions, frequencies, 1.25) for k in (self.kernels, TWINS)]
+        tables = [k.rotary_table(positions, frequencies, 1.25) for k in (self.kernels, REFERENCE)]
         assert_close(*tables, rtol=0, atol=2e-6)
 
     def around_matmul(self, shape: MatmulShape, tokens: int) -> None:
@@ -67,7 +67,7 @@ class LayerChecks(MatmulChecks):
         tolerance = TOLERANCE[self.dtype]
         for update, keep in ((None, False), (self._normal(tokens, width), True)):
             found, stream = self.kernels.add_norm_fp8(update, residual, weight, 0.1, keep)
-            normed, expected = TWINS.add_norm(update, residual, weight, 0.1)
+            normed, expected = REFERENCE.add_norm(update, residual, weight, 0.1)
             assert_close(stream, expected, rtol=tolerance, atol=tolerance)
             self._assert_quantized(found, normed, power_of_two=False)
             assert_close(found.plain, normed if keep else None, rtol=tolerance, atol=tolerance)
@@ -78,7 +78,7 @@ class LayerChecks(MatmulChecks):
         gate_up[::2, inner - 1 :: inner] = 30
         for gate in GATES:
             found = self.kernels.silu_mul_fp8(gate_up, *gate)
-            self._assert_quantized(found, TWINS.silu_mul(gate_up, *gate), power_of_two=True)
+            self._assert_quantized(found, REFERENCE.silu_mul(gate_up, *gate), power_of_two=True)
 
     def _assert_quantized(self, found: fp8.Quantized, plain: Tensor, power_of_two: bool) -> None:
         """Not by its bytes: a difference in the last place may round to the next FP8 number."""
@@ -102,7 +102,7 @@ class LayerChecks(MatmulChecks):
         logits, tolerance = logits.to(self.device), TOLERANCE[self.dtype]
         for renormalize in (False, True):
             routing, shares = self.kernels.choose_experts(logits, choices, renormalize)
-            expected = TWINS.choose_experts(logits, choices, renormalize)
+            expected = REFERENCE.choose_experts(logits, choices, renormalize)
             assert_close(routing, expected[0])
             assert_close(shares, expected[1], rtol=tolerance, atol=0)
 
@@ -120,7 +120,7 @@ class LayerChecks(MatmulChecks):
         shares = self._normal(tokens, choices).softmax(1)
         mixture = Mixture(self._normal(tokens, choices, width), shares)
         operands = (mixture, self._normal(tokens, width), self._normal(width), 0.1)
-        results = [(k.combine(mixture), k.add_norm(*operands)) for k in (self.kernels, TWINS)]
+        results = [(k.combine(mixture), k.add_norm(*operands)) for k in (self.kernels, REFERENCE)]
         assert_close(*results, rtol=TOLERANCE[self.dtype], atol=TOLERANCE[self.dtype])
         found, _ = self.kernels.add_norm_fp8(*operands, False)
         self._assert_quantized(found, results[0][1][0], power_of_two=False)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
-from batchgen_kernels import TWINS, Kernels, fp8, mxfp4
+from batchgen_kernels import REFERENCE, Kernels, fp8, mxfp4
 from batchgen_kernels.checks.base import TOLERANCE, RandomInputs
 from batchgen_kernels.fp8 import Quantized
-from batchgen_kernels.products import MatmulShape, Matrix
+from batchgen_kernels.matmul import MatmulShape, Matrix
 from batchgen_kernels.routing import route
 
 # A chip's FP8 products may add in less than float32.
@@ -30,9 +30,9 @@ class Operands(NamedTuple):
     def bind(self, kernels: Kernels) -> Callable[[], Tensor]:
         x, matrix, chosen, split = self
         if chosen is None:
-            return lambda: kernels.product(x, matrix, split)
+            return lambda: kernels.matmul(x, matrix, split)
         routing = route(chosen, len(matrix.weight))
-        return lambda: kernels.expert_product(x, matrix, routing, split)
+        return lambda: kernels.expert_matmul(x, matrix, routing, split)
 
 
 class MatmulChecks(RandomInputs):
@@ -47,7 +47,7 @@ class MatmulChecks(RandomInputs):
             operands = operands._replace(x=Quantized(*fp8.quantize(x, shape.split), x.dtype))
         return operands.bind(self.kernels)
 
-    def products(
+    def matmul_by_sizes(
         self, tokens: int, outputs: int, inputs: int, groups: int, experts: int = 0
     ) -> None:
         """`groups` is the number of scales in a row of FP8 weights, or 0 for plain weights."""
@@ -68,7 +68,7 @@ class MatmulChecks(RandomInputs):
         sample = Operands(x[rows], matrix, None if chosen is None else chosen[some], split)
         found = operands.bind(self.kernels)().unflatten(0, (tokens, -1))[some].flatten(0, 1)
         tolerance = FP8_TOLERANCE if matrix.narrows_inputs else TOLERANCE[self.dtype]
-        assert_close(found, sample.bind(TWINS)(), rtol=tolerance, atol=tolerance)
+        assert_close(found, sample.bind(REFERENCE)(), rtol=tolerance, atol=tolerance)
 
     def _operands(self, shape: MatmulShape, tokens: int, skewed: bool) -> Operands:
         """If `skewed`, every token chooses the first expert, and none the last."""

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
-from batchgen_kernels import TWINS
+from batchgen_kernels import REFERENCE
 from batchgen_kernels.checks.base import RandomInputs
-from batchgen_kernels.shaping import WORD_BITS, Penalties
-from batchgen_kernels.verification import SamplingTable
+from batchgen_kernels.logits_processors import WORD_BITS, Penalties
+from batchgen_kernels.sampling import SamplingTable
 
 ROW_ALIGNMENT = 16
 FLIP_RATE = 200  # One row in so many may get another token through rounding.
@@ -89,7 +89,7 @@ class SamplingChecks(RandomInputs):
         logits = self._logits(rows, draft_vocab or vocab)
         inputs = (logits, *self._settings(*logits.shape), ids)
         tokens, probabilities = self.kernels.sample_draft(*inputs)
-        wanted_tokens, wanted = TWINS.sample_draft(*inputs)
+        wanted_tokens, wanted = REFERENCE.sample_draft(*inputs)
         same = _compare_tokens("draft sampling", tokens, wanted_tokens)
         assert_close(probabilities[same], wanted[same], rtol=1e-3, atol=1e-30)
 
@@ -97,24 +97,26 @@ class SamplingChecks(RandomInputs):
         logits = self._logits(rows, vocab, stride)
         tokens = self._integers(0, vocab, rows).int()
         tokens[::3], tokens[1::5] = vocab - 1, -1
-        found, wanted = (k.logprobs(logits, tokens) for k in (self.kernels, TWINS))
+        found, wanted = (k.logprobs(logits, tokens) for k in (self.kernels, REFERENCE))
         assert_close(found, wanted, rtol=1e-5, atol=2e-4, equal_nan=True)
 
-    def shaping(self, rows: int, vocab: int, width: int) -> None:
+    def logits_processors(self, rows: int, vocab: int, width: int) -> None:
         """Check each penalty alone and all at once, on tokens that repeat, and then a mask."""
         logits = (3 * self._normal(rows, vocab + 16))[:, :vocab]
         tokens = (vocab - 1 - self._integers(0, min(vocab, width // 2), 3, width)).int()
         starts, ends = self._integers(0, width + 1, 2, rows).sort(0).values
         inputs = (logits, tokens, self._integers(0, 3, rows), starts, ends)
         for numbers in ((1.3, 0, 0), (1, 0.5, 0), (1, 0, -0.3), (0.8, 1.5, 0.1)):
-            assert_close(*(k.penalize(*inputs, Penalties(*numbers)) for k in (self.kernels, TWINS)))
+            assert_close(
+                *(k.penalize(*inputs, Penalties(*numbers)) for k in (self.kernels, REFERENCE))
+            )
         # Penalties give float32 logits, for which the sampler is another compiled kernel.
         self._compare_samples(self.kernels.penalize(*inputs, Penalties(1.3, 0, 0)))
 
         allowed = self._integers(-(2**31), 2**31, rows + 1, vocab // WORD_BITS + 2).int()
         allowed[:, 1::3], allowed[:, 2::3] = -1, 0
         expected = logits.clone()
-        TWINS.restrict(expected, allowed)
+        REFERENCE.restrict(expected, allowed)
         self.kernels.restrict(logits, allowed)
         assert_close(logits, expected, rtol=0, atol=0)
 
@@ -141,11 +143,11 @@ class SamplingChecks(RandomInputs):
 
     def _compare_samples(self, logits: Tensor) -> None:
         inputs = (logits, *self._settings(*logits.shape))
-        _compare_tokens("sampling", self.kernels.sample(*inputs), TWINS.sample(*inputs))
+        _compare_tokens("sampling", self.kernels.sample(*inputs), REFERENCE.sample(*inputs))
 
 
 def _compare_tokens(name: str, found: Tensor, wanted: Tensor) -> Tensor:  # [rows] bool: the same
     same, rows = found == wanted, len(wanted)
     if (wrong := int((~same).sum())) > rows // FLIP_RATE:
-        raise AssertionError(f"{name} differs from its twin in {wrong} of {rows} rows")
+        raise AssertionError(f"{name} differs from its reference in {wrong} of {rows} rows")
     return same

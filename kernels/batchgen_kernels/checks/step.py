@@ -7,20 +7,19 @@ from torch import Tensor
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from batchgen_kernels import TWINS
-from batchgen_kernels.catch_up import DraftCache
-from batchgen_kernels.chains import DEPTHS, LEVELS
+from batchgen_kernels import REFERENCE
+from batchgen_kernels.acceptance import MEMORY, Tallies
 from batchgen_kernels.checks.base import RandomInputs, starts_of
+from batchgen_kernels.draft_model import DEPTHS, LEVELS, DraftCache
 from batchgen_kernels.kv_cache import PAGE_SIZE
-from batchgen_kernels.ngrams import KINDS
-from batchgen_kernels.proposals import MEMORY, Tallies
+from batchgen_kernels.ngrams import BUCKETS
 from batchgen_kernels.step_state import (
     ChainState,
     Chosen,
-    Orders,
     Proposed,
     Report,
     Sequences,
+    StepPlan,
     Work,
 )
 
@@ -59,16 +58,16 @@ class StepChecks(RandomInputs):
         fed[-1] = 2 * PAGE_SIZE + 1
         first, prompt_length = self._ints(0, WIDTH - 2 * PAGE_SIZE - 1, 2, slots)
         rows = torch.minimum(fed, self._ints(0, 4, slots))
-        query_start, row_start = starts_of(fed), starts_of(rows)
+        query_start, logit_start = starts_of(fed), starts_of(rows)
         tokens = self._ints(1, 2**17, slots, WIDTH + 1)
         self._agree("prefix_sums", fed)
-        for peek, groups, padding in ((0, 1, 0), (1, 3, 7)):
+        for shift, groups, padding in ((0, 1, 0), (1, 3, 7)):
             # A large pool's slot mapping doesn't fit 32 bits.
             table = self._ints(1, 2**28, groups, slots, SLOT_PAGES)
             size = int(fed.sum()) + padding
-            self._agree("pack", tokens, table, first, query_start, size, peek)
+            self._agree("pack", tokens, table, first, query_start, size, shift)
             size = max(int(rows.sum()) + padding, 1)
-            self._agree("logit_rows", row_start, query_start, first, prompt_length, size, peek)
+            self._agree("logit_rows", logit_start, query_start, first, prompt_length, size, shift)
 
     def granting(self, slots: int, drafts: int) -> None:
         """Check with many ties, and totals from none to more than there are drafts."""
@@ -77,9 +76,15 @@ class StepChecks(RandomInputs):
         feed = (sequences.length - sequences.computed - self._one_in(5, slots)).clamp(min=0)
         sequences.limit.copy_(sequences.length.where(self._one_in(8, slots) > 0, sequences.limit))
         everything = slots * drafts
-        for total, reach in ((0, 9), (1, 9), (everything // 5, 99), (slots, 2), (everything, 99)):
-            orders = self._orders(feed, drafts=total, reach=reach)
-            self._agree("grant", orders, sequences, chosen, work, report)
+        for total, max_draft_len in (
+            (0, 9),
+            (1, 9),
+            (everything // 5, 99),
+            (slots, 2),
+            (everything, 99),
+        ):
+            plan = self._plan(feed, drafts=total, max_draft_len=max_draft_len)
+            self._agree("allot_drafts", plan, sequences, chosen, work, report)
 
     def acceptance(self, slots: int, most: int) -> None:
         """Check with mostly right drafts, frequent end tokens and near limits."""
@@ -97,25 +102,27 @@ class StepChecks(RandomInputs):
         """Check tallies on both sides of where they fade, and a first drafter and a second."""
         sequences, work, report, chosen, proposed, _ = self._state(slots, drafts)
         proposed.tokens.copy_(report.tokens[:, :-1] + self._one_in(5, slots, drafts))
-        tries = (2 * MEMORY * self._uniform(KINDS) ** 4).round()
-        hits, chance, prior_hits = self._uniform(3, KINDS)
+        tries = (2 * MEMORY * self._uniform(BUCKETS) ** 4).round()
+        hits, chance, prior_hits = self._uniform(3, BUCKETS)
         tallies = Tallies(tries, (tries * hits).round(), chance, 8 * prior_hits, 8.0)
-        self._agree("settle", proposed, tallies, report)
+        self._agree("calibrate", proposed, tallies, report)
         chance[0] = 0
         for drafter in range(2):
-            self._agree("choose", drafter, proposed, chance**0.2, sequences, work, chosen, report)
+            self._agree(
+                "choose_drafts", drafter, proposed, chance**0.2, sequences, work, chosen, report
+            )
 
     def chains(self, slots: int, drafts: int) -> None:
         """Check with slots that reach their limit or the end of the drafter's context."""
         sequences, work, _, _, proposed, chain = self._state(slots, drafts)
         for most in (slots // 3, slots):
-            orders = self._orders(work.fed, pass_slots=most)
-            self._agree("begin_head", chain, sequences, work, orders, WIDTH // 2)
+            plan = self._plan(work.fed, pass_slots=most)
+            self._agree("begin_head", chain, sequences, work, plan, WIDTH // 2)
         rows = int(chain.going.sum()) + 1
         drawn = (self._ints(0, 2**17, rows), (1.2 * self._uniform(rows)).clamp(max=1))
-        for peek in range(2):
+        for shift in range(2):
             state = (starts_of(chain.going), chain, proposed, sequences)
-            self._agree("extend_chains", *drawn, *state, WIDTH // 2, peek)
+            self._agree("extend_chains", *drawn, *state, WIDTH // 2, shift)
 
     def catching_up(self, slots: int, drafts: int) -> None:
         """Check with shared pages and equal lags, where slots or tokens run out, and neither."""
@@ -129,8 +136,8 @@ class StepChecks(RandomInputs):
         proposed.tokens.copy_(came + self._one_in(5, slots, drafts))
         self._agree("keep_right_drafts", cache, chain, proposed, sequences)
         for most_slots, tokens in ((slots // 4, 2**30), (slots, slots), (slots, slots * WIDTH)):
-            orders = self._orders(work.fed, pass_slots=most_slots, pass_tokens=tokens)
-            self._agree("begin_catch_up", cache, chain, sequences, work, orders, WIDTH - 9)
+            plan = self._plan(work.fed, pass_slots=most_slots, pass_tokens=tokens)
+            self._agree("begin_catch_up", cache, chain, sequences, work, plan, WIDTH - 9)
 
     def lookup(self, slots: int, width: int, count: int) -> None:
         """Check on slots with 1 to `slots` different tokens, so matches have every length."""
@@ -138,7 +145,7 @@ class StepChecks(RandomInputs):
         tokens = (self._integers(0, 2**20, slots, width) % variety).int()
         length = self._integers(0, width + 1, slots).int()
         length[-3:] = length.new_tensor([0, 1, width])
-        assert_close(*(k.lookup(tokens, length, count) for k in (self.kernels, TWINS)))
+        assert_close(*(k.lookup(tokens, length, count) for k in (self.kernels, REFERENCE)))
 
     def ngram_table(self, slots: int, length: int, count: int) -> None:
         """Check learning, a few tokens a step, and then drafting from a table that has learned."""
@@ -153,19 +160,21 @@ class StepChecks(RandomInputs):
         while (known < length).any():
             counts = torch.minimum(self._integers(0, count + 2, slots).int(), length - known)
             known += counts
-            for kernels, table in zip((self.kernels, TWINS), tables, strict=True):
+            for kernels, table in zip((self.kernels, REFERENCE), tables, strict=True):
                 kernels.learn(table, tokens, known, counts)
         wrong, used = int((tables[0] != tables[1]).sum()), int((tables[1] >> 32 > 1).sum())
         if wrong > used // 200:
-            raise AssertionError(f"the table differs from its twin in {wrong} of {used} entries")
+            raise AssertionError(
+                f"the table differs from its reference in {wrong} of {used} entries"
+            )
 
         known = self._integers(0, length + 1, slots).int()
         known[0] = 0
-        copied, match = TWINS.lookup(tokens, known, count)
-        chance = torch.rand(KINDS, generator=self.generator).to(self.device)
+        copied, match = REFERENCE.lookup(tokens, known, count)
+        chance = torch.rand(BUCKETS, generator=self.generator).to(self.device)
         for table in (tables[1], tables[1][:1]):
             inputs = (table, tokens, known, copied, match, chance)
-            assert_close(self.kernels.guess(*inputs), TWINS.guess(*inputs))
+            assert_close(self.kernels.guess(*inputs), REFERENCE.guess(*inputs))
 
     def _agree(self, name: str, *arguments: Any) -> None:
         """Compare a kernel's result with its reference's, and all that they leave in the inputs.
@@ -179,7 +188,7 @@ class StepChecks(RandomInputs):
             return [leaf.cpu() for leaf in leaves if isinstance(leaf, Tensor)]
 
         found = outcome(getattr(self.kernels, name), self.device)
-        expected = outcome(getattr(TWINS, name), torch.device("cpu"))
+        expected = outcome(getattr(REFERENCE, name), torch.device("cpu"))
         assert_close(found, expected, rtol=1e-6, atol=1e-30, msg=lambda text: f"{name}: {text}")
 
     def _state(self, slots: int, drafts: int) -> StepState:
@@ -203,19 +212,19 @@ class StepChecks(RandomInputs):
         # Few different chances, so that confidences tie, within a slot and between slots.
         chances = torch.tensor([0, 0.3, 0.55, 0.9, 0.9, 0.97, 1, 1])
         confidence = chances[self._ints(0, len(chances), slots, drafts)].cumprod(1)
-        # Most drafts share a few kinds, so that many programs count the same one.
-        kinds = self._ints(0, DEPTHS * LEVELS, slots, drafts) ** 2 // 6
+        # Most drafts share a few buckets, so that many programs count the same one.
+        buckets = self._ints(0, DEPTHS * LEVELS, slots, drafts) ** 2 // 6
         first, fed = self._ints(0, 9, 2, slots)
         chain = ChainState(first, fed, self._ints(0, 2, slots), self._ints(0, drafts or 1, slots))
         return StepState(
             *(sequences, work, report),
             Chosen(confidence, source=self._ints(0, 3, slots)),
-            Proposed(self._ints(0, VOCAB, slots, drafts), kinds),
+            Proposed(self._ints(0, VOCAB, slots, drafts), buckets),
             chain,
         )
 
-    def _orders(self, feed: Tensor, **numbers: int) -> Orders:
-        return Orders(feed, *feed.new_tensor([numbers.get(n, 0) for n in Orders._fields[1:]]))
+    def _plan(self, feed: Tensor, **numbers: int) -> StepPlan:
+        return StepPlan(feed, *feed.new_tensor([numbers.get(n, 0) for n in StepPlan._fields[1:]]))
 
     def _ints(self, low: int, high: int, *shape: int) -> Tensor:
         return torch.randint(low, high, shape, generator=self.generator, dtype=torch.int32)

@@ -1,4 +1,4 @@
-"""C kernels for the operations whose twins are too slow on a CPU. Each falls back to its twin."""
+"""C kernels for the operations whose references are too slow on a CPU, and fall back to them."""
 
 import ctypes
 import math
@@ -8,12 +8,11 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from batchgen_kernels import TWINS, Kernels
+from batchgen_kernels import REFERENCE, Kernels
 from batchgen_kernels.cpu.compiler import call, compile_library
 from batchgen_kernels.cpu.sampling import logprobs, sample, sample_draft
 from batchgen_kernels.kv_cache import PAGE_SIZE
-from batchgen_kernels.lookup import LONGEST_MATCH, RANKED_MATCH
-from batchgen_kernels.ngrams import LOOKUP_WON, TABLE_WON
+from batchgen_kernels.ngrams import LONGEST_MATCH, LOOKUP_WON, RANKED_MATCH, TABLE_WON
 from batchgen_kernels.routing import Mixture, combine
 
 
@@ -27,7 +26,7 @@ def _library(source: str, dtype: torch.dtype, **constants: int) -> ctypes.CDLL |
 def allocate_kv(
     pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """As the twin, but each page of keys is transposed in memory, as attention.c reads it."""
+    """As the reference, but each page of keys is transposed in memory, as attention.c reads it."""
     size = 2 * math.prod((pages, kv_heads, PAGE_SIZE, head_dim, dtype.itemsize))
     # A mapping of its own takes no memory until it is written, whatever malloc's settings.
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -39,16 +38,16 @@ def allocate_kv(
 
 
 def write_kv(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, cells: Tensor
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
 ) -> None:
     tokens, kv_heads, head_dim = key.shape
     library = _library("kv_cache.c", key_cache.dtype, HEAD_DIM=head_dim)
     if library is None:
-        return TWINS.write_kv(key, value, key_cache, value_cache, cells)
+        return REFERENCE.write_kv(key, value, key_cache, value_cache, slot_mapping)
     assert key.stride(2) == value.stride(2) == key_cache.stride(2) == 1
-    assert cells.dtype == torch.int64
+    assert slot_mapping.dtype == torch.int64
     sizes = (tokens, kv_heads, *key.stride()[:2], *value.stride()[:2])
-    call(library, "write_kv", key, value, key_cache, value_cache, cells, *sizes)
+    call(library, "write_kv", key, value, key_cache, value_cache, slot_mapping, *sizes)
 
 
 def paged_attention(
@@ -69,7 +68,7 @@ def paged_attention(
     tensors = (query, key_cache, value_cache, page_table, query_start, context)
     library = _library("attention.c", key_cache.dtype, HEAD_DIM=head_dim, GROUP=heads // kv_heads)
     if library is None:
-        return TWINS.paged_attention(*tensors, scale, window, softcap, sinks)
+        return REFERENCE.paged_attention(*tensors, scale, window, softcap, sinks)
     assert query.stride(2) == key_cache.stride(2) == 1
     assert page_table.dtype == query_start.dtype == context.dtype == torch.int32
     output = query.new_zeros(query.shape)
@@ -80,8 +79,8 @@ def paged_attention(
 
 
 def restrict(logits: Tensor, allowed: Tensor) -> None:
-    if (library := _library("shaping.c", logits.dtype)) is None:
-        return TWINS.restrict(logits, allowed)
+    if (library := _library("logits_processors.c", logits.dtype)) is None:
+        return REFERENCE.restrict(logits, allowed)
     assert logits.stride(1) == 1 and allowed.dtype == torch.int32
     sizes = (*logits.shape, logits.stride(0), allowed.stride(0))
     call(library, "restrict_logits", logits, allowed, *sizes)
@@ -99,7 +98,7 @@ def _ngram_library() -> ctypes.CDLL | None:
 
 def lookup(tokens: Tensor, length: Tensor, count: int) -> tuple[Tensor, Tensor]:
     if (library := _ngram_library()) is None:
-        return TWINS.lookup(tokens, length, count)
+        return REFERENCE.lookup(tokens, length, count)
     assert length.dtype == torch.int32
     drafts, match = tokens.new_zeros((len(length), count)), torch.zeros_like(length)
     call(library, "lookup", drafts, match, tokens, length, len(length), tokens.stride(0), count)
@@ -108,7 +107,7 @@ def lookup(tokens: Tensor, length: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 def learn(table: Tensor, tokens: Tensor, length: Tensor, counts: Tensor) -> None:
     if (library := _ngram_library()) is None:
-        return TWINS.learn(table, tokens, length, counts)
+        return REFERENCE.learn(table, tokens, length, counts)
     assert length.dtype == counts.dtype == torch.int32 and counts.is_contiguous()
     call(library, "learn", table, tokens, length, counts, len(length), tokens.stride(0), len(table))
 
@@ -118,12 +117,12 @@ def guess(
 ) -> tuple[Tensor, Tensor]:
     tensors = (table, tokens, length, copied, match, chance)
     if (library := _ngram_library()) is None:
-        return TWINS.guess(*tensors)
+        return REFERENCE.guess(*tensors)
     assert length.dtype == torch.int32
-    drafts, kinds = torch.zeros_like(copied), torch.zeros_like(copied)
+    drafts, buckets = torch.zeros_like(copied), torch.zeros_like(copied)
     sizes = (len(length), tokens.stride(0), len(table), copied.shape[1])
-    call(library, "guess", drafts, kinds, *tensors, *sizes)
-    return drafts, kinds
+    call(library, "guess", drafts, buckets, *tensors, *sizes)
+    return drafts, buckets
 
 
 def add_norm(
@@ -131,7 +130,7 @@ def add_norm(
 ) -> tuple[Tensor, Tensor]:
     update = None if update is None else combine(update)
     if (library := _library("layers.c", residual.dtype)) is None:
-        return TWINS.add_norm(update, residual, weight, eps)
+        return REFERENCE.add_norm(update, residual, weight, eps)
     assert residual.stride(1) == 1 and (update is None or update.is_contiguous())
     normed = residual.new_empty(residual.shape)
     stream = residual if update is None else torch.empty_like(update)
@@ -142,7 +141,7 @@ def add_norm(
 
 def silu_mul(gate_up: Tensor, limit: float = 0.0, slope: float = 1.0) -> Tensor:
     if (limit, slope) != (0, 1) or (library := _library("layers.c", gate_up.dtype)) is None:
-        return TWINS.silu_mul(gate_up, limit, slope)
+        return REFERENCE.silu_mul(gate_up, limit, slope)
     assert gate_up.is_contiguous()
     output = gate_up.new_empty((gate_up.shape[0], gate_up.shape[1] // 2))
     call(library, "silu_mul", output, gate_up, *output.shape)
@@ -156,15 +155,17 @@ def rotate_and_store(
     eps: float,
     key_cache: Tensor,
     value_cache: Tensor,
-    cells: Tensor,
+    slot_mapping: Tensor,
 ) -> Tensor:
     (tokens, all_heads, head_dim), kv_heads = qkv.shape, key_cache.shape[1]
     library = _library("layers.c", key_cache.dtype, HEAD_DIM=head_dim)
     if library is None:
-        return TWINS.rotate_and_store(qkv, rotation, norms, eps, key_cache, value_cache, cells)
-    assert qkv.is_contiguous() and rotation.is_contiguous() and cells.dtype == torch.int64
+        return REFERENCE.rotate_and_store(
+            qkv, rotation, norms, eps, key_cache, value_cache, slot_mapping
+        )
+    assert qkv.is_contiguous() and rotation.is_contiguous() and slot_mapping.dtype == torch.int64
     query = qkv.new_empty((tokens, all_heads - 2 * kv_heads, head_dim))
-    tensors = (query, qkv, rotation, norms, key_cache, value_cache, cells)
+    tensors = (query, qkv, rotation, norms, key_cache, value_cache, slot_mapping)
     call(library, "rotate_and_store", *tensors, *query.shape[:2], kv_heads, float(eps))
     return query
 

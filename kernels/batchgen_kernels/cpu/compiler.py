@@ -41,7 +41,7 @@ def compile_library(source: str, **constants: int) -> ctypes.CDLL | None:
             return ctypes.CDLL(library)
     except (OSError, subprocess.CalledProcessError) as error:
         log.warning(
-            "Could not compile %s, so its slower torch twin runs instead. "
+            "Could not compile %s, so its slower torch reference runs instead. "
             "Install gcc, or set CC. The cause: %s",
             source,
             getattr(error, "stderr", b"").decode(errors="replace").strip() or error,

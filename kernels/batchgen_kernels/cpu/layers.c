@@ -1,4 +1,4 @@
-/* The fused layers for CPUs. They follow the twins in ../layers.py. One task takes one token. */
+/* The fused layers for CPUs. They follow the references in ../layers.py. One task takes one token. */
 #include "vectors.h"
 
 static inline float inverse_rms(const stored *x, int64_t width, float eps) {
@@ -58,7 +58,7 @@ static inline void rotate(stored *restrict out, const stored *x, const float *ro
 
 /* The caches are in the layout that attention.c reads. */
 void rotate_and_store(stored *query, const stored *qkv, const float *rotations, const stored *norms,
-                      stored *keys, stored *values, const int64_t *cells, int64_t tokens,
+                      stored *keys, stored *values, const int64_t *slot_mapping, int64_t tokens,
                       int64_t heads, int64_t kv_heads, double eps) {
 #pragma omp parallel for if (tokens > 16)
     for (int64_t token = 0; token < tokens; token++) {
@@ -67,8 +67,8 @@ void rotate_and_store(stored *query, const stored *qkv, const float *rotations, 
         for (int64_t head = 0; head < heads; head++, x += HEAD_DIM)
             rotate(query + (token * heads + head) * HEAD_DIM, x, rotation, norms, eps);
         for (int64_t head = 0; head < kv_heads; head++, x += HEAD_DIM) {
-            int64_t page = (cells[token] / PAGE_SIZE * kv_heads + head) * PAGE_SIZE * HEAD_DIM;
-            int64_t place = cells[token] % PAGE_SIZE;
+            int64_t page = (slot_mapping[token] / PAGE_SIZE * kv_heads + head) * PAGE_SIZE * HEAD_DIM;
+            int64_t place = slot_mapping[token] % PAGE_SIZE;
             stored key[HEAD_DIM];
             rotate(key, x, rotation, norms ? norms + HEAD_DIM : NULL, eps);
             for (int d = 0; d < HEAD_DIM; d++) keys[page + d * PAGE_SIZE + place] = key[d];

@@ -1,4 +1,4 @@
-/* Lookup and the n-gram table for CPUs. They follow the twins in ../lookup.py and ../ngrams.py. */
+/* Lookup and the n-gram table for CPUs. They follow the references in ../lookup.py and ../ngrams.py. */
 #include <stdint.h>
 #include <string.h>
 
@@ -75,7 +75,7 @@ void learn(uint64_t *table, const int32_t *tokens, const int32_t *lengths, const
     }
 }
 
-void guess(int32_t *drafts, int32_t *kinds, const uint64_t *table, const int32_t *tokens,
+void guess(int32_t *drafts, int32_t *buckets, const uint64_t *table, const int32_t *tokens,
            const int32_t *lengths, const int32_t *copied, const int32_t *matches,
            const float *chance, int64_t slots, int64_t stride, int64_t size, int64_t count) {
     for (int64_t slot = 0; slot < slots; slot++) {
@@ -93,12 +93,12 @@ void guess(int32_t *drafts, int32_t *kinds, const uint64_t *table, const int32_t
                 int odds = 64 * hits * ORDERS[lane] / (misses * ORDERS[lane] + 3);
                 if (odds >= best) best = odds, recalled = entry >> 8 & FIELD;
             }
-            int kind = 8 * level(match, MATCH_LEVELS) + level(best, ODDS_LEVELS);
-            if (!kind) break;
+            int bucket = 8 * level(match, MATCH_LEVELS) + level(best, ODDS_LEVELS);
+            if (!bucket) break;
             int conflict = match && best && recalled != copied[at];
-            int overruled = conflict && chance[64 * TABLE_WON + kind] > chance[64 * LOOKUP_WON + kind];
+            int overruled = conflict && chance[64 * TABLE_WON + bucket] > chance[64 * LOOKUP_WON + bucket];
             match = match && !overruled ? match + 1 : 0;
-            kinds[at] = kind + 64 * (overruled ? TABLE_WON : conflict);
+            buckets[at] = bucket + 64 * (overruled ? TABLE_WON : conflict);
             memmove(window + 1, window, (WINDOW - 1) * sizeof *window);
             drafts[at] = window[0] = match ? copied[at] : recalled;
         }

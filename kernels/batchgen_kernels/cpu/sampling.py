@@ -5,10 +5,10 @@ import ctypes
 import torch
 from torch import Tensor
 
-from batchgen_kernels import verification
+from batchgen_kernels import sampling
 from batchgen_kernels.cpu.compiler import call, compile_library
 from batchgen_kernels.noise import BLOCK_LEVEL, TOKEN_LEVEL
-from batchgen_kernels.verification import NO_TOKEN, VOCAB_BLOCK, SamplingTable
+from batchgen_kernels.sampling import NO_TOKEN, VOCAB_BLOCK, SamplingTable
 
 
 def _library(logits: Tensor) -> ctypes.CDLL | None:
@@ -16,7 +16,7 @@ def _library(logits: Tensor) -> ctypes.CDLL | None:
         return None
     assert logits.stride(1) == 1
     return compile_library(
-        "verification.c",
+        "sampling.c",
         BFLOAT16=logits.dtype == torch.bfloat16,
         VOCAB_BLOCK=VOCAB_BLOCK,
         NO_TOKEN=NO_TOKEN,
@@ -27,7 +27,7 @@ def _library(logits: Tensor) -> ctypes.CDLL | None:
 
 def sample(logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
     if (library := _library(logits)) is None:
-        return verification.sample(logits, slots, positions, table)
+        return sampling.sample(logits, slots, positions, table)
     assert slots.dtype == positions.dtype == torch.int64
     tokens = logits.new_empty(len(logits), dtype=torch.int32)
     sizes = (*logits.shape, logits.stride(0))
@@ -43,7 +43,7 @@ def sample_draft(
     ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     if (library := _library(logits)) is None:
-        return verification.sample_draft(logits, slots, positions, table, ids)
+        return sampling.sample_draft(logits, slots, positions, table, ids)
     assert slots.dtype == positions.dtype == torch.int64
     if ids is not None:
         assert ids.dtype == torch.int32 and ids.is_contiguous() and len(ids) == logits.shape[1]
@@ -56,7 +56,7 @@ def sample_draft(
 
 def logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
     if (library := _library(logits)) is None:
-        return verification.logprobs(logits, tokens)
+        return sampling.logprobs(logits, tokens)
     assert tokens.dtype == torch.int32
     output = logits.new_empty(len(logits), dtype=torch.float32)
     call(library, "logprobs", output, logits, tokens.contiguous(), *logits.shape, logits.stride(0))

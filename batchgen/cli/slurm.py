@@ -1,0 +1,171 @@
+"""The commands for a chain of Slurm jobs: `submit`, `cancel` and the hidden `progress`."""
+
+import logging
+import re
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from batchgen.cli.options import (
+    COUNT,
+    GPU_OPTION,
+    build_job,
+    job_options,
+    output_argument,
+    reporting,
+)
+from batchgen.cluster.gpus import GPUS, Gpu
+from batchgen.errors import Refusal
+from batchgen.settings import Job
+
+log = logging.getLogger(__name__)
+
+
+USUAL_GPUS_PER_NODE = 8
+
+
+def minutes(text: str) -> int:
+    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. Seconds round up."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)
+    if match is not None:
+        numbers = [int(number) for number in match[2].split(":")]
+        if match[1] is None and len(numbers) < 3:
+            numbers.insert(0, 0)
+        hours, whole, seconds = (*numbers, 0, 0)[:3]
+        if total := (int(match[1] or 0) * 24 + hours) * 60 + whole - (-seconds // 60):
+            return total
+    raise ValueError(f"{text!r} is not a time such as 90, 2:00:00 or 1-12:00:00.")
+
+
+def name(text: str) -> str:
+    if not re.fullmatch(r"[\w.,+@/:-]+", text):
+        raise ValueError(f"{text!r} has characters that a name in Slurm can't have.")
+    return text
+
+
+@click.command()
+@click.option(
+    "--site", required=True, help="generic, lumi, frontier, setonix, or a profile's path."
+)
+@click.option("--nodes", type=COUNT, required=True, metavar="N", help="Nodes for each job.")
+@click.option("--time", type=minutes, required=True, metavar="T", help="Each job's time limit.")
+@click.option("--account", type=name, help="The project to bill.")
+@click.option("--partition", type=name, help="Default: the site's.")
+@click.option("--gpus-per-node", type=COUNT, metavar="N", help="Default: all of a node's.")
+@GPU_OPTION
+@click.option("--container", metavar="IMAGE", help="Default: the one that this command runs in.")
+@click.option("--bind", multiple=True, metavar="PATH", help="More to mount in the container.")
+@click.option(
+    "--setup",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A shell file that each job sources first.",
+)
+@click.option("--dry-run", is_flag=True, help="Only print the batch script.")
+@job_options
+@click.pass_context
+def submit(context: click.Context, /, dry_run: bool, **flags: Any) -> None:
+    """Queue a chain of Slurm jobs that ends when the output is complete."""
+    from batchgen.cluster import commands
+    from batchgen.cluster.script import (
+        Allocation,
+        chain_folder,
+        enclosing_container,
+        job_name,
+        render_script,
+    )
+    from batchgen.cluster.sites import load_site
+
+    if context.get_parameter_source("model") == ParameterSource.DEFAULT:
+        raise click.UsageError("submit has no default model. Name one with --model.")
+    job = build_job(**flags)
+    with reporting():
+        site = load_site(flags["site"])
+        if site.needs_account and not flags["account"]:
+            raise Refusal(f"--site {flags['site']} needs --account.")
+        gpus = flags["gpus_per_node"] or site.gpus_per_node
+        if gpus is None and commands.has_slurm() and not dry_run:
+            gpus = commands.gpus_per_node(flags["partition"] or site.partition)
+        if gpus is None:
+            log.warning("Assuming --gpus-per-node %d", gpus := USUAL_GPUS_PER_NODE)
+        ranks = job.speed.tensor_parallel_size
+        if gpus % ranks:
+            raise Refusal(
+                f"-tp {ranks} must divide a node's {gpus} GPUs: a group stays on one node."
+            )
+        if ranks > 1 and not site.node_srun:
+            raise Refusal(f"-tp {ranks} needs `node-srun` in the profile {flags['site']}.")
+        allocation = Allocation(
+            site=site,
+            nodes=flags["nodes"],
+            gpus_per_node=gpus,
+            minutes=flags["time"],
+            account=flags["account"],
+            partition=flags["partition"],
+            container=flags["container"] or enclosing_container(),
+            binds=flags["bind"],
+            setup=flags["setup"],
+        )
+        if dry_run:
+            click.echo(render_script(job, allocation, fetched=False), nl=False)
+            return
+        if not _begin(job, allocation.tasks // ranks, GPUS.get(flags["gpu"] or site.gpu)):
+            click.echo(f"{job.output} is complete, so nothing was queued.", err=True)
+            return
+
+        script = chain_folder(job.output) / "chain.sh"
+        script.parent.mkdir(exist_ok=True)
+        script.write_text(render_script(job, allocation, fetched=True))
+        if commands.has_slurm():
+            if others := commands.queued_jobs(job_name(job.output)):
+                log.warning(
+                    "Jobs %s also write this output, and will share the work", ", ".join(others)
+                )
+            click.echo(f"Submitted batch job {commands.sbatch(script)}")
+            log.info("Watch it with: batchgen status %s", shlex.quote(str(job.output)))
+        else:
+            log.warning("Nothing is queued yet: there is no sbatch here. Run this on the host:")
+            click.echo(shlex.join(["sbatch", str(script)]))
+
+
+def _begin(job: Job, workers: int, gpu: Gpu | None) -> bool:
+    """Fetch the models, check the input and write the manifest. False if no work is left."""
+    from transformers.utils.logging import disable_progress_bar
+
+    from batchgen.runtime.prepare import prepare
+    from batchgen.store.resume import join_job
+
+    if not sys.stderr.isatty():
+        disable_progress_bar()
+    prepared = prepare(job, workers, gpu)
+    return not join_job(prepared.folder, prepared.manifest).is_complete(prepared.folder)
+
+
+@click.command()
+@output_argument
+def cancel(output: Path) -> None:
+    """Stop the chain of Slurm jobs that writes OUT, keeping all progress."""
+    from batchgen.cluster import commands
+    from batchgen.cluster.script import chain_folder, job_name
+
+    with reporting():
+        # A script from --dry-run may be queued before its output folder exists.
+        ids = commands.cancel_jobs(job_name(output)) if commands.has_slurm() else []
+        if ids:
+            click.echo(f"Cancelled jobs {', '.join(ids)}. Submit again to resume.")
+            return
+        if not any(output.glob(".batchgen*")):
+            raise Refusal(f"No job has begun in {output}. Name the --output folder of a chain.")
+        # The chain watches this file, which reaches it from a container or under another name.
+        chain_folder(output).mkdir(exist_ok=True)
+        (chain_folder(output) / "cancelled").write_text(f"{int(time.time())}\n")
+        # The mark applies to all that was submitted up to and in this second.
+        time.sleep(1)
+    click.echo(
+        "The chain is marked as cancelled: a running job stops within seconds, and a waiting "
+        "one as soon as it starts. Submit again to resume."
+    )

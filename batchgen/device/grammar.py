@@ -1,0 +1,162 @@
+"""Structured output: compiles a JSON schema, regex or choices, and masks each step's logits."""
+
+import json
+import logging
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from llguidance import LLMatcher, LLTokenizer, grammar_from
+from llguidance.hf import from_tokenizer
+
+from batchgen.device.context import StepContext
+from batchgen.device.transfer import Download, upload_into
+from batchgen.engine.plan import Admissions
+from batchgen.engine.reasoning import opens_thinking
+from batchgen.errors import Refusal
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.settings import Recipe
+
+log = logging.getLogger(__name__)
+
+# Given free whitespace, a model can write it for ever. A schema's `x-guidance` overrides these.
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammar:
+    """With reasoning tags, the thinking is free and the rules hold for what follows it."""
+
+    def __init__(self, recipe: Recipe, checkpoint: Checkpoint) -> None:
+        self._tags, self._decode = recipe.reasoning_tags, checkpoint.tokenizer.decode
+        flag, answer = _answer(recipe)
+        try:
+            tokenizer = from_tokenizer(checkpoint.tokenizer, eos_token=list(recipe.end_tokens))
+        except ValueError as error:
+            raise Refusal(f"{flag} can't work with this model's tokenizer: {error}") from error
+        self.end_tokens = recipe.end_tokens
+        self.words = -(-tokenizer.vocab_size // 32)
+        self._starts = {}
+        for thinking in (False, True) if self._tags else (False,):
+            frame = {"name": "frame", "lark_grammar": self._frame(tokenizer, thinking)}
+            source = json.dumps({"grammars": [frame, answer] if self._tags else [answer]})
+            matcher = self._starts[thinking] = LLMatcher(tokenizer, source, log_level=0)
+            matcher.compute_bitmask()
+            if matcher.is_error():
+                raise Refusal(f"{flag} can't be used: {matcher.get_error()}")
+
+    def start(self, prompt: list[int]) -> LLMatcher:
+        return self._starts[opens_thinking(prompt, self._tags, self._decode)].deep_copy()
+
+    def _frame(self, tokenizer: LLTokenizer, thinking: bool) -> str:
+        if not self._tags:
+            return ""
+
+        def spelled(tag: str) -> str:
+            tokens, words = tokenizer.tokenize_str(tag, parse_special=True), []
+            if not any(map(tokenizer.is_special_token, tokens)):
+                return json.dumps(tag)
+            for special, run in groupby(tokens, tokenizer.is_special_token):
+                ids = list(run)
+                words += (
+                    [f"<[{i}]>" for i in ids]
+                    if special
+                    else [json.dumps(tokenizer.decode_str(ids))]
+                )
+            return " ".join(words)
+
+        start, end = map(spelled, self._tags)
+        # A lazy rule ends at its first match, which a special token does by itself.
+        thought = f"thought{'' if end.startswith('<[') else '[lazy]'}: /(?s:.*)/ {end}"
+        before = "thought GAP?" if thinking else f"({start} thought GAP?)?"
+        return f"start: {before} @answer\n{thought}\nGAP: /\\n\\n?/"
+
+
+def _answer(recipe: Recipe) -> tuple[str, dict[str, Any]]:
+    """The flag that gave the rules, and their grammar."""
+    flag = "--json-schema" if recipe.json_schema else "--regex" if recipe.regex else "--choice"
+    try:
+        if recipe.json_schema is not None:
+            source = LLMatcher.grammar_from_json_schema(recipe.json_schema, defaults=JSON_STYLE)
+        elif recipe.regex is not None:
+            source = grammar_from("regex", recipe.regex)
+        else:
+            choices = (json.dumps(choice, ensure_ascii=False) for choice in recipe.choice)
+            return flag, {"name": "answer", "lark_grammar": f"start: {' | '.join(choices)}"}
+    except ValueError as error:
+        raise Refusal(f"{flag} can't be used: {error}") from error
+    return flag, json.loads(source)["grammars"][0] | {"name": "answer"}
+
+
+class Guide:
+    """It reads tokens from the device itself, since the engine may be a step behind."""
+
+    def __init__(self, stage: StepContext, grammar: "Grammar") -> None:
+        from llguidance import LLExecutor
+
+        capacity = stage.capacity
+        rows = max(min(capacity.step_logits, capacity.step_tokens), 1)
+        self.allowed = stage.buffers.zeros(int(capacity.padded(rows)), grammar.words, watch=False)
+        # The tokens that must follow those that each slot knew before this step; then -1.
+        self.forced = stage.buffers.zeros(capacity.slots, capacity.drafts + 1)
+        self._stage, self._grammar = stage, grammar
+        self._executor = LLExecutor(torch.get_num_threads())
+        self._matchers: dict[int, Any] = {}
+        self._consumed = [0] * capacity.slots
+        # A step adds at most `drafts + 1` tokens, and the drafts come after them.
+        self._around = torch.arange(-capacity.drafts - 1, capacity.drafts, device=stage.device)
+
+    def admit(self, admissions: Admissions) -> None:
+        sequences = np.split(admissions.tokens, admissions.length.cumsum()[:-1])
+        slots, prompts = admissions.slots.tolist(), admissions.prompt_length.tolist()
+        for slot, prompt, tokens in zip(slots, prompts, sequences, strict=True):
+            self._matchers[slot] = self._grammar.start(tokens[:prompt].tolist())
+            self._matchers[slot].consume_tokens(tokens[prompt:].tolist())
+            self._consumed[slot] = len(tokens)
+
+    def look(self) -> Download:
+        """To be called once the step's rows are decided, and before the model is launched."""
+        state = self._stage.slots
+        places = (state.length[:, None] + self._around).clamp(min=0)
+        return Download(state.rows, state.length, state.tokens.gather(1, places))
+
+    def post(self, seen: Download) -> None:
+        """Send a mask for each logit row. This is a step's only wait for the device."""
+        from llguidance import numpy as masks
+
+        rows, lengths, around = seen.wait()
+        allowed = np.zeros((int(rows.sum()), self._grammar.words), np.int32)
+        forced, middle = np.full(self.forced.shape, -1, np.int32), self.forced.shape[1]
+        plain, drafted, first = [], [], 0
+        for slot in np.flatnonzero(rows).tolist():
+            matcher, tokens, length = (
+                self._matchers[slot],
+                around[slot].tolist(),
+                int(lengths[slot]),
+            )
+            matcher.consume_tokens(tokens[middle - length + self._consumed[slot] : middle])
+            self._consumed[slot] = length
+            if middle > 1:
+                run = matcher.compute_ff_tokens()[:middle]
+                forced[slot, : len(run)] = run
+            if drafts := self._possible(matcher, tokens[middle : middle + rows[slot] - 1]):
+                drafted.append((matcher, first, drafts))
+            else:
+                plain.append((matcher, first))
+            first += int(rows[slot])
+        if plain:
+            masks.fill_next_token_bitmask_par(self._executor, plain, allowed)
+        if drafted:
+            masks.fill_next_token_bitmask_par_with_draft_tokens(self._executor, drafted, allowed)
+        for matcher, row in (*plain, *(entry[:2] for entry in drafted)):
+            if matcher.is_error():
+                log.warning("The grammar has failed: %s", matcher.get_error().splitlines()[0])
+                allowed[row] = 0
+        upload_into(self.allowed[: len(allowed)], allowed)
+        upload_into(self.forced, forced)
+
+    def _possible(self, matcher: Any, drafts: list[int]) -> list[int]:
+        """The drafts that could be accepted and followed. The rows after them are never used."""
+        ends = [place for place, token in enumerate(drafts) if token in self._grammar.end_tokens]
+        drafts = drafts[: min(ends, default=len(drafts))]
+        return drafts and drafts[: matcher.validate_tokens(drafts)]

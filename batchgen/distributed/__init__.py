@@ -1,0 +1,1 @@
+"""Tensor parallelism: the ranks that each hold a shard of one model."""

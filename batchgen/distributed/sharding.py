@@ -1,0 +1,107 @@
+"""Which rows and columns of a model's weights belong to a rank."""
+
+import re
+from typing import NamedTuple
+
+from transformers import PreTrainedConfig
+
+from batchgen.errors import Refusal
+from batchgen.model.experts import EXPERT_TYPES
+
+ALL = slice(None)
+# transformers shares out these families by expert, and so has no whole plan for them.
+ATTENTION_PLAN = {f"self_attn.{name}_proj": "colwise" for name in "qkv"} | {
+    "self_attn.o_proj": "rowwise"
+}
+
+
+class WeightShard(NamedTuple):
+    """Of an [outputs, inputs] matrix. With some of the columns, the ranks' outputs are summed."""
+
+    rows: slice = ALL
+    columns: slice = ALL
+
+
+def _plan(config: PreTrainedConfig) -> dict[str, str]:
+    """How each of a layer's matrices is split, by its name within the layer."""
+    text = config.get_text_config()
+    styles = (getattr(text, "base_model_tp_plan", None) or {}).items()
+    plan = {
+        name.removeprefix("layers.*."): style
+        for name, style in styles
+        if name.startswith("layers.*.") and "experts" not in name and "replicated" not in style
+    }
+    return plan | ATTENTION_PLAN if text.model_type in EXPERT_TYPES else plan
+
+
+def _kv_heads(text: PreTrainedConfig) -> int:
+    return getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+
+
+def why_not_sharded(config: PreTrainedConfig, size: int) -> str | None:
+    """What keeps `size` ranks from sharding the model, if anything."""
+    text, plan = config.get_text_config(), _plan(config)
+    if size == 1:
+        return None
+    if not ATTENTION_PLAN.items() <= plan.items() or set(plan.values()) - {"colwise", "rowwise"}:
+        return "its class in transformers has no plan that splits attention by heads"
+    heads, kv_heads = text.num_attention_heads, _kv_heads(text)
+    if heads % size or (kv_heads % size and size % kv_heads):
+        return f"{size} ranks can't share its {heads} heads and {kv_heads} KV heads evenly"
+    for name in ("hidden_size", "intermediate_size", "moe_intermediate_size"):
+        if (getattr(text, name, None) or 0) % size:
+            return f"{size} does not divide its {name} of {getattr(text, name)}"
+    return None
+
+
+def drafter_ranks(config: PreTrainedConfig, size: int) -> int:
+    """Rank 0 alone holds a draft model that the target's ranks can't share evenly."""
+    return 1 if why_not_sharded(config, size) else size
+
+
+def check_sharded(config: PreTrainedConfig, size: int) -> None:
+    if reason := why_not_sharded(config, size):
+        others = ", ".join(str(n) for n in range(1, 17) if not why_not_sharded(config, n))
+        raise Refusal(f"-tp {size} does not suit this model: {reason}. It allows -tp {others}.")
+
+
+class Sharding:
+    def __init__(self, config: PreTrainedConfig, rank: int, size: int) -> None:
+        check_sharded(config, size)
+        text = config.get_text_config()
+        self._rank, self._size, self._plan = rank, size, _plan(config)
+        self._all_kv_heads = _kv_heads(text)
+        self.heads: int = text.num_attention_heads // size
+        self.kv_heads: int = max(self._all_kv_heads // size, 1)
+
+    def span(self, length: int) -> slice:
+        """The last rank's is short if the ranks don't divide `length`."""
+        each = -(-length // self._size)
+        return slice(self._rank * each, min((self._rank + 1) * each, length))
+
+    def blocks(self, length: int, block: int) -> slice:
+        """Whole blocks, and as many on every rank, so the last ranks' may lie past the end."""
+        each = -(-length // (block * self._size))
+        return slice(self._rank * each, (self._rank + 1) * each)
+
+    def splits_inputs(self, name: str) -> bool:
+        """Whether several ranks would each take some inputs of the linear layer of this name."""
+        return self._plan.get(_within_layer(name)) == "rowwise"
+
+    def shard(self, name: str, outputs: int, inputs: int) -> WeightShard:
+        if self._size == 1 or (within := _within_layer(name)) not in self._plan:
+            return WeightShard()
+        if self.splits_inputs(name):
+            return WeightShard(columns=self.span(inputs))
+        if within.endswith(("k_proj", "v_proj")) and self._size > self._all_kv_heads:
+            # Each KV head is on every rank that has one of its query heads.
+            head, each = (
+                self._rank * self._all_kv_heads // self._size,
+                outputs // self._all_kv_heads,
+            )
+            return WeightShard(slice(head * each, (head + 1) * each))
+        return WeightShard(self.span(outputs))
+
+
+def _within_layer(name: str) -> str:
+    return re.sub(r".*layers\.\d+\.", "", name)

@@ -1,0 +1,1 @@
+"""The draft budget: how many drafts a step verifies, and which drafters run."""

@@ -1,0 +1,116 @@
+"""Loads a model's weights, gives it paged attention, and checks the result."""
+
+import logging
+from copy import deepcopy
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from batchgen.distributed.group import SINGLE_RANK, Ranks
+from batchgen.errors import Refusal
+from batchgen.model.attention import ATTENTION_NAME
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.experts import EXPERT_TYPES
+from batchgen.model.linear import Projection
+from batchgen.model.loader import comparison, sequential
+from batchgen.model.loader.formats import stored_format
+from batchgen.model.loader.matrices import MatrixReader
+from batchgen.model.loader.preloading import files_to_preload, preload
+from batchgen.model.loader.skeleton import build_skeleton
+from batchgen.model.loader.streaming import fill
+from batchgen.model.loader.tensors import RandomTensors, StoredTensors, Tensors
+from batchgen.model.paged import PagedModel
+from batchgen.model.support import check_config, freeze_rotary, unsupported
+from batchgen_kernels import Kernels
+
+log = logging.getLogger(__name__)
+
+
+def load_weights(
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    device: torch.device,
+    kernels: Kernels,
+    ranks: Ranks = SINGLE_RANK,
+    quantize: bool = False,
+    whole_embedding: bool = False,
+) -> PreTrainedModel:
+    """transformers' loader knows every architecture, but only takes a plain model whole."""
+    config, stored = checkpoint.config, stored_format(checkpoint.config)
+    if ranks.size == 1 and not (quantize or stored or config.model_type in EXPERT_TYPES):
+        return _load_whole(checkpoint, dtype, device)
+    module = build_skeleton(config, dtype)
+    tensors: Tensors
+    if checkpoint.dummy:
+        tensors = RandomTensors(set(module.state_dict()), dtype, device)
+        quantize |= stored == "fp8"
+    else:
+        tensors = StoredTensors(checkpoint.folder, checkpoint.safetensors_files, device)
+        # What an FP8 checkpoint leaves plain, its makers left so on purpose.
+        quantize &= stored != "fp8"
+    reader = MatrixReader(tensors, device, dtype, kernels.fp8_dtype(device), quantize)
+    fill(module, reader, kernels, ranks, whole_embedding)
+    if quantize and not any(isinstance(m, Projection) for m in module.base_model.modules()):
+        raise unsupported(config, "it has no layers that --quantization applies to")
+    for child in module.modules():
+        if not isinstance(child, Projection):
+            for name, buffer in child.named_buffers(recurse=False):
+                setattr(child, name, buffer.to(device))
+    return module
+
+
+def _load_whole(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
+) -> PreTrainedModel:
+    if checkpoint.dummy:
+        torch.manual_seed(0)
+        with device:
+            return AutoModelForCausalLM.from_config(deepcopy(checkpoint.config), dtype=dtype)
+    folder, config = checkpoint.folder, checkpoint.config
+    options = {"dtype": dtype, "attn_implementation": "eager", "output_loading_info": True}
+    try:
+        if sequential.reads_sequentially(device) and (files := files_to_preload(folder, config)):
+            # The auto class needs a folder, and a skeleton shows which class it would choose.
+            skeleton, weights = build_skeleton(config, dtype), preload(files, dtype, device)
+            module, report = type(skeleton).from_pretrained(
+                None, config=skeleton.config, state_dict=weights, **options
+            )
+        else:
+            module, report = AutoModelForCausalLM.from_pretrained(folder, **options)
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise Refusal(f"Can't load the weights in {folder}: {error}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise Refusal(
+            f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}. "
+            "Download or save it again."
+        )
+    # transformers would take FP8 weights at face value.
+    if scales := sorted(key for key in report["unexpected_keys"] if "weight_scale" in key):
+        raise Refusal(f"{folder} has {scales[0]}, but its config.json has no quantization_config.")
+    return module.to(device)
+
+
+def make_paged(
+    module: PreTrainedModel, kernels: Kernels, vocab: int, ranks: Ranks = SINGLE_RANK
+) -> PagedModel:
+    """Take a stock model apart, and refuse it unless the result gives the same logits."""
+    check_config(module.config)
+    module.eval().requires_grad_(False).set_attn_implementation("eager")
+    rows = min(vocab, module.get_input_embeddings().num_embeddings)
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(rows, (2, comparison.LENGTH), generator=generator).to(module.device)
+    expected = comparison.stock_logits(module, tokens)
+
+    module.set_attn_implementation(ATTENTION_NAME)
+    freeze_rotary(module)
+    model = PagedModel(module, kernels, vocab, ranks)
+    error = comparison.disagreement(comparison.paged_logits(model, tokens), expected)
+    log.debug("Paged logits differ from the stock ones by %.2g of their spread", error)
+    if not error <= comparison.tolerance(model):
+        raise unsupported(
+            module.config,
+            f"in {model.dtype} with the {kernels.name} kernels, its logits differ from its stock "
+            f"forward pass by {error:.1%} of their spread",
+        )
+    return model

@@ -1,0 +1,1 @@
+"""Turns input rows into prompts, tokens and requests."""

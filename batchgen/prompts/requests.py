@@ -1,0 +1,188 @@
+"""Turns rows into tokens and requests."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+import pyarrow as pa
+
+from batchgen.engine.reasoning import opens_thinking
+from batchgen.engine.request import Request, Sample, Tokens, noise_key
+from batchgen.prompts.builder import PromptBuilder
+from batchgen.prompts.chats import BadPrompt, Chat
+from batchgen.prompts.documents import MOST_CELL_BYTES, Tokenizer, fitting_length, leading_tokens
+from batchgen.settings import Recipe, Sampling
+
+DATE_LETTERS = "aAbBcdDeFHIjmMpRSTuUwWxXyYzZ"
+
+Row = dict[str, pa.Scalar]
+
+
+class RowSettings(NamedTuple):
+    max_tokens: int
+    sampling: Sampling
+    seed: int | None
+
+
+def read_settings(recipe: Recipe, cells: dict[str, Any]) -> RowSettings:
+    max_tokens = _number(cells, recipe.max_tokens_column, 1, 2**31 - 1, whole=True)
+    temperature = _number(cells, recipe.temperature_column, 0, math.inf, whole=False)
+    seed = _number(cells, recipe.seed_column, -(2**63), 2**63 - 1, whole=True)
+    sampling = recipe.sampling
+    if temperature is not None:
+        sampling = replace(sampling, temperature=temperature)
+    return RowSettings(max_tokens or recipe.max_tokens, sampling, seed)
+
+
+def _number(cells: dict[str, Any], column: str | None, low: float, high: float, whole: bool) -> Any:
+    """CSV gives text, and pandas turns a column of integers with gaps into floats and NaN."""
+    if column is None or (cell := cells[column]) is None or not (text := str(cell).strip()):
+        return None
+    try:
+        number = int(text.removesuffix(".0")) if whole and text != "nan" else float(text)
+    except ValueError:
+        number = math.inf
+    if number != number:
+        return None
+    if abs(number) == math.inf or not low <= number <= high:
+        wanted = f"a whole number from {low} to {high}" if whole else f"a number of at least {low}"
+        raise BadPrompt(f"column {column!r} holds {text[:40]!r}, which is not {wanted}")
+    return number
+
+
+class Prompt(NamedTuple):
+    tokens: Tokens
+    settings: RowSettings
+    cut_characters: int
+
+
+@dataclass(frozen=True)
+class RequestBuilder:
+    tokenizer: Tokenizer
+    recipe: Recipe
+    date: datetime  # what the chat template is told, so that a later run builds the same prompt
+    vocab: int
+
+    def rows(self, table: pa.Table) -> Iterator[Row]:
+        names = [*self._builder.columns, *self.recipe.setting_columns]
+        for cells in zip(*(table[name] for name in names), strict=True):
+            yield dict(zip(names, cells, strict=True))
+
+    def prompt(self, row: Row) -> Prompt:
+        """Raises BadPrompt for a row that can't be generated."""
+        context = self.recipe.max_model_len
+        try:
+            cells = {name: _value(name, cell) for name, cell in row.items()}
+            settings = read_settings(self.recipe, cells)
+            (tokens, whole), cut = self._encode(cells), 0
+            if self.recipe.truncate_documents and len(tokens) > context - settings.max_tokens:
+                tokens, cut = self._shorten(cells, context - settings.max_tokens)
+        except UnicodeError as error:
+            raise BadPrompt(f"the prompt is not valid UTF-8: {error}") from error
+        if not len(tokens):
+            raise BadPrompt("the prompt has no tokens")
+        if len(tokens) >= context:
+            raise BadPrompt(
+                f"the prompt has {len(tokens) if whole else f'over {context}'} tokens, which "
+                f"leaves no room in a context of {context} (--max-model-len)",
+                tokens=len(tokens) if whole else 0,
+            )
+        if tokens.max() >= self.vocab:
+            raise BadPrompt(f"the prompt has token {tokens.max()}, which the model lacks")
+        return Prompt(tokens, settings, cut)
+
+    def request(self, row: int, sample_index: int, prompt: Prompt, sample: Sample) -> Request:
+        recipe, (tokens, settings, sample.cut_characters) = self.recipe, prompt
+        sample.prompt_tokens = len(tokens)
+        if tags := recipe.reasoning_tags:
+            sample.begins_thinking = opens_thinking(tokens.tolist(), tags, self.tokenizer.decode)
+        limit = max(settings.max_tokens, recipe.raised_max_tokens)
+        limit = min(limit, recipe.max_model_len - len(tokens))
+        # A row's own seed stands in for its place, so that it gives the same text anywhere.
+        place = row if settings.seed is None else settings.seed
+        key = noise_key(recipe.seed, place, sample_index, tokens)
+        return Request(row, sample_index, tokens, limit, settings.sampling, key, sample)
+
+    def _encode(self, cells: dict[str, Any], cut: int = 0) -> tuple[Tokens, bool]:
+        """The tokens, and whether they are all: a prompt far past the context is not read whole."""
+        prompt, templated = self._builder.prompt(cells, cut), self.recipe.chat_template is not None
+        if templated:
+            prompt = self._render(self._builder.chat(prompt))
+        elif not isinstance(prompt, str):
+            raise BadPrompt("the prompt is a chat, and there is no chat template")
+        prompt.encode()  # JSON can hold half of a surrogate pair, which no tokenizer takes.
+        # A template writes its own start token.
+        context = self.recipe.max_model_len
+        ids, whole = leading_tokens(self.tokenizer, prompt, context, special=not templated)
+        return np.array(ids, np.int32), whole
+
+    def _shorten(self, cells: dict[str, Any], room: int) -> tuple[Tokens, int]:
+        """The prompt with as much of its document as fits, and the characters that were cut."""
+        document, budget = self._builder.document(cells), room
+        while budget > 0 and (kept := fitting_length(self.tokenizer, document, budget)):
+            tokens, _ = self._encode(cells, len(document) - kept)
+            if len(tokens) <= room:
+                return tokens, len(document) - kept
+            budget = max(budget - (len(tokens) - room), budget // 2)
+        raise BadPrompt("even without its document, the prompt leaves no room for --max-tokens")
+
+    @cached_property
+    def _builder(self) -> PromptBuilder:
+        return PromptBuilder(self.recipe)
+
+    @cached_property
+    def _template(self) -> str | None:
+        """The chat template, with transformers' `strftime_now` shadowed by the job's date.
+
+        It takes a macro, since transformers turns a function passed to a template into text.
+        """
+        template = self.recipe.chat_template
+        if template is None or "strftime_now" not in template:
+            return template
+        codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in DATE_LETTERS]
+        filters = "".join(f"|replace({code!r}, {self.date.strftime(code)!r})" for code in codes)
+        return (
+            "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro +%}" + template
+        )
+
+    @cached_property
+    def _template_kwargs(self) -> dict[str, Any]:
+        return json.loads(self.recipe.chat_template_kwargs or "{}")
+
+    def _render(self, chat: Chat) -> str:
+        begun = chat[-1]["role"] == "assistant"
+        try:
+            return self.tokenizer.apply_chat_template(
+                chat,
+                chat_template=self._template,
+                add_generation_prompt=not begun,
+                continue_final_message=begun,
+                tokenize=False,
+                **self._template_kwargs,
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise BadPrompt(f"the chat template rejects this chat: {error}") from error
+
+
+def _value(name: str, cell: pa.Scalar) -> Any:
+    if cell_bytes(cell) > MOST_CELL_BYTES:
+        raise BadPrompt(f"column {name!r} holds over {MOST_CELL_BYTES >> 20} MiB, the limit")
+    return cell.as_py()
+
+
+def cell_bytes(cell: pa.Scalar) -> int:
+    if not cell.is_valid:
+        return 0
+    if isinstance(cell, pa.BinaryScalar):
+        return cell.as_buffer().size
+    if isinstance(cell, pa.StructScalar):
+        return sum(map(cell_bytes, cell.values()))
+    if isinstance(cell, pa.DictionaryScalar | pa.ExtensionScalar):
+        return cell_bytes(cell.value)
+    return cell.values.nbytes if isinstance(cell, pa.ListScalar) else 0

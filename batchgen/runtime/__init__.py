@@ -1,0 +1,1 @@
+"""Resolves a job's settings and builds the engine that runs it."""

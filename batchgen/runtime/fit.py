@@ -1,0 +1,154 @@
+"""Whether a model fits a GPU, and the number of ranks that gets the most from each GPU."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from batchgen.cluster.gpus import GIB, GPUS, Gpu
+from batchgen.device.memory import GPU_BATCH
+from batchgen.distributed.sharding import drafter_ranks, why_not_sharded
+from batchgen.drafters.registry import open_drafter
+from batchgen.engine.cache_layout import group_layers
+from batchgen.errors import Refusal
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.footprint import measure_footprint
+from batchgen.model.loader.skeleton import build_skeleton
+from batchgen.settings import Precision, SpeedSettings
+
+SIZES = (1, 2, 4, 8)
+# Activations, logits and graphs, or this share of a small GPU. A run measures them.
+WORKING_BYTES, WORKING_SHARE = 4 * GIB, 1 / 8
+# The shares of a data sheet's figures that kernels are taken to reach.
+BANDWIDTH_SHARE, FLOPS_SHARE = 0.75, 0.5
+EXCHANGE_SECONDS = 20e-6  # for a sum over the ranks, however small
+# More ranks must gain this much to be recommended.
+LEAST_GAIN = 1.05
+
+
+class Samples(NamedTuple):
+    """A job's lengths, in tokens."""
+
+    prompt: float
+    completion: float
+    longest: int  # prompt and completion together
+    context: int
+
+
+class Fit(NamedTuple):
+    """On rank 0, which holds the most."""
+
+    ranks: int
+    weight_bytes: int
+    pool_tokens: int
+    requests: float  # at once; 0 if it does not fit
+    tokens_per_second: float  # for each GPU, without speculation
+
+
+def local_gpu(device: str) -> Gpu | None:
+    """This process's GPU, with the speeds of the known one that is nearest in memory."""
+    if device == "cpu" or not torch.cuda.is_available():
+        return None
+    found = torch.cuda.get_device_properties(0)
+    nearest = min(GPUS.values(), key=lambda gpu: abs(gpu.memory - found.total_memory))
+    return nearest._replace(name=found.name, memory=found.total_memory)
+
+
+class Planner:
+    """A draft model is counted. An EAGLE-3 head is one layer, which the working memory covers."""
+
+    def __init__(
+        self,
+        target: Checkpoint,
+        speed: SpeedSettings,
+        precision: Precision,
+        gpu: Gpu,
+        samples: Samples,
+    ) -> None:
+        dtype = torch.float32 if speed.dtype == "float32" else torch.bfloat16
+        self._target = build_skeleton(target.config, dtype)
+        drafter = open_drafter(speed, target, weights=False)
+        self._drafter = (
+            build_skeleton(drafter.config, dtype) if isinstance(drafter, Checkpoint) else None
+        )
+        self._speed, self._precision, self._gpu, self._samples = speed, precision, gpu, samples
+
+    def check(self) -> Fit:
+        """For the -tp that was asked for."""
+        fit = self.fit(self._speed.tensor_parallel_size)
+        if not fit.requests:
+            raise Refusal(
+                f"The model does not fit {self.describe(fit)}, which leaves a KV cache of "
+                f"{fit.pool_tokens:,} tokens, and a sample may need {self._samples.longest:,}. "
+                + self.advice()
+            )
+        return fit
+
+    def describe(self, fit: Fit) -> str:
+        gpu, shared = self._gpu, fit.ranks > 1
+        return (
+            f"{fit.ranks if shared else 'one'} {gpu.name} ({gpu.memory / GIB:.0f} GiB): "
+            f"the weights take {fit.weight_bytes / GIB:,.1f} GiB{' on each' * shared}"
+        )
+
+    @cached_property
+    def options(self) -> list[Fit]:
+        """The numbers of ranks that fit."""
+        sizes = [size for size in SIZES if not why_not_sharded(self._target.config, size)]
+        return [fit for fit in map(self.fit, sizes) if fit.requests]
+
+    def advice(self) -> str:
+        if not (options := self.options):
+            return (
+                f"No -tp up to {SIZES[-1]} fits. Try --quantization fp8, --kv-cache-dtype fp8 or "
+                "a lower --max-tokens."
+            )
+        most = max(fit.tokens_per_second for fit in options)
+        best = next(fit for fit in options if fit.tokens_per_second * LEAST_GAIN >= most)
+        least = f" The least that fits is -tp {options[0].ranks}." * (best != options[0])
+        return (
+            f"Use -tp {best.ranks}: by estimate it gives the most tokens a GPU for completions of "
+            f"{self._samples.completion:,.0f} tokens.{least}"
+        )
+
+    def fit(self, ranks: int) -> Fit:
+        speed, gpu, (prompt, completion, longest, context) = self._speed, self._gpu, self._samples
+        has_head = speed.draft_model is not None and self._drafter is None
+        target = measure_footprint(self._target, ranks, self._precision, has_head, on_gpu=True)
+        footprints = [target]
+        if self._drafter is not None:
+            sharers = drafter_ranks(self._drafter.config, ranks)
+            precision = self._precision.for_drafter
+            footprints.append(measure_footprint(self._drafter, sharers, precision, on_gpu=True))
+        weights = sum(footprint.weight_bytes for footprint in footprints)
+        working = min(WORKING_BYTES, gpu.memory * WORKING_SHARE)
+        pool = max(gpu.memory * speed.gpu_memory_utilization - weights - working, 0)
+        if speed.kv_cache_memory_bytes is not None:
+            pool = max(min(speed.kv_cache_memory_bytes, gpu.memory - weights), 0)
+        drafter_layers = sum(other.token_bytes for other in footprints[1:]) / target.cell_bytes
+        grouping = group_layers(target.windows, context, drafter_layers)
+        tokens = int(pool // (target.cell_bytes * grouping.held(1)))
+        if tokens < longest:
+            return Fit(ranks, weights, tokens, 0, 0)
+
+        # A running request is halfway, on average, and each step reads its share of new prompts.
+        length = prompt + completion / 2
+        requests = min(
+            pool / target.cell_bytes / grouping.held(length), speed.max_num_seqs or GPU_BATCH[0]
+        )
+        fed, bandwidth = requests * (1 + prompt / completion), gpu.bandwidth * BANDWIDTH_SHARE
+        flops = gpu.flops * FLOPS_SHARE * (2 if target.fp8_weights and gpu.has_fp8 else 1)
+        seconds = max(target.weight_bytes / bandwidth, 2 * target.used_weights * fed / flops)
+        read = target.cell_bytes * sum(min(length, window or length) for window in target.windows)
+        seconds += requests * read / bandwidth
+        seconds += 2 * len(target.windows) * self._sum_seconds(ranks, fed)
+        return Fit(ranks, weights, tokens, requests, requests / seconds / ranks)
+
+    def _sum_seconds(self, ranks: int, tokens: float) -> float:
+        if ranks == 1:
+            return 0.0
+        size = (
+            tokens * self._target.config.get_text_config().hidden_size * self._target.dtype.itemsize
+        )
+        link = self._gpu.link * (ranks - 1 if self._gpu.mesh else 1)
+        return EXCHANGE_SECONDS + 2 * (ranks - 1) / ranks * size / link

@@ -1,0 +1,173 @@
+"""Checks a job against its input, model and output folder, and runs it in a worker process."""
+
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import torch
+from transformers.utils.logging import disable_progress_bar
+
+from batchgen.cluster.gpus import Gpu
+from batchgen.device.sampler import SamplingRules
+from batchgen.distributed.follower import leading
+from batchgen.distributed.sharding import check_sharded
+from batchgen.drafters.registry import DraftCheckpoint, open_drafter
+from batchgen.engine.engine import Engine
+from batchgen.inputs import shards
+from batchgen.inputs.pieces import Splitter
+from batchgen.inputs.sources import find_shards
+from batchgen.inputs.staging import stage
+from batchgen.job.early_stop import check_early_samples
+from batchgen.job.worker import Worker
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.process.child import Assignment, Link
+from batchgen.prompts.requests import RequestBuilder
+from batchgen.runtime.builder import load_models, prepare_runner
+from batchgen.runtime.fit import Planner, Samples, local_gpu
+from batchgen.runtime.recipe import (
+    identify,
+    identify_tokenizer,
+    resolve_prompt,
+    resolve_recipe,
+    sampling_rules,
+    stop_rules,
+)
+from batchgen.settings import DEFAULT_MODEL, Job, Penalties, TextSettings
+from batchgen.store.folder import OutputFolder
+from batchgen.store.manifest import Manifest, choose_rows_per_part, count_rows, read_manifest
+from batchgen.store.resume import check_new_output, check_same_job, join_job
+
+log = logging.getLogger(__name__)
+
+
+# For the advice on -tp. `plan` measures the prompts.
+USUAL_PROMPT = 512
+
+
+class Input(NamedTuple):
+    paths: list[Path]
+    shards: list[shards.Shard]
+    schema: pa.Schema
+
+
+class Prepared(NamedTuple):
+    folder: OutputFolder
+    paths: list[Path]
+    target: Checkpoint
+    drafter: DraftCheckpoint | None
+    manifest: Manifest  # as this command describes the job
+    rules: SamplingRules
+
+
+def prepare(job: Job, workers: int, gpu: Gpu | None = None) -> Prepared:
+    """Only converted input is written. `workers` sizes the chunks of a new job.
+
+    A model that does not fit `gpu` is refused before its weights are fetched.
+    """
+    folder, text = OutputFolder(job.output), job.text
+    check_new_output(folder)
+    stored, revision = read_manifest(folder), text.revision
+    if stored is not None and revision is None and text.model == stored.model.name:
+        revision = stored.model.commit
+
+    @cache
+    def open_model() -> Checkpoint:
+        default = " (the default; choose another with --model)" * (text.model == DEFAULT_MODEL)
+        log.info("Model: %s%s", text.model, default)
+        return Checkpoint(text.model, revision, dummy=text.load_format == "dummy", weights=False)
+
+    paths, found, schema = open_input(
+        job.inputs, text, open_model, folder.staging, job.output, stored
+    )
+    checkpoint = open_model()
+    recipe = resolve_recipe(text, checkpoint, schema)
+    rules, rows = sampling_rules(recipe, checkpoint), count_rows(found, recipe)
+    check_sharded(checkpoint.config, job.speed.tensor_parallel_size)
+    if gpu is not None:
+        completion = min(recipe.max_tokens, recipe.max_model_len)
+        samples = Samples(USUAL_PROMPT, completion, completion, recipe.max_model_len)
+        Planner(checkpoint, job.speed, recipe, gpu, samples).check()
+    checkpoint.fetch_weights()
+    manifest = Manifest(
+        created=datetime.now(),
+        model=identify(checkpoint),
+        recipe=recipe,
+        shards=found,
+        schema=schema,
+        rows_per_part=choose_rows_per_part(rows, recipe, job.speed.rows_per_part, workers),
+    )
+    if stored is not None:
+        check_same_job(folder, stored, manifest)
+        check_early_samples(folder, stored, job.safeguards)
+        if job.speed.rows_per_part not in (None, stored.rows_per_part):
+            log.warning("--rows-per-part stays %d, as when the job began", stored.rows_per_part)
+    source = (
+        f"of column {recipe.prompt_column!r}" if recipe.prompt_column else "through the template"
+    )
+    log.info("Prompts: %s rows %s", f"{rows:,}", source)
+    penalties = vars(recipe.penalties).items() - vars(Penalties()).items()
+    settings = (*vars(recipe.sampling).items(), *sorted(penalties))
+    log.info("Sampling: %s", ", ".join(f"{name} {value}" for name, value in settings))
+    return Prepared(folder, paths, checkpoint, open_drafter(job.speed, checkpoint), manifest, rules)
+
+
+def open_input(
+    patterns: Sequence[str],
+    text: TextSettings,
+    open_model: Callable[[], Checkpoint],
+    staging: Path,
+    output: Path | None = None,
+    stored: Manifest | None = None,
+) -> Input:
+    """The input as Parquet. What must be converted or split for that goes into `staging`."""
+    files = find_shards(patterns, text, staging, output)
+    if text.split_tokens:
+        whole, model = _describe(files, None), open_model()
+        column = resolve_prompt(text, whole.schema)["document_column"]
+        splitter = Splitter(
+            model.tokenizer, identify_tokenizer(model), column, text.split_tokens, whole.schema
+        )
+        sources = list(map(splitter.source, whole.paths, whole.shards))
+        files = stage(sources, staging, text.max_examples)
+    return _describe(files, stored)
+
+
+def _describe(files: list[tuple[Path, shards.Partition]], stored: Manifest | None) -> Input:
+    paths = [path for path, _ in files]
+    if stored is not None:
+        shards.check_unchanged(paths, stored.shards)
+        if len(paths) == len(stored.shards):
+            return Input(paths, stored.shards, stored.schema)
+    return Input(paths, *shards.scan(paths, [partition for _, partition in files]))
+
+
+def run_job(assignment: Assignment, link: Link) -> None:
+    """Generate until the output is complete or a signal comes."""
+    job, seat = assignment.job, link.take_seat(assignment, torch.cuda.device_count())
+    if seat.rank or not sys.stderr.isatty():
+        disable_progress_bar()
+    folder, paths, target, drafter, wanted, rules = prepare(
+        job, seat.workers, local_gpu(seat.device)
+    )
+    if folder.state.exists() and (manifest := join_job(folder, wanted)).is_complete(folder):
+        manifest.bind(folder).clear_work(folder.parts())
+        return
+
+    speed, stops = replace(job.speed, device=seat.device), stop_rules(wanted.recipe, target)
+    with leading(speed, link.abandon) as backend:
+        models = load_models(target, drafter, backend, wanted.recipe)
+        runner = prepare_runner(models, speed, wanted.recipe.max_model_len, rules)
+        engine = Engine(runner, runner.stage.capacity, stops)
+        link.stop.defer()
+        # Only now, so that a model that is refused leaves no job behind.
+        manifest = join_job(folder, wanted)
+        request_builder = RequestBuilder(
+            target.tokenizer, manifest.recipe, manifest.created, target.vocab
+        )
+        Worker(folder, manifest, paths, request_builder, engine, job.safeguards, seat).run()

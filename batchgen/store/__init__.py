@@ -1,0 +1,1 @@
+"""The output folder: its manifest, journals and parts."""

@@ -1,0 +1,98 @@
+"""Finds the next chunk to work on. Claims only save work: parts alone make output exactly-once."""
+
+import time
+from collections.abc import Callable, Collection
+from itertools import chain
+
+from batchgen.engine.request import Sample
+from batchgen.store.folder import OutputFolder
+from batchgen.store.journal import Journal, Owner, glance, replay
+from batchgen.store.manifest import Manifest
+from batchgen.store.totals import Totals
+
+STALL_SECONDS = 120.0
+# While new chunks are left, others' journals are opened only this often.
+SURVEY_SECONDS = 30.0
+
+
+class Claims:
+    def __init__(
+        self,
+        folder: OutputFolder,
+        manifest: Manifest,
+        owner: Owner,
+        first_chunk: int = 0,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.finished: set[int] = set()
+        self._folder = folder
+        self._manifest = manifest
+        self._chunks = manifest.chunks
+        self._owner = owner
+        self._next = first_chunk
+        self._clock = clock
+        self._early = manifest.early_chunks
+        self._has_begun = False
+        self._next_survey = clock()
+        self._free: dict[int, int] = {}  # each chunk's attempt that the last survey found abandoned
+        # For each chunk of another worker: its attempt and size, and when they were first seen.
+        self._watched: dict[int, tuple[tuple[int, int], float]] = {}
+
+    @property
+    def complete(self) -> bool:
+        return len(self.finished) == self._chunks
+
+    def refresh(self) -> None:
+        self.finished = {chunk for chunk in self._folder.finished() if chunk < self._chunks}
+        self._folder.clear_work(self.finished)
+
+    def claim(self, held: Collection[int]) -> tuple[Journal, dict[int, Sample]] | None:
+        """Begin a journal for an abandoned chunk or the next new one, with what it inherits."""
+        self.refresh()
+        attempts = self._folder.attempts()
+        ahead = [*range(self._next, self._chunks), *range(self._next)]
+        ahead = [chunk for chunk in ahead if chunk not in self.finished and chunk not in held]
+        new = [chunk for chunk in ahead if chunk not in attempts]
+        if not new or self._clock() >= self._next_survey:
+            others = {chunk: attempts[chunk][0] for chunk in ahead if chunk in attempts}
+            self._watched = {c: seen for c, seen in self._watched.items() if c in others}
+            self._free = {
+                c: attempt for c, attempt in others.items() if self._abandoned(c, attempt)
+            }
+            self._next_survey = self._clock() + SURVEY_SECONDS
+        abandoned = [c for c in ahead if c in attempts and self._free.get(c) == attempts[c][0]]
+        # The early chunks decide whether the job goes on, and their own worker may never start.
+        early = [chunk for chunk in new if chunk in self._early] if self._has_begun else []
+        for chunk in chain(abandoned, early, new):
+            if claimed := self._begin(chunk, attempts.get(chunk, [])):
+                if chunk not in attempts and chunk not in early:
+                    self._next = chunk + 1
+                self._has_begun = True
+                return claimed
+        return None
+
+    def _abandoned(self, chunk: int, attempt: int) -> bool:
+        if (seen := glance(self._folder.journal(chunk, attempt))) is None:
+            return False
+        # A journal in our own name that we don't hold is from an earlier process with our id.
+        if seen.released or seen.owner in (None, self._owner) or seen.owner.known_dead:
+            return True
+        # Clocks differ between nodes, so a file's own time is never used.
+        state, since = self._watched.get(chunk, (None, 0.0))
+        if state != (attempt, seen.size):
+            self._watched[chunk] = ((attempt, seen.size), self._clock())
+            return False
+        return self._clock() - since >= STALL_SECONDS
+
+    def _begin(self, chunk: int, attempts: list[int]) -> tuple[Journal, dict[int, Sample]] | None:
+        attempt = attempts[0] + 1 if attempts else 0
+        # Losing the race only at the end would cost a replay and a copy of the whole journal.
+        if self._folder.journal(chunk, attempt).exists():
+            return None
+        samples, journal = (
+            replay(self._folder, chunk, attempts),
+            Journal(self._folder, chunk, attempt),
+        )
+        totals = Totals.of(samples, self._manifest.first_sample(chunk))
+        won = journal.begin(self._owner, samples, totals)
+        return (journal, samples) if won and not self._folder.is_finished(chunk) else None

@@ -1,0 +1,169 @@
+"""Names a process, so that another on the same machine can tell that it has died."""
+
+import json
+import os
+import socket
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import psutil
+
+from batchgen.engine.request import Sample
+from batchgen.store.folder import OutputFolder, sync, unless_gone
+from batchgen.store.totals import Totals
+
+TAIL_BYTES = 1024
+STATISTICS = [field.name for field in fields(Sample) if field.name not in ("tokens", "logprobs")]
+
+
+@cache
+def _pid_space() -> str:
+    """The scope in which a process id means one process: this boot and this PID namespace."""
+    if not psutil.LINUX:
+        return f"{socket.gethostname()} {psutil.boot_time()}"
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
+
+
+@dataclass(frozen=True)
+class Owner:
+    host: str
+    pid_space: str
+    pid: int
+
+    @classmethod
+    def this_process(cls) -> Self:
+        return cls(socket.gethostname(), _pid_space(), os.getpid())
+
+    @property
+    def known_dead(self) -> bool:
+        """False for any process that can't be seen from here."""
+        if self.pid_space != _pid_space():
+            return False
+        try:
+            return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+        except psutil.AccessDenied:
+            return False
+
+
+class Journal:
+    """One attempt at a chunk. Samples are numbered within the chunk."""
+
+    def __init__(self, folder: OutputFolder, chunk: int, attempt: int) -> None:
+        self.chunk = chunk
+        self._folder = folder
+        self._path = folder.journal(chunk, attempt)
+        self._next_attempt = folder.journal(chunk, attempt + 1)
+        self._saved_tokens: dict[int, int] = {}
+
+    def begin(self, owner: Owner, inherited: dict[int, Sample], totals: Totals) -> bool:
+        """Create the file with a whole copy of what it inherits. False if another worker did."""
+        content = _line({"owner": asdict(owner)}) + self._record(inherited, totals, False)
+        return self._folder.publish(self.chunk, self._path, lambda file: file.write(content))
+
+    def append(self, changed: dict[int, Sample], totals: Totals, release: bool = False) -> bool:
+        """Save, unless the chunk has passed to another worker or been finished by one."""
+        if self._next_attempt.exists() or self._folder.is_finished(self.chunk):
+            return False
+        # Not mode "a", which would bring a deleted journal back without its beginning.
+        with unless_gone(), self._path.open("r+b") as file:
+            file.seek(0, os.SEEK_END)
+            file.write(self._record(changed, totals, release))
+            sync(file)
+            return True
+        return False
+
+    def _record(self, changed: dict[int, Sample], totals: Totals, release: bool) -> bytes:
+        entries = []
+        for number, sample in changed.items():
+            kept = min(self._saved_tokens.get(number, 0), len(sample.tokens))
+            entry = {name: value for name in STATISTICS if (value := getattr(sample, name))}
+            if sample.logprobs:
+                entry["logprobs"] = sample.logprobs[kept:]
+            entries.append({"number": number, "kept": kept, "tokens": sample.tokens[kept:]} | entry)
+            self._saved_tokens[number] = len(sample.tokens)
+        tokens = sum(self._saved_tokens.values())
+        mark = _line({"totals": asdict(totals), "tokens": tokens, "released": release})
+        return _line({"samples": entries}) + mark if entries else mark
+
+
+@dataclass(frozen=True)
+class Glance:
+    """What a journal's first and last lines say. A damaged line gives None."""
+
+    size: int
+    owner: Owner | None
+    totals: Totals | None
+    tokens: int  # of all its samples, finished or not
+    released: bool
+
+
+def glance(path: Path) -> Glance | None:
+    """None if the journal is gone."""
+    # Opening the file makes NFS fetch its size afresh, which a stat alone does not.
+    with unless_gone(), path.open("rb") as file:
+        return _glance(file)
+    return None
+
+
+def _glance(file: BinaryIO) -> Glance:
+    head = _parse(file.readline(TAIL_BYTES)) or {}
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - TAIL_BYTES, 0))
+    lines = file.read().splitlines(keepends=True)
+    mark = (_parse(lines[-1]) if lines else None) or {}
+    return Glance(
+        size=size,
+        owner=Owner(**head["owner"]) if "owner" in head else None,
+        totals=Totals(**mark["totals"]) if "totals" in mark else None,
+        tokens=mark.get("tokens", 0),
+        released=mark.get("released", False),
+    )
+
+
+def replay(folder: OutputFolder, chunk: int, attempts: list[int]) -> dict[int, Sample]:
+    """The samples of the newest attempt that begins whole.
+
+    Attempts are never merged: two can diverge, and a splice would be text that no model wrote.
+    """
+    for attempt in attempts:
+        samples: dict[int, Sample] = {}
+        whole = False
+        for record in _records(folder.journal(chunk, attempt)):
+            whole |= "totals" in record
+            for entry in record.get("samples", ()):
+                number, kept = entry.pop("number"), entry.pop("kept")
+                before = samples.get(number) or Sample()
+                before.tokens[kept:] = entry.pop("tokens")
+                before.logprobs[kept:] = entry.pop("logprobs", [])
+                samples[number] = Sample(before.tokens, logprobs=before.logprobs, **entry)
+        if whole:
+            return samples
+    return {}
+
+
+def _records(path: Path) -> Iterator[dict[str, Any]]:
+    """Every line before the first damaged one. Later lines build on what that one held."""
+    with unless_gone(), path.open("rb") as file:
+        for line in file:
+            if (record := _parse(line)) is None:
+                return
+            yield record
+
+
+def _line(record: dict[str, Any]) -> bytes:
+    payload = json.dumps(record, separators=(",", ":")).encode()
+    return b"%08x %s\n" % (zlib.crc32(payload), payload)
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    payload = line[9:-1]
+    if payload and line == b"%08x %s\n" % (zlib.crc32(payload), payload):
+        return json.loads(payload)
+    return None

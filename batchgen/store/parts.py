@@ -1,0 +1,189 @@
+"""The output's columns, and the Parquet part of one chunk."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchgen.engine.reasoning import split_thinking
+from batchgen.engine.request import Sample
+from batchgen.errors import Failure
+from batchgen.settings import Recipe
+from batchgen.store.totals import EARLY_SAMPLES, Totals
+
+FOOTER_KEY = b"batchgen"
+SAMPLE_COLUMNS = {
+    "row_index": pa.int64(),
+    "sample_index": pa.int32(),
+    "completion": pa.string(),
+    "finish_reason": pa.string(),
+    "error": pa.string(),
+    "prompt_tokens": pa.int32(),
+    "completion_tokens": pa.int32(),
+    "cached_tokens": pa.int32(),
+    "draft_tokens": pa.int32(),
+    "accepted_tokens": pa.int32(),
+    "decode_steps": pa.int32(),
+    "first_token_seconds": pa.float32(),
+    "seconds": pa.float32(),
+    "completion_token_ids": pa.list_(pa.int32()),
+}
+# Unlike those above, these leave an input column its name unless they are written.
+EXTRA_COLUMNS = {
+    "reasoning": pa.string(),
+    "cut_characters": pa.int32(),
+    "completion_logprobs": pa.list_(pa.float32()),
+    "cumulative_logprob": pa.float64(),
+}
+SUMMED_COLUMNS = (
+    "prompt_tokens",
+    "cached_tokens",
+    "completion_tokens",
+    "draft_tokens",
+    "accepted_tokens",
+)
+TOTALS_COLUMNS = ("row_index", "sample_index", "finish_reason", *SUMMED_COLUMNS)
+MOST_COPIED_BYTES = 2**26
+
+
+def build_part(
+    inputs: pa.Table,
+    rows: range,
+    samples: list[Sample],
+    recipe: Recipe,
+    text_of: Callable[[list[int]], str],
+    kept: Mapping[int, Mapping[str, Any]],
+) -> pa.Table:
+    """`samples` are in order of row, then of sample. Those in `kept` stay as they were written."""
+    texts = [None if s.error else text_of(s.tokens) for s in samples]
+    computed: dict[str, Any] = {
+        "row_index": np.repeat(rows, recipe.n),
+        "sample_index": np.tile(np.arange(recipe.n), len(rows)),
+        "completion": texts,
+        "completion_tokens": [len(sample.tokens) for sample in samples],
+        "completion_token_ids": [sample.tokens for sample in samples],
+        "completion_logprobs": [sample.logprobs for sample in samples],
+        "cumulative_logprob": [None if s.error else sum(s.logprobs) for s in samples],
+    }
+    if tags := recipe.reasoning_tags:
+        pairs = [
+            (None, None) if text is None else split_thinking(text, tags, sample.begins_thinking)
+            for text, sample in zip(texts, samples, strict=True)
+        ]
+        computed["reasoning"], computed["completion"] = map(list, zip(*pairs, strict=True))
+    names = kept_names(inputs.schema, recipe)
+    columns = _repeat_rows(inputs.select(list(names)), recipe.n).columns
+    for name, kind in sample_columns(recipe).items():
+        values = computed[name] if name in computed else [getattr(s, name) for s in samples]
+        for number, written in kept.items():
+            values[number] = written[name]
+        columns.append(pa.array(values, kind))
+    return pa.Table.from_arrays(columns, part_columns(inputs.schema, recipe))
+
+
+def sample_columns(recipe: Recipe) -> dict[str, pa.DataType]:
+    wanted = {
+        "completion_token_ids": recipe.token_ids,
+        "reasoning": recipe.reasoning_tags,
+        "cut_characters": recipe.truncate_documents,
+        "completion_logprobs": recipe.logprobs,
+        "cumulative_logprob": recipe.logprobs,
+    }
+    return {k: kind for k, kind in (SAMPLE_COLUMNS | EXTRA_COLUMNS).items() if wanted.get(k, True)}
+
+
+def part_columns(input_schema: pa.Schema, recipe: Recipe) -> list[str]:
+    return [*kept_names(input_schema, recipe).values(), *sample_columns(recipe)]
+
+
+def kept_names(input_schema: pa.Schema, recipe: Recipe) -> dict[str, str]:
+    """Each kept column's name in a part. One that is taken gets `input_` until it is free."""
+    ours = {*SAMPLE_COLUMNS, *sample_columns(recipe)}
+    taken, kept = {*ours, *input_schema.names}, {}
+    for original in input_schema.names:
+        name = original
+        if name in ours:
+            while name in taken:
+                name = f"input_{name}"
+            taken.add(name)
+        if recipe.keep_columns is None or original in recipe.keep_columns:
+            kept[original] = name
+    return kept
+
+
+def _repeat_rows(table: pa.Table, times: int) -> pa.Table:
+    if times == 1 or not table.num_columns:
+        return table
+    # `take` has no kernel for string_view and its kin, and slices work for every type.
+    rows = (table.slice(row, 1) for row in range(len(table)))
+    repeated = pa.concat_tables(row for row in rows for _ in range(times))
+    small = table.get_total_buffer_size() * times <= MOST_COPIED_BYTES
+    return repeated.combine_chunks() if small else repeated
+
+
+def sum_samples(table: pa.Table, n: int) -> Totals:
+    """Of a part's rows, or some of them."""
+    places = table["row_index"].to_numpy() * n + table["sample_index"].to_numpy()
+    reasons = table["finish_reason"].to_numpy()
+    errors, truncated, early = reasons == "error", reasons == "length", places < EARLY_SAMPLES
+    return Totals(
+        samples_done=len(table),
+        errors=int(errors.sum()),
+        truncated=int(truncated.sum()),
+        loops=int((reasons == "loop").sum()),
+        early_errors=int(errors[early].sum()),
+        early_truncated=int(truncated[early].sum()),
+        **{name: int(table[name].to_numpy().sum()) for name in SUMMED_COLUMNS},
+    )
+
+
+def open_writer(file: BinaryIO, table: pa.Table) -> pq.ParquetWriter:
+    # Statistics, dictionaries and batches would each hold copies of a huge cell.
+    frugal = {"write_statistics": False, "use_dictionary": False, "write_batch_size": 1}
+    options = frugal if table.get_total_buffer_size() > MOST_COPIED_BYTES else {}
+    return pq.ParquetWriter(
+        file, table.schema, compression="zstd", write_page_checksum=True, **options
+    )
+
+
+def write_part(file: BinaryIO, table: pa.Table, n: int, round: int) -> None:
+    with open_writer(file, table) as writer:
+        writer.write_table(table)
+        footer = {"round": round, "totals": asdict(sum_samples(table, n))}
+        writer.add_key_value_metadata({FOOTER_KEY: json.dumps(footer)})
+
+
+def read_part(path: Path, columns: Iterable[str]) -> pa.Table:
+    with _reading_part(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
+        return file.read(list(columns), use_threads=False)
+
+
+def read_totals(path: Path) -> Totals:
+    with _reading_part(path):
+        return Totals(**_footer(path)["totals"])
+
+
+def read_round(path: Path) -> int:
+    with _reading_part(path):
+        return _footer(path)["round"]
+
+
+def _footer(path: Path) -> dict[str, Any]:
+    return json.loads(pq.read_metadata(path).metadata[FOOTER_KEY])
+
+
+@contextmanager
+def _reading_part(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowException, ValueError, KeyError, TypeError) as error:
+        raise Failure(
+            f"{path} is damaged, or batchgen did not write it ({error}). "
+            "Delete it and run the job again to regenerate it."
+        ) from error

@@ -1,0 +1,136 @@
+"""`retry` and growth: starts a job's next round, whose parts replace the earlier ones."""
+
+import shutil
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from batchgen.engine.reasoning import join_thinking
+from batchgen.engine.request import Request
+from batchgen.errors import Failure, Refusal
+from batchgen.prompts.documents import Tokenizer
+from batchgen.settings import Recipe
+from batchgen.store.folder import OutputFolder, publish_folder, sync_folder, unless_gone
+from batchgen.store.manifest import Manifest, Reopening, require_manifest
+from batchgen.store.parts import TOTALS_COLUMNS, read_part, read_totals, sample_columns, sum_samples
+from batchgen.store.totals import Totals
+
+Written = dict[str, Any]  # a sample's columns
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """By the samples' numbers in the chunk. An error is in neither, and starts afresh."""
+
+    kept: dict[int, Written] = field(default_factory=dict)
+    continued: dict[int, Written] = field(default_factory=dict)
+
+
+def find_reopened(table: pa.Table, recipe: Recipe, reopening: Reopening) -> NDArray[np.bool_]:
+    """A truncated sample is reopened only if it now has room."""
+    reasons, lengths = table["finish_reason"].to_numpy(), table["completion_tokens"].to_numpy()
+    room = recipe.max_model_len - table["prompt_tokens"].to_numpy()
+    longer = (reasons == "length") & (lengths < room) & (lengths < recipe.raised_max_tokens)
+    return ((reasons == "error") & reopening.errors) | (longer & reopening.truncated)
+
+
+def read_earlier(folder: OutputFolder, manifest: Manifest, chunk: int) -> Earlier:
+    earlier = Earlier()
+    if chunk in manifest.reopening.kept and folder.part(chunk).exists():
+        table = read_part(folder.part(chunk), sample_columns(manifest.recipe))
+        reopened = find_reopened(table, manifest.recipe, manifest.reopening)
+        # To a worker that stalled here, the part may be of a later round, and longer.
+        samples = len(manifest.chunk_rows(chunk)) * manifest.recipe.n
+        for number, written in enumerate(table.slice(0, samples).to_pylist()):
+            if not reopened[number]:
+                earlier.kept[number] = written
+            elif written["finish_reason"] == "length":
+                earlier.continued[number] = written
+    return earlier
+
+
+def continue_from(written: Written, request: Request, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    """Give the request's sample what was written: its tokens if they were kept, else its text's."""
+    sample, tags = request.sample, recipe.reasoning_tags
+    if recipe.token_ids:
+        sample.tokens = written["completion_token_ids"]
+        sample.logprobs = written.get("completion_logprobs", [])
+    else:
+        text = join_thinking(
+            written.get("reasoning"), written["completion"], tags, sample.begins_thinking
+        )
+        # The cut may have fallen inside a character.
+        sample.tokens = tokenizer.encode(
+            text.rstrip("\ufffd"),
+            add_special_tokens=False,
+            split_special_tokens=not tags,
+            verbose=False,
+        )
+    sample.decode_steps = max(len(sample.tokens) - written["accepted_tokens"], 0)
+    for name in ("draft_tokens", "cached_tokens", "first_token_seconds", "seconds"):
+        setattr(sample, name, written[name])
+    if len(sample.tokens) >= request.max_tokens:
+        sample.finish_reason = "length"
+
+
+def retry(folder: OutputFolder, errors: bool, max_tokens: int | None) -> int:
+    """Reopen the errors, and the truncated samples if given a limit. Returns their number."""
+    stored = require_manifest(folder)
+    if not stored.is_complete(folder):
+        raise Refusal(f"{folder.root} is unfinished. Run the job to its end before a retry.")
+    recipe = stored.recipe
+    if max_tokens is not None:
+        least = recipe.raised_max_tokens or (0 if recipe.max_tokens_column else recipe.max_tokens)
+        if max_tokens <= least:
+            raise Refusal(f"--max-tokens must be above the job's limit of {least}.")
+        recipe = replace(recipe, raised_max_tokens=max_tokens)
+    reopening = Reopening({}, errors, max_tokens is not None)
+
+    def keep(chunk: int) -> tuple[Totals, int]:
+        table = read_part(folder.part(chunk), TOTALS_COLUMNS)
+        reopened = find_reopened(table, recipe, reopening)
+        return sum_samples(table.filter(~reopened), recipe.n), int(reopened.sum())
+
+    _end_round(folder, stored)
+    with ThreadPoolExecutor(16) as pool:
+        found = list(pool.map(keep, range(stored.chunks)))
+    reopening.kept.update({chunk: kept for chunk, (kept, count) in enumerate(found) if count})
+    if reopening.kept and not _begin_round(folder, replace(stored, recipe=recipe), reopening):
+        raise Failure(f"Another command has just reopened {folder.root}. Nothing was changed.")
+    return sum(count for _, count in found)
+
+
+def grow(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> None:
+    """The last part is reopened if it gains rows."""
+    recipe = replace(stored.recipe, max_examples=wanted.recipe.max_examples)
+    grown, last = replace(stored, recipe=recipe, shards=wanted.shards), stored.chunks - 1
+    _end_round(folder, stored)
+    gains = grown.chunk_rows(last) != stored.chunk_rows(last)
+    _begin_round(folder, grown, Reopening({last: read_totals(folder.part(last))} if gains else {}))
+
+
+def carry_over(folder: OutputFolder, stored: Manifest) -> None:
+    """For work that is left in a round that has ended, as when a damaged part was deleted."""
+    earlier = stored.bind(folder)
+    kept = {c: t for c, t in stored.reopening.kept.items() if not earlier.is_finished(c)}
+    _begin_round(folder, stored, replace(stored.reopening, kept=kept))
+
+
+def _end_round(folder: OutputFolder, stored: Manifest) -> None:
+    """Every write begins in work/, so without it a stalled worker can change nothing."""
+    work = stored.bind(folder).work
+    ended = work.with_name(f"{uuid.uuid4().hex}.tmp")
+    sync_folder(folder.root)
+    with unless_gone():
+        work.rename(ended)
+    shutil.rmtree(ended, ignore_errors=True)
+
+
+def _begin_round(folder: OutputFolder, manifest: Manifest, reopening: Reopening) -> bool:
+    manifest = replace(manifest, round=manifest.round + 1, reopening=reopening)
+    return publish_folder(manifest.bind(folder).round_folder, manifest.to_json(), ("work",))

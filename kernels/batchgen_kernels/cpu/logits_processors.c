@@ -1,0 +1,16 @@
+/* A grammar's mask for CPUs. It follows the reference in ../logits_processors.py. One task masks one row. */
+#include "vectors.h"
+
+void restrict_logits(stored *logits, const uint32_t *allowed, int64_t rows, int64_t vocab,
+                     int64_t logits_stride, int64_t allowed_stride) {
+    const stored never = narrow(-INFINITY);
+#pragma omp parallel for if (rows > 1)
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t first = 0; first < vocab; first += 32) {
+            uint32_t word = allowed[row * allowed_stride + first / 32];
+            stored *x = logits + row * logits_stride + first;
+            int count = vocab - first < 32 ? vocab - first : 32;
+            if (~word)
+                for (int i = 0; i < count; i++) x[i] = word >> i & 1 ? x[i] : never;
+        }
+}
