@@ -1,50 +1,86 @@
 """Jobs from Python. Each keyword is a flag of `batchgen run`, with underscores for dashes."""
 
 import difflib
-import json
+import inspect
 import logging
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import field, fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, get_args
 
-import click
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchgen.cli import main
-from batchgen.cli.generate import complete_job
-from batchgen.cli.generate import run as run_command
-from batchgen.cli.options import build_job
 from batchgen.errors import Refusal, file_errors
 from batchgen.inputs.json_rows import table_of
 from batchgen.process.signals import StopSignal
-from batchgen.settings import Job
+from batchgen.runtime.run import build_job, complete_job
+from batchgen.settings import PathLike, Safeguards, SpeedSettings, TextSettings
+from batchgen.settings.declaration import Setting, settings_class
+from batchgen.settings.files import read_job_file
 from batchgen.store.folder import OutputFolder
 from batchgen.store.status import read_status
 
 log = logging.getLogger(__name__)
 
-PathLike = str | os.PathLike[str]
+P = ParamSpec("P")
+Result = TypeVar("Result")
 
 
-def run(
-    input: PathLike | Sequence[PathLike] | None = None,
-    output: PathLike | None = None,
-    **flags: Any,
-) -> Path:
+@settings_class
+class _Keywords(Safeguards, SpeedSettings, TextSettings):
+    job: PathLike | None = None
+
+
+@settings_class
+class _RunArguments(_Keywords):
+    input: PathLike | Sequence[PathLike] | None = field(default=None, kw_only=False)
+    output: PathLike | None = field(default=None, kw_only=False)
+
+
+@settings_class
+class _GenerateArguments(_Keywords):
+    prompts: Any = field(kw_only=False)
+    output: PathLike | None = field(default=None, kw_only=False)
+
+
+def _takes(arguments: Callable[P, Any]) -> Callable[[Callable[..., Result]], Callable[P, Result]]:
+    """Show editors, type checkers and `help` a dataclass's fields as a function's parameters."""
+
+    def decorate(function: Any) -> Any:
+        shown = [
+            p.replace(default=p.default.default, annotation=get_args(p.annotation)[0])
+            if isinstance(p.default, Setting)
+            else p
+            for p in inspect.signature(arguments).parameters.values()
+        ]
+        function.__signature__ = inspect.signature(function).replace(parameters=shown)
+        return function
+
+    return decorate
+
+
+@_takes(_RunArguments)
+def run(input: Any = None, output: Any = None, **flags: Any) -> Path:
     """Run or resume a job, and return its output folder once that is complete.
 
     Raises Refusal for bad settings or input, and Failure if the job can't be finished.
     """
-    job = _parse({"input": input, "output": output} | flags)
+    known = [argument.name for argument in fields(_RunArguments)]
+    for name in flags.keys() - known:
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+        raise Refusal(f"There is no setting {name!r}. The nearest is {nearest!r}.")
+    given = {k: v for k, v in {"input": input, "output": output, **flags}.items() if v is not None}
+    from_file = read_job_file(Path(given["job"])) if "job" in given else {}
+    job = build_job(from_file | given)
     with file_errors():
         # With no handler installed, Ctrl-C saves the work and raises KeyboardInterrupt.
         complete_job(job, StopSignal(), log.info)
     return job.output
 
 
+@_takes(_GenerateArguments)
 def generate(prompts: Any, output: PathLike | None = None, **flags: Any) -> Any:
     """Complete a list of texts, chats or rows, giving a list of rows; or a Dataset, giving one.
 
@@ -75,33 +111,3 @@ def _table(prompts: Any) -> pa.Table:
     if not (rows := [item if isinstance(item, dict) else {"prompt": item} for item in prompts]):
         raise Refusal("`prompts` is empty.")
     return table_of(rows)
-
-
-def _parse(values: dict[str, Any]) -> Job:
-    """Through the command's own parser, so that the checks and the defaults are the same."""
-    options = {p.opts[0][2:].replace("-", "_"): p for p in run_command.params}
-    arguments: list[str] = []
-    switches: dict[str, Any] = {}
-    for name, value in values.items():
-        if (option := options.get(name)) is None:
-            nearest = difflib.get_close_matches(name, options, n=1, cutoff=0)[0]
-            raise Refusal(f"There is no setting {name!r}. The nearest is {nearest!r}.")
-        if value is None:
-            continue
-        if getattr(option, "is_flag", False):
-            switches[name] = bool(value)
-            continue
-        items = list(value) if isinstance(value, list | tuple) else [value]
-        if name == "keep_columns":
-            items = [",".join(items)]
-        if len(items) != 1 and not option.multiple:
-            raise Refusal(f"{name!r} takes one value, not a list.")
-        arguments += [
-            f"{option.opts[0]}={json.dumps(v) if isinstance(v, dict) else v}" for v in items
-        ]
-    try:
-        # A job file may hold keys of `submit`, which its loader looks for on the parent.
-        with run_command.make_context("run", arguments, parent=click.Context(main)) as context:
-            return build_job(**context.params | switches)
-    except click.UsageError as error:
-        raise Refusal(error.format_message()) from error

@@ -8,6 +8,7 @@ step are what a real run would give. The speed is that of a simulated MI300X wit
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -20,7 +21,7 @@ from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import require_manifest
 from simulation import Recording, simulate
 
-SETTINGS = {
+SETTINGS: dict[str, dict[str, Any]] = {
     **{f"{drafts} drafts": {"num_speculative_tokens": drafts} for drafts in (0, 2, 4, 8)},
     "4 drafts, lookup alone": {"num_speculative_tokens": 4, "ngram_table_bytes": 0},
     "auto": {},
@@ -40,7 +41,7 @@ def main(output: Path, batches: list[int], rows: int | None) -> None:
     ]
     for batch in batches:
         for name, settings in SETTINGS.items():
-            speed = SpeedSettings(max_num_seqs=batch, **settings)  # type: ignore[arg-type]
+            speed = SpeedSettings(max_num_seqs=batch, **settings)
             engine, runner = simulate(recordings, speed)
             summary = engine.record.summary() or {}
             figures = {

@@ -36,7 +36,7 @@ class InlineSupervisor:
 
 
 def invoke(*arguments, code=0):
-    with mock.patch.object(sys.modules["batchgen.cli.generate"], "Supervisor", InlineSupervisor):
+    with mock.patch("batchgen.runtime.run.Supervisor", InlineSupervisor):
         result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result

@@ -6,7 +6,6 @@ for each token, which lasts while the file FAKE_GATE is missing, and FAKE_BROKEN
 
 import os
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -48,8 +47,9 @@ def run_job(assignment, link):
 if __name__ == "__main__":
     from batchgen.cli import main
     from batchgen.process import supervisor
+    from batchgen.runtime import run
 
     supervisor.GRACE_SECONDS = 0.2
     supervisor.FIRST_LOOK_SECONDS, supervisor.LOOK_SECONDS = 0, 1
-    sys.modules["batchgen.cli.generate"].ENTRY = "fake_command:run_job"
+    run.ENTRY = "fake_command:run_job"
     main()

@@ -1,7 +1,6 @@
 """The Python API, and the recipes in jobs/."""
 
 import json
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,7 +19,7 @@ SETTINGS = {"dtype": "float32", "max_tokens": 24, "token_ids": True}
 
 @pytest.fixture
 def inline(monkeypatch):
-    monkeypatch.setattr(sys.modules["batchgen.cli.generate"], "Supervisor", InlineSupervisor)
+    monkeypatch.setattr("batchgen.runtime.run.Supervisor", InlineSupervisor)
 
 
 def test_a_list_gives_the_commands_completions_from_any_thread(tiny, prompts, tmp_path):

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from batchgen.cli import main
-from batchgen.cli.options import build_job
 from batchgen.cli.slurm import minutes
 from batchgen.cluster import commands, placement
 from batchgen.cluster.placement import Task, reconcile_visible_devices
+from batchgen.runtime.run import build_job
 from command import invoke, status
 
 BASE = ("--nodes=2", "--time=2:00:00", "--account=abc", "--model=org/model", "--input=in.parquet")
@@ -40,7 +40,7 @@ def srun_arguments(text, folder):
 
 
 def parse_job(arguments):
-    return build_job(**main.commands["run"].make_context("run", list(arguments)).params)
+    return build_job(main.commands["run"].make_context("run", list(arguments)).params)
 
 
 def test_text_and_paths_reach_the_workers_exactly(tmp_path, monkeypatch):

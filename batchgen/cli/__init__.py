@@ -2,27 +2,14 @@
 
 import click
 
-from batchgen.cli.generate import plan, run
-from batchgen.cli.measure import bench, doctor, tune
-from batchgen.cli.output import export, progress, report, retry, status, verify
-from batchgen.cli.slurm import cancel, submit
+from batchgen.cli import generate, measure, output, slurm
 
 
 @click.group(
     commands=[
-        plan,
-        run,
-        submit,
-        status,
-        cancel,
-        verify,
-        retry,
-        report,
-        export,
-        bench,
-        tune,
-        doctor,
-        progress,
+        *(generate.plan, generate.run, slurm.submit, slurm.cancel, slurm.progress),
+        *(output.status, output.verify, output.retry, output.report, output.export),
+        *(measure.bench, measure.tune, measure.doctor),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -4,34 +4,26 @@ import json
 import os
 import sys
 import time
-from dataclasses import replace
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
 from batchgen.cli.options import (
-    BACKEND_OPTIONS,
-    COUNT,
-    FILE_OPTIONS,
-    JOB_FILE_OPTION,
-    SPEED_OPTIONS,
-    TEXT_OPTIONS,
-    gather,
-    leave_group,
-    options,
+    job_file_option,
     reporting,
-    speed_settings,
+    setting_options,
 )
 from batchgen.cluster.placement import reconcile_visible_devices
 from batchgen.errors import Refusal
-from batchgen.settings import SpeedSettings, TextSettings
+from batchgen.settings import JOB_GROUPS, BackendSettings, SpeedSettings, TextSettings
+from batchgen.settings.declaration import COUNT
 
-SECONDS = 1800
+TUNE_SECONDS = 1800
 
 
 @click.command()
-@click.option("--input", "inputs", multiple=True, metavar="PATH", help="Rows to run, as for `run`.")
+@click.option("--input", multiple=True, metavar="PATH", help="Rows to run, as for `run`.")
 @click.option(
     "--input-len",
     type=COUNT,
@@ -40,27 +32,29 @@ SECONDS = 1800
     metavar="N",
     help="Without --input, each prompt is this many random tokens.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@options([JOB_FILE_OPTION, *TEXT_OPTIONS, *SPEED_OPTIONS])
-def bench(inputs: tuple[str, ...], input_len: int, as_json: bool, **flags: Any) -> None:
+@click.option("--json", is_flag=True, help="Print one JSON object.")
+@job_file_option
+@setting_options(TextSettings, SpeedSettings, without="rows_per_part")
+def bench(**flags: Any) -> None:
     """Measure one device, and a model's speed on it. Nothing is written.
 
     It runs --max-examples rows, by default one full batch.
     """
-    text, speed = gather(TextSettings, flags), speed_settings(flags)
     reconcile_visible_devices(os.environ)
     from batchgen.measure import bench
 
     with reporting():
-        result = bench.bench(inputs, input_len, text, speed)
-    click.echo(json.dumps(result) if as_json else bench.describe(result))
-    leave_group(speed)
+        text, speed = TextSettings.select(flags), SpeedSettings.select(flags)
+        result = bench.bench(flags["input"], flags["input_len"], text, speed)
+    click.echo(json.dumps(result) if flags["json"] else bench.describe(result))
+    _exit_without_teardown(speed)
 
 
 @click.command()
-@click.option("--input", "inputs", multiple=True, hidden=True)
+@click.option("--input", multiple=True, hidden=True)
 @click.option("--output", hidden=True)
-@options([JOB_FILE_OPTION, *TEXT_OPTIONS, *SPEED_OPTIONS, *FILE_OPTIONS])
+@job_file_option
+@setting_options(*JOB_GROUPS)
 @click.pass_context
 def tune(context: click.Context, /, **flags: Any) -> None:
     """Search for the fastest kernels for one model on this GPU. Later runs find the result.
@@ -68,24 +62,30 @@ def tune(context: click.Context, /, **flags: Any) -> None:
     It takes a run's flags, and reads no input. It searches for up to half an hour, unless
     --tune-seconds is on the command line.
     """
-    text, speed = gather(TextSettings, flags), speed_settings(flags)
     if context.get_parameter_source("tune_seconds") != ParameterSource.COMMANDLINE:
-        speed = replace(speed, tune_seconds=SECONDS)
-    elif not speed.tune_seconds:
+        flags["tune_seconds"] = TUNE_SECONDS
+    elif not flags["tune_seconds"]:
         raise click.UsageError("--tune-seconds 0 leaves no time to tune.")
     reconcile_visible_devices(os.environ)
     from batchgen.measure import tune
 
     with reporting():
+        text, speed = TextSettings.select(flags), SpeedSettings.select(flags)
         summary, folder = tune.tune(text, speed)
     for name, result in summary.items():
         click.echo(f"{name}: {result}")
     click.echo(f"Kept in {folder}")
-    leave_group(speed)
+    _exit_without_teardown(speed)
+
+
+def _exit_without_teardown(speed: SpeedSettings) -> None:
+    """Tearing down RCCL can hang while graphs hold its collectives. Output must be flushed."""
+    if speed.tensor_parallel_size > 1 and speed.device != "cpu":
+        os._exit(0)
 
 
 @click.command()
-@options(BACKEND_OPTIONS)
+@setting_options(BackendSettings)
 def doctor(**flags: Any) -> None:
     """Check that this machine computes correctly. It needs no network."""
     reconcile_visible_devices(os.environ)
@@ -96,7 +96,7 @@ def doctor(**flags: Any) -> None:
     click.echo("\n".join(["```", *describe_environment(), ""]))
     failed, checks, tuning = [], [], []
     try:
-        backend = choose_backend(speed := gather(SpeedSettings, flags))
+        backend = choose_backend(speed := SpeedSettings.select(flags))
         checks, tuning = list(list_checks(backend)), describe_tuning(backend, speed)
     except Refusal as refusal:
         failed.append("device binding")

@@ -6,9 +6,12 @@ from typing import Any
 
 import click
 
-from batchgen.cli.options import COUNT, choice, output_argument, reporting, size
+from batchgen.cli.options import (
+    output_argument,
+    reporting,
+)
 from batchgen.errors import Failure, Refusal
-from batchgen.settings import Safeguards
+from batchgen.settings.declaration import COUNT, one_of, size
 
 
 @click.command()
@@ -22,31 +25,6 @@ def status(output: Path, as_json: bool) -> None:
     with reporting():
         state = read_status(OutputFolder(output))
     click.echo(json.dumps(state.to_record()) if as_json else state)
-
-
-@click.command(hidden=True)
-@output_argument
-@click.option("--max-error-share", type=float, required=True)
-@click.option("--max-truncated-share", type=float, required=True)
-def progress(output: Path, **shares: float) -> None:
-    """For batch scripts: print `complete`, `failing`, or a word that changes as work is done."""
-    from batchgen.job.early_stop import MostlyFailing, check_early_samples
-    from batchgen.store.folder import OutputFolder
-    from batchgen.store.manifest import read_manifest
-    from batchgen.store.status import saved_work
-
-    folder = OutputFolder(output)
-    with reporting():
-        if (manifest := read_manifest(folder)) is None:
-            click.echo("0-0")
-            return
-        try:
-            check_early_samples(folder, manifest, Safeguards(**shares))
-        except MostlyFailing as failure:
-            click.echo(failure, err=True)
-            click.echo("failing")
-            return
-        click.echo("complete" if manifest.is_complete(folder) else saved_work(folder, manifest))
 
 
 @click.command()
@@ -114,12 +92,12 @@ def report(output: Path, page: Path | None) -> None:
 @click.argument("destination", metavar="DEST", type=click.Path(file_okay=False, path_type=Path))
 @click.option(
     "--form",
-    type=choice("messages", "text"),
+    type=one_of("messages", "text"),
     default="messages",
     show_default=True,
     help="Chats as TRL trains on them, or the completions alone, with pieces rejoined.",
 )
-@click.option("--format", type=choice("parquet", "jsonl"), default="parquet", show_default=True)
+@click.option("--format", type=one_of("parquet", "jsonl"), default="parquet", show_default=True)
 @click.option("--keep-truncated", is_flag=True, help="Keep samples that hit the limit or looped.")
 @click.option("--keep-duplicates", is_flag=True, help="Keep records that repeat an earlier one.")
 @click.option("--keep-columns", default="", metavar="A,B", help="Columns of OUT to carry over.")

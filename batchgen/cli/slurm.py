@@ -12,16 +12,18 @@ import click
 from click.core import ParameterSource
 
 from batchgen.cli.options import (
-    COUNT,
-    GPU_OPTION,
-    build_job,
+    gpu_option,
     job_options,
     output_argument,
     reporting,
 )
 from batchgen.cluster.gpus import GPUS, Gpu
 from batchgen.errors import Refusal
-from batchgen.settings import Job
+from batchgen.settings import (
+    Job,
+    Safeguards,
+)
+from batchgen.settings.declaration import COUNT
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ def name(text: str) -> str:
 @click.option("--account", type=name, help="The project to bill.")
 @click.option("--partition", type=name, help="Default: the site's.")
 @click.option("--gpus-per-node", type=COUNT, metavar="N", help="Default: all of a node's.")
-@GPU_OPTION
+@gpu_option
 @click.option("--container", metavar="IMAGE", help="Default: the one that this command runs in.")
 @click.option("--bind", multiple=True, metavar="PATH", help="More to mount in the container.")
 @click.option(
@@ -79,11 +81,12 @@ def submit(context: click.Context, /, dry_run: bool, **flags: Any) -> None:
         render_script,
     )
     from batchgen.cluster.sites import load_site
+    from batchgen.runtime.run import build_job
 
     if context.get_parameter_source("model") == ParameterSource.DEFAULT:
         raise click.UsageError("submit has no default model. Name one with --model.")
-    job = build_job(**flags)
     with reporting():
+        job = build_job(flags)
         site = load_site(flags["site"])
         if site.needs_account and not flags["account"]:
             raise Refusal(f"--site {flags['site']} needs --account.")
@@ -160,12 +163,38 @@ def cancel(output: Path) -> None:
             return
         if not any(output.glob(".batchgen*")):
             raise Refusal(f"No job has begun in {output}. Name the --output folder of a chain.")
-        # The chain watches this file, which reaches it from a container or under another name.
+        # Slurm knows no such job, or can't be reached from this container. The batch script also
+        # polls this file, and stops if it was submitted no later than the second written there.
         chain_folder(output).mkdir(exist_ok=True)
         (chain_folder(output) / "cancelled").write_text(f"{int(time.time())}\n")
-        # The mark applies to all that was submitted up to and in this second.
-        time.sleep(1)
+        time.sleep(1)  # Or a `submit` in the same second would be cancelled too.
     click.echo(
         "The chain is marked as cancelled: a running job stops within seconds, and a waiting "
         "one as soon as it starts. Submit again to resume."
     )
+
+
+# Batch scripts that an earlier release queued call this, so its flags and output never change.
+@click.command(hidden=True)
+@output_argument
+@click.option("--max-error-share", type=float, required=True)
+@click.option("--max-truncated-share", type=float, required=True)
+def progress(output: Path, **shares: float) -> None:
+    """For batch scripts: print `complete`, `failing`, or a word that changes as work is done."""
+    from batchgen.job.early_stop import MostlyFailing, check_early_samples
+    from batchgen.store.folder import OutputFolder
+    from batchgen.store.manifest import read_manifest
+    from batchgen.store.status import saved_work
+
+    folder = OutputFolder(output)
+    with reporting():
+        if (manifest := read_manifest(folder)) is None:
+            click.echo("0-0")
+            return
+        try:
+            check_early_samples(folder, manifest, Safeguards(**shares))
+        except MostlyFailing as failure:
+            click.echo(failure, err=True)
+            click.echo("failing")
+            return
+        click.echo("complete" if manifest.is_complete(folder) else saved_work(folder, manifest))

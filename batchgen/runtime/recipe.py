@@ -20,7 +20,8 @@ from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.loader.formats import stored_format
 from batchgen.model.support import context_limit
 from batchgen.prompts.builder import PromptTemplate
-from batchgen.settings import Penalties, Recipe, Sampling, TextSettings
+from batchgen.settings import Penalties, PinnedSettings, Recipe, Sampling, TextSettings
+from batchgen.settings.declaration import flag_of
 from batchgen.store.manifest import ModelIdentity
 
 log = logging.getLogger(__name__)
@@ -39,15 +40,8 @@ FOR_CHATS = ("system_prompt", "chat_template_kwargs", "continue_final_message")
 # Arguments of `apply_chat_template` itself, which never reach the template.
 RESERVED_KWARGS = {
     *("add_generation_prompt", "chat_template", "continue_final_message", "conversation"),
-    *(
-        "max_length",
-        "messages",
-        "padding",
-        "return_dict",
-        "return_tensors",
-        "tokenize",
-        "truncation",
-    ),
+    *("max_length", "messages", "padding", "return_dict", "return_tensors", "tokenize"),
+    "truncation",
 }
 
 
@@ -67,7 +61,7 @@ def resolve_recipe(text: TextSettings, checkpoint: Checkpoint, schema: pa.Schema
     added = tokenizer.added_tokens_decoder.items()
     end_tokens |= {i for i, token in added if token.special and token.content in text.stop}
 
-    values = {f.name: getattr(text, f.name) for f in fields(Recipe) if hasattr(text, f.name)}
+    values = {f.name: getattr(text, f.name) for f in fields(PinnedSettings)}
     values |= {
         "chat_template": tokenizer.get_chat_template() if templated else None,
         "chat_template_kwargs": _chat_template_kwargs(text),
@@ -81,14 +75,13 @@ def resolve_recipe(text: TextSettings, checkpoint: Checkpoint, schema: pa.Schema
         "reasoning_tags": (text.reasoning_start, text.reasoning_end) if text.reasoning else (),
         "keep_columns": _kept_columns(text, schema),
     }
-    values |= vars(resolve_sampling(text, checkpoint)) | vars(
-        _with_defaults(Penalties, text, checkpoint)
-    )
+    values |= vars(resolve_sampling(text, checkpoint))
+    values |= vars(_with_defaults(Penalties, text, checkpoint))
     recipe = Recipe(**values | resolve_prompt(text, schema))
     if recipe.prompt_column is not None:
         columns.check_column(schema.field(recipe.prompt_column), templated)
     for name in ("max_tokens_column", "temperature_column", "seed_column"):
-        columns.require_columns(schema, filter(None, [getattr(text, name)]), _flag(name))
+        columns.require_columns(schema, filter(None, [getattr(text, name)]), flag_of(name))
     return recipe
 
 
@@ -127,23 +120,19 @@ def _with_defaults(kind: type[Settings], text: TextSettings, checkpoint: Checkpo
     return kind(**values)
 
 
-def _flag(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
-
-
 def _check_together(text: TextSettings, templated: bool) -> None:
     for group in EXCLUSIVE:
-        if len(given := [_flag(name) for name in group if getattr(text, name)]) > 1:
+        if len(given := [flag_of(name) for name in group if getattr(text, name)]) > 1:
             raise Refusal(f"{' and '.join(given)} can't be used together.")
     for name in FOR_CHATS:
         if getattr(text, name) and not templated:
-            raise Refusal(f"{_flag(name)} needs a model's chat template, and none is in use.")
+            raise Refusal(f"{flag_of(name)} needs a model's chat template, and none is in use.")
     if text.min_tokens > text.max_tokens:
         raise Refusal(f"--min-tokens is above --max-tokens, which is {text.max_tokens}.")
 
 
 def _json_object(value: str, flag: str) -> dict[str, Any]:
-    """From the JSON itself, or from a file."""
+    """`value` is the JSON itself, or the name of a file that holds it."""
     try:
         parsed = json.loads(value if value.lstrip().startswith("{") else read_text(Path(value)))
     except (ValueError, RecursionError) as error:

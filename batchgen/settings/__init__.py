@@ -1,36 +1,63 @@
-"""Frozen settings, in two groups: those that decide the text, and those that decide speed."""
+"""Every setting of a job, declared once. Its class says whether it decides the text or the speed.
 
-from dataclasses import dataclass
+A new setting that changes the text goes into `PinnedSettings`, with a default that means "off".
+The manifest then records it, and a run that resumes with another value is refused.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from click import IntRange
+
+from batchgen.errors import Refusal
+from batchgen.settings import declaration
+from batchgen.settings.declaration import (
+    COMMA_LIST,
+    COUNT,
+    FiniteRange,
+    Setting,
+    one_of,
+    settings_class,
+    size,
+    size_or_zero,
+    text,
+)
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+# What Python callers may pass, and what the code reads.
+Plain = Setting[T, T]
+Maybe = Setting[T, T | None]
+Strings = Setting[Sequence[str], tuple[str, ...]]
+TextOrPath = Setting[PathLike, str | None]
+JsonOrPath = Setting[PathLike | dict[str, Any], str | None]
+Size = Setting[int | str, int | None]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+FROM_MODEL = "Default: the model's generation_config.json, else"
+SHARE, POSITIVE_SHARE = FiniteRange(0, 1), FiniteRange(0, 1, min_open=True)
+POSITIVE = FiniteRange(0, min_open=True)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    """How one request draws its tokens. Each default is off."""
-
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
+@settings_class
+class Group:
+    @classmethod
+    def select(cls, keywords: Mapping[str, Any]) -> Self:
+        """Take this group's settings from those of a whole command."""
+        return cls(**{f.name: keywords.get(f.name) for f in fields(cls)})
 
 
-@dataclass(frozen=True, kw_only=True)
-class Penalties:
-    """They are the same for all of a job's requests. Each default is off."""
+@settings_class
+class Precision(Group):
+    """What is held in FP8 rather than in the model's dtype."""
 
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Precision:
-    """What is held in FP8 rather than in the model's dtype. Each default is off."""
-
-    quantization: str | None = None
-    kv_cache_dtype: str = "auto"
+    quantization: Maybe[str] = Setting(
+        None, one_of("fp8"), "Hold the weights in FP8. An FP8 checkpoint needs no flag."
+    )
+    kv_cache_dtype: Plain[str] = Setting("auto", one_of("auto", "fp8"), "auto is --dtype.")
 
     @property
     def fp8_weights(self) -> bool:
@@ -49,87 +76,196 @@ class Precision:
 FULL_PRECISION = Precision()
 
 
-@dataclass(frozen=True, kw_only=True)
-class TextSettings(Precision):
-    """What decides the output. None leaves a value to the model or the input."""
+@settings_class
+class PinnedSettings(Precision):
+    """Text settings that the manifest records under their own names."""
 
-    model: str = DEFAULT_MODEL
-    revision: str | None = None
-    load_format: str = "auto"
-    input_dataset_config: str | None = None
-    input_dataset_split: str | None = None
-    prompt_column: str | None = None
-    prompt_template: str | None = None
-    system_prompt: str | None = None
-    no_chat_template: bool = False
-    chat_template_kwargs: str | None = None
-    continue_final_message: bool = False
-    drop_final_message: bool = False
-    document_column: str | None = None
-    truncate_documents: bool = False
-    split_tokens: int | None = None
-    max_tokens: int = 1024
-    max_model_len: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    json_schema: str | None = None
-    regex: str | None = None
-    choice: tuple[str, ...] = ()
-    seed: int = 0
-    n: int = 1
-    stop: tuple[str, ...] = ()
-    ignore_eos: bool = False
-    max_examples: int | None = None
-    token_ids: bool = False
-    min_tokens: int = 0
-    stop_on_loop: bool = False
-    max_tokens_column: str | None = None
-    temperature_column: str | None = None
-    seed_column: str | None = None
-    logprobs: bool = False
-    reasoning: bool = False
-    reasoning_start: str = "<think>"
-    reasoning_end: str = "</think>"
-    keep_columns: str | None = None
+    prompt_column: Maybe[str] = Setting(
+        None,
+        text,
+        "Default: the first of messages, conversations, prompt, instruction, question and text.",
+    )
+    prompt_template: TextOrPath = Setting(
+        None, text, "Jinja over the row's columns, or a file that holds it."
+    )
+    system_prompt: Maybe[str] = Setting(None, text, "For each chat that has no system turn.")
+    chat_template_kwargs: JsonOrPath = Setting(None, text, "Values for the chat template.", "JSON")
+    continue_final_message: Plain[bool] = Setting(
+        False, bool, "Continue a chat's final assistant turn."
+    )
+    drop_final_message: Plain[bool] = Setting(
+        False, bool, "Write a chat's final assistant turn anew."
+    )
+    truncate_documents: Plain[bool] = Setting(
+        False, bool, "Cut a long document to leave room for --max-tokens."
+    )
+    split_tokens: Maybe[int] = Setting(
+        None, COUNT, "Split documents into pieces of at most N tokens.", "N"
+    )
+    document_column: Maybe[str] = Setting(
+        None, text, "The column to cut or split, if the template has several."
+    )
+    max_tokens: Plain[int] = Setting(1024, COUNT, "The longest completion.", "N")
+    min_tokens: Plain[int] = Setting(0, IntRange(0, 2**31 - 1), "The shortest completion.", "N")
+    json_schema: JsonOrPath = Setting(
+        None, text, "Write JSON under this schema: a file, or the JSON itself."
+    )
+    regex: Maybe[str] = Setting(None, text, "Write text that matches this.")
+    choice: Strings = Setting((), text, "Write one of these. May be repeated.")
+    seed: Plain[int] = Setting(0, IntRange(-(2**63), 2**63 - 1), "Changes every sample.", "N")
+    n: Plain[int] = Setting(1, COUNT, "Samples for each row.", "N")
+    stop: Strings = Setting((), text, "End a sample at this string. May be repeated.")
+    ignore_eos: Plain[bool] = Setting(False, bool, "Go on past the model's end tokens.")
+    stop_on_loop: Plain[bool] = Setting(False, bool, "End a sample that keeps repeating itself.")
+    max_tokens_column: Maybe[str] = Setting(
+        None, text, "A column with each row's own --max-tokens."
+    )
+    temperature_column: Maybe[str] = Setting(
+        None, text, "A column with each row's own --temperature."
+    )
+    seed_column: Maybe[str] = Setting(None, text, "A column with each row's own seed.")
+    max_examples: Maybe[int] = Setting(None, IntRange(1), "Use only the first N rows.", "N")
+    token_ids: Plain[bool] = Setting(False, bool, "Add the column completion_token_ids.")
+    logprobs: Plain[bool] = Setting(
+        False, bool, "Add the tokens and their log probabilities as columns."
+    )
 
 
-@dataclass(frozen=True, kw_only=True)
-class SpeedSettings:
+@settings_class
+class ResolvedSettings(Group):
+    """Text settings that the manifest records by what they resolve to.
+
+    That is a fingerprint of the model or the input, so that either may move, or a value in
+    `Recipe` that the model or the input has a say in.
+    """
+
+    model: Setting[PathLike, str] = Setting(
+        DEFAULT_MODEL, text, "A Hugging Face model's name, or a folder."
+    )
+    revision: Maybe[str] = Setting(None, text, "The model's branch, tag or commit.")
+    load_format: Plain[str] = Setting(
+        "auto", one_of("auto", "dummy"), "dummy makes random weights, for timing."
+    )
+    input_dataset_config: Maybe[str] = Setting(None, text, "The config of a Hub dataset.")
+    input_dataset_split: Maybe[str] = Setting(
+        None, text, "Of a Hub or save_to_disk dataset. Default: train."
+    )
+    keep_columns: Setting[Sequence[str], str | None] = Setting(
+        None, COMMA_LIST, "The input's columns to keep. Default: all.", "A,B"
+    )
+    no_chat_template: Plain[bool] = Setting(
+        False, bool, "Feed text as it is, not as a user's turn."
+    )
+    max_model_len: Size = Setting(
+        None, size, "The longest prompt plus completion. Default: the model's."
+    )
+    temperature: Maybe[float] = Setting(None, FiniteRange(0), f"0 is greedy. {FROM_MODEL} 1.")
+    top_p: Maybe[float] = Setting(None, POSITIVE_SHARE, f"{FROM_MODEL} 1.")
+    top_k: Maybe[int] = Setting(None, IntRange(-1), f"0 or -1 is off. {FROM_MODEL} off.", "N")
+    min_p: Maybe[float] = Setting(None, SHARE, f"{FROM_MODEL} 0.")
+    repetition_penalty: Maybe[float] = Setting(None, POSITIVE, f"{FROM_MODEL} 1.")
+    presence_penalty: Maybe[float] = Setting(None, FiniteRange(-2, 2), f"{FROM_MODEL} 0.")
+    frequency_penalty: Maybe[float] = Setting(None, FiniteRange(-2, 2), f"{FROM_MODEL} 0.")
+    reasoning: Plain[bool] = Setting(
+        False, bool, "Put the model's thinking in the column reasoning."
+    )
+    reasoning_start: Plain[str] = Setting("<think>", text, "The tag before the thinking.")
+    reasoning_end: Plain[str] = Setting("</think>", text, "The tag after it.")
+
+
+@settings_class
+class TextSettings(PinnedSettings, ResolvedSettings):
+    """All that decides the output. It has no fields of its own, since they would go unpinned."""
+
+
+@settings_class
+class BackendSettings(Group):
+    """The speed settings that need no model, and so suit `doctor` too."""
+
+    dtype: Plain[str] = Setting(
+        "auto", one_of("auto", "bfloat16", "float16", "float32"), "Of weights and KV cache."
+    )
+    device: Plain[str] = Setting(
+        "auto", declaration.device, "auto, cpu, cuda or cuda:N. AMD GPUs are cuda too."
+    )
+    kernels: Plain[str] = Setting(
+        "auto",
+        one_of("auto", "triton", "torch", "gfx90a", "gfx942", "gfx950"),
+        "auto is Triton on a GPU, C on a CPU. A chip's name emulates its code, for tiny models.",
+    )
+    tune_cache: TextOrPath = Setting(
+        None, text, "Where tuned kernels are kept. Default: ~/.cache/batchgen/tuning.", "DIR"
+    )
+
+
+@settings_class
+class SpeedSettings(BackendSettings):
     """What may change between the runs of one job. None leaves a value to the device."""
 
-    speculate: str = "auto"
-    draft_model: str | None = None
-    num_speculative_tokens: int | None = None
-    ngram_table_bytes: int | None = None
-    dtype: str = "auto"
-    device: str = "auto"
-    kernels: str = "auto"
-    tensor_parallel_size: int = 1
-    enforce_eager: bool = False
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    gpu_memory_utilization: float = 0.92
-    kv_cache_memory_bytes: int | None = None
-    rows_per_part: int | None = None
-    tune_seconds: float = 60.0
-    tune_cache: str | None = None
+    speculate: Plain[str] = Setting(
+        "auto",
+        one_of("auto", "off", "ngram", "draft", "eagle3"),
+        "auto uses n-grams, and --draft-model too if one is given.",
+    )
+    draft_model: TextOrPath = Setting(
+        None, text, "A small model with the same tokenizer, or an EAGLE-3 head."
+    )
+    num_speculative_tokens: Maybe[int] = Setting(
+        None, IntRange(0, 64), "Fix the draft length. Default: as many drafts as pay.", "N"
+    )
+    ngram_table_bytes: Size = Setting(
+        None,
+        size_or_zero,
+        "The table that learns from all completions. 0 leaves only lookup within a request.",
+        "SIZE",
+    )
+    tensor_parallel_size: Plain[int] = Setting(
+        1, IntRange(1, 64), "GPUs of one node that share a model.", "N", alias="-tp"
+    )
+    enforce_eager: Plain[bool] = Setting(
+        False, bool, "Launch each kernel from Python, without GPU graphs."
+    )
+    max_num_seqs: Maybe[int] = Setting(None, IntRange(1, 2**16), "The most requests at once.", "N")
+    max_num_batched_tokens: Size = Setting(None, size, "The most tokens in a step.")
+    gpu_memory_utilization: Plain[float] = Setting(
+        0.92, POSITIVE_SHARE, "The share of the GPU's memory to use."
+    )
+    kv_cache_memory_bytes: Size = Setting(None, size, "The KV cache's size, such as 4G.")
+    tune_seconds: Plain[float] = Setting(
+        60.0,
+        FiniteRange(0),
+        "The most that start-up may spend on timing GPU kernel settings. 0 takes the defaults.",
+        "N",
+    )
+    rows_per_part: Maybe[int] = Setting(None, COUNT, "Input rows in each output file.", "N")
+
+    @classmethod
+    def select(cls, keywords: Mapping[str, Any]) -> Self:
+        speed = super().select(keywords)
+        if speed.speculate in ("draft", "eagle3") and speed.draft_model is None:
+            raise Refusal(f"--speculate {speed.speculate} needs --draft-model.")
+        return speed
 
 
-@dataclass(frozen=True, kw_only=True)
-class Safeguards:
+@settings_class
+class Safeguards(Group):
     """When to give up. Like the speed settings, these may change between runs."""
 
-    max_error_share: float = 0.5
-    max_truncated_share: float = 1.0
-    step_timeout: float = 300.0
+    max_error_share: Plain[float] = Setting(
+        0.5, SHARE, "Stop if more of the first 1,000 samples are errors. 1 never stops."
+    )
+    max_truncated_share: Plain[float] = Setting(
+        1.0, SHARE, "The same for samples cut at the limit."
+    )
+    step_timeout: Plain[float] = Setting(
+        300.0, POSITIVE, "Restart an engine whose step takes more seconds than this."
+    )
 
 
-@dataclass(frozen=True, kw_only=True)
+JOB_GROUPS = (TextSettings, SpeedSettings, Safeguards)
+
+
+@settings_class
 class Job:
     inputs: tuple[str, ...]
     output: Path
@@ -138,51 +274,39 @@ class Job:
     safeguards: Safeguards = Safeguards()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recipe(Precision):
-    """The text settings with every value resolved, as the manifest pins them.
+@settings_class
+class Sampling:
+    """How one request draws its tokens. Each default is off."""
 
-    A field's default must mean "off": it is what a manifest without that field is read as.
-    """
-
-    prompt_column: str | None  # None with a template
-    max_tokens: int
-    max_model_len: int
-    chat_template: str | None = None
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    seed: int = 0
-    n: int = 1
-    stop: tuple[str, ...] = ()
-    ignore_eos: bool = False
-    end_tokens: tuple[int, ...] = ()
-    max_examples: int | None = None
-    token_ids: bool = False
-    min_tokens: int = 0
-    stop_on_loop: bool = False
-    max_tokens_column: str | None = None
-    temperature_column: str | None = None
-    seed_column: str | None = None
-    logprobs: bool = False
-    reasoning_tags: tuple[str, ...] = ()  # the start and the end
-    keep_columns: tuple[str, ...] | None = None
-    prompt_template: str | None = None
-    system_prompt: str | None = None
-    chat_template_kwargs: str | None = None  # JSON
-    continue_final_message: bool = False
-    drop_final_message: bool = False
-    document_column: str | None = None
-    truncate_documents: bool = False
-    split_tokens: int | None = None
+
+
+@settings_class
+class Penalties:
+    """They are the same for all of a job's requests. Each default is off."""
+
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    json_schema: str | None = None  # JSON
-    regex: str | None = None
-    choice: tuple[str, ...] = ()
-    raised_max_tokens: int = 0  # by `retry`
+
+
+@settings_class
+class Recipe(Penalties, Sampling, PinnedSettings):
+    """The text settings with every value resolved, as the manifest records them.
+
+    A file's name has been replaced by its content. An older manifest that lacks a field is read
+    with that field's default.
+    """
+
+    max_model_len: int
+    chat_template: str | None = None
+    end_tokens: tuple[int, ...] = ()
+    reasoning_tags: tuple[str, ...] = ()  # the start tag and the end tag
+    keep_columns: tuple[str, ...] | None = None
+    raised_max_tokens: int = 0  # the limit that `retry --truncated` has set
 
     @property
     def constrained(self) -> bool:

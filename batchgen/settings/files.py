@@ -1,4 +1,4 @@
-"""Reads a flat YAML file of settings: a job file or a site profile."""
+"""Reads flat YAML files of settings: job files and site profiles."""
 
 import difflib
 from collections.abc import Collection
@@ -7,9 +7,29 @@ from pathlib import Path
 import yaml
 
 from batchgen.errors import Refusal
+from batchgen.settings import JOB_GROUPS
+from batchgen.settings.declaration import declared
 
 MOST_BYTES = 2**20
 NULL = "tag:yaml.org,2002:null"
+# One job file serves several commands, so it may also hold the flags that only one of them has.
+COMMAND_KEYS = (
+    *("input", "output", "gpu", "bench", "show", "input-len", "json", "site", "nodes", "time"),
+    *("account", "partition", "gpus-per-node", "container", "bind", "setup", "dry-run"),
+)
+
+
+def read_job_file(path: Path) -> dict[str, str | list[str]]:
+    """By the flags' Python names. The value of a flag that may be repeated is always a list."""
+    repeats = {key: key in ("input", "bind") for key in COMMAND_KEYS}
+    repeats |= {s.flag.removeprefix("--"): s.repeats for s in declared(*JOB_GROUPS)}
+    values = {}
+    for key, value in read_mapping(path, repeats).items():
+        if isinstance(value, list) and not repeats[key]:
+            raise Refusal(f"{path}: `{key}` takes one value, not a list.")
+        listed = [value] if repeats[key] and isinstance(value, str) else value
+        values[key.replace("-", "_")] = listed
+    return values
 
 
 def read_mapping(path: Path, known: Collection[str]) -> dict[str, str | list[str]]:
