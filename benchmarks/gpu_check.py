@@ -1,6 +1,6 @@
 """Check every Triton kernel against its reference, and random-weight models end to end.
 
-It needs a GPU and no network. --rehearse runs the same steps at toy sizes in Triton's interpreter.
+It needs a GPU and no network. --dry-run runs the same steps at toy sizes in Triton's interpreter.
 """
 
 import json
@@ -24,12 +24,10 @@ import pyarrow.parquet as pq
 import torch
 from transformers import LlamaConfig
 
-from batchgen.device.sampler import SamplingRules
-from batchgen.engine.engine import Engine
+from batchgen.drafters.draft_model import draft_model_spec
 from batchgen.engine.request import Request
-from batchgen.engine.stops import StopRules
 from batchgen.model.loader.load import make_paged
-from batchgen.runtime.builder import Models, prepare_runner
+from batchgen.runtime.builder import Models, build_engine
 from batchgen.settings import Sampling, SpeedSettings
 from batchgen_kernels import REFERENCE, triton_kernels
 from batchgen_kernels.checks import Checks
@@ -50,9 +48,9 @@ ATTENTION = {
 # (fed, context): decoding, verification, idle slots, and prompt chunks
 REQUESTS = [(1, 1), (1, 1500), (5, 900), (0, 7), (9, 5000), (700, 700), (300, 4500)] * 2
 # outputs, inputs, scales in a row, experts
-PRODUCTS = {
-    "FP8 product": (10240, 8192, 1, 0),
-    "FP8 product in blocks": (10240, 5120, 40, 0),
+MATMULS = {
+    "FP8 matmul": (10240, 8192, 1, 0),
+    "FP8 matmul in blocks": (10240, 5120, 40, 0),
     "experts": (5760, 2880, 0, 32),
     "FP8 experts in blocks": (1536, 2048, 16, 128),
 }
@@ -85,7 +83,7 @@ def kernel_steps(checks: Checks, small: bool) -> Iterator[Step]:
         "fused layers into FP8",
         partial(narrow.layers, *((3, 64, 96, 4, 2, 16) if small else BIG_LAYERS)),
     )
-    for name, (outputs, inputs, groups, experts) in PRODUCTS.items():
+    for name, (outputs, inputs, groups, experts) in MATMULS.items():
         for tokens in (3,) if small else (3, 200, 2048):
             sizes = (
                 (32, 64, min(groups, 2), min(experts, 4))
@@ -190,8 +188,7 @@ def no_waiting() -> None:
     """torch raises if a step makes the host wait. Waiting on `collect`'s event is not counted."""
     models = [make_paged(random_model().cuda(), triton_kernels(), VOCAB) for _ in range(2)]
     speed = SpeedSettings(kv_cache_memory_bytes=2**24)
-    runner = prepare_runner(Models(*models), speed, 256, SamplingRules())
-    engine = Engine(runner, runner.stage.capacity, StopRules((), (), str))
+    engine = build_engine(Models(models[0], [draft_model_spec(models[1])]), speed, 256)
     for row in range(32):
         engine.add(Request(row, 0, np.full(row + 1, 7, np.int32), 40, Sampling(top_p=0.9), row))
     torch.cuda.set_sync_debug_mode("error")
@@ -233,13 +230,13 @@ def figures(folder: Path, checks: Checks, small: bool) -> None:
 
 
 @click.command(help=__doc__)
-@click.option("--rehearse", is_flag=True)
+@click.option("--dry-run", is_flag=True)
 @click.option("--only", default="", metavar="REGEX", help="Run the checks whose titles match.")
-def main(rehearse: bool, only: str) -> None:
-    if not rehearse and not torch.cuda.is_available():
+def main(dry_run: bool, only: str) -> None:
+    if not dry_run and not torch.cuda.is_available():
         raise click.ClickException(f"torch {torch.__version__} sees no GPU.")
-    device = torch.device("cpu" if rehearse else "cuda")
-    checks = Checks(triton_kernels(), device, torch.float16 if rehearse else torch.bfloat16)
+    device = torch.device("cpu" if dry_run else "cuda")
+    checks = Checks(triton_kernels(), device, torch.float16 if dry_run else torch.bfloat16)
     failed = 0
     with tempfile.TemporaryDirectory() as name:
         folder, letters = Path(name), random.Random(0)
@@ -247,13 +244,13 @@ def main(rehearse: bool, only: str) -> None:
         pq.write_table(pa.table({"prompt": prompts}), folder / "prompts.parquet")
         steps: list[Step] = [
             # These run in processes of their own, which a fault in a later check can't spoil.
-            ("same text as the references", partial(same_text, folder, rehearse)),
-            ("a full batch", partial(full_batch, folder, rehearse)),
-            ("a large model's features", partial(large_model, folder, rehearse)),
-            *([] if rehearse else [("doctor", lambda: click.echo(batchgen("doctor")))]),
-            ("Llama 3 8B's shapes", partial(figures, folder / "8b", checks, rehearse)),
-            *kernel_steps(checks, rehearse),
-            *([] if rehearse else [("no wait on the host", no_waiting)]),
+            ("same text as the references", partial(same_text, folder, dry_run)),
+            ("a full batch", partial(full_batch, folder, dry_run)),
+            ("a large model's features", partial(large_model, folder, dry_run)),
+            *([] if dry_run else [("doctor", lambda: click.echo(batchgen("doctor")))]),
+            ("Llama 3 8B's shapes", partial(figures, folder / "8b", checks, dry_run)),
+            *kernel_steps(checks, dry_run),
+            *([] if dry_run else [("no wait on the host", no_waiting)]),
         ]
         steps = [step for step in steps if re.search(only, step[0])]
         if not steps:

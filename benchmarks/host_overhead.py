@@ -3,8 +3,8 @@
     python benchmarks/host_overhead.py --slots 1024
     python benchmarks/host_overhead.py --slots 1024 --beside ../other-checkout
 
-Requests finish and are replaced throughout, and the draft budget is at work. With --beside, this
-script drives each checkout's engine in a process of its own. The two take short turns, so that
+Requests finish and are replaced throughout, and the draft budget is at work. With --beside, each
+checkout runs its own copy of this script in a process. The two take short turns, so that
 whatever else loads the machine slows both alike.
 """
 
@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 import batchgen
-from batchgen.device.memory import plan_batch
+from batchgen.device.memory import plan_capacity
 from batchgen.engine.engine import Engine
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
@@ -41,10 +41,10 @@ class Workload:
 
     def __init__(self, slots: int) -> None:
         speed = SpeedSettings(max_num_seqs=slots, max_num_batched_tokens=8 * slots)
-        capacity = plan_batch(speed, torch.device("cuda"), 8192, graphs=True, page_lookahead=0)
+        capacity = plan_capacity(speed, torch.device("cuda"), 8192, graphs=True)
         # Room for typical requests, far from that for the longest, so admission needs its forecast.
         capacity = replace(capacity, pages=80 * slots)
-        self._runner = InstantRunner(capacity, lead=1)
+        self._runner = InstantRunner(capacity, steps_ahead=1)
         self._engine = Engine(self._runner, capacity, StopRules((END,), (), str))
         # A small pool holds fewer tokens than the context.
         self._max_tokens = capacity.width - PROMPT
@@ -71,7 +71,7 @@ class Workload:
         steady = 1000 * np.array(self._seconds[WARM_UP_STEPS:])
         figures = {"mean_ms": steady.mean(), "p99_ms": np.percentile(steady, 99)}
         figures["requests"] = np.mean(self._running[WARM_UP_STEPS:])
-        figures["tokens_per_step"] = (self._engine.record.summary() or {})["tokens_per_step"]
+        figures["tokens_per_step"] = (self._engine.draft_stats.summary() or {})["tokens_per_step"]
         figures["preemptions"] = self._engine.preemptions
         return {name: round(float(value), 3) for name, value in figures.items()}
 
@@ -100,7 +100,13 @@ def side_by_side(slots: int, checkouts: list[Path]) -> list[Figures]:
 
 def _start_side(slots: int, checkout: Path) -> subprocess.Popen[str]:
     return subprocess.Popen(
-        [sys.executable, __file__, "--slots", str(slots), "--turns"],
+        [
+            sys.executable,
+            checkout / "benchmarks/host_overhead.py",
+            "--slots",
+            str(slots),
+            "--turns",
+        ],
         env=os.environ | {"PYTHONPATH": f"{checkout}{os.pathsep}{checkout / 'kernels'}"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

@@ -56,7 +56,7 @@ class BareTokenizer:
 
 
 def work(job: Job, tokenizer: Any, decode: Callable[[list[int]], str]) -> InstantRunner:
-    folder, runner = OutputFolder(job.output), InstantRunner(CAPACITY, lead=0)
+    folder, runner = OutputFolder(job.output), InstantRunner(CAPACITY, steps_ahead=0)
     manifest = require_manifest(folder)
     request_builder = RequestBuilder(tokenizer, manifest.recipe, manifest.created, VOCAB)
     engine = Engine(runner, CAPACITY, StopRules((), (), decode))

@@ -56,7 +56,7 @@ def main(source: Path, column: str, model: str, dtype: str, sequences: int, leng
     rows = [part[:length] for part in tokens.tensor_split(sequences)]
     plain = None
     for name, on, precision in settings(backend):
-        paged = load_models(target, None, on, precision).target
+        paged = load_models(target, (), on, precision).target
         losses = torch.tensor([loss(paged, row) for row in rows])
         plain = losses if plain is None else plain
         figures = {

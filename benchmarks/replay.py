@@ -43,7 +43,7 @@ def main(output: Path, batches: list[int], rows: int | None) -> None:
         for name, settings in SETTINGS.items():
             speed = SpeedSettings(max_num_seqs=batch, **settings)
             engine, runner = simulate(recordings, speed)
-            summary = engine.record.summary() or {}
+            summary = engine.draft_stats.summary() or {}
             figures = {
                 "tokens_per_step": round(summary.get("tokens_per_step", 1), 3),
                 "simulated_tokens_per_s": round(engine.counts.tokens / runner.seconds),

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchgen.device.context import StepContext
-from batchgen.device.memory import plan_batch
+from batchgen.device.context import Launching, StepContext
+from batchgen.device.memory import plan_capacity
 from batchgen.device.runner import DeviceRunner
-from batchgen.device.sampler import Sampler, SamplingRules
+from batchgen.device.sampler import SamplingRules
 from batchgen.distributed.group import SINGLE_RANK
 from batchgen.drafters.base import Drafter, Proposal
 from batchgen.drafters.ngram import NgramDrafter
 from batchgen.engine.engine import Engine
-from batchgen.engine.plan import Plan, StepResult, Timing
+from batchgen.engine.plan import Passes, PassTiming, Plan, StepResult, Timing
 from batchgen.engine.request import Request, Tokens
-from batchgen.engine.stops import StopRules
+from batchgen.engine.stops import NO_STOPS
 from batchgen.model.paged import PagedModel
 from batchgen.settings import Sampling, SpeedSettings
 from batchgen_kernels.cpu import CPU_KERNELS
@@ -43,16 +43,16 @@ class Recording(NamedTuple):
 def step_seconds(tokens: int, rows: int, context: int, pairs: int, routed: int = 0) -> float:
     """With `routed` tokens, the model has experts."""
 
-    def products(weights: float, count: float) -> float:
+    def matmuls(weights: float, count: float) -> float:
         """Reading and computing overlap, but not perfectly."""
         return float(np.hypot(2 * weights / BANDWIDTH, 2 * weights * count / FLOPS))
 
     attention = np.hypot(context * KV_BYTES / BANDWIDTH, pairs * PAIR_FLOPS / FLOPS)
-    body = products(TRUNK if routed else BODY, tokens)
+    body = matmuls(TRUNK if routed else BODY, tokens)
     if routed:
-        woken = 1 - (1 - EXPERT_SHARE) ** routed
-        body += products(EXPERTS * woken, routed * EXPERT_SHARE / woken)
-    return LAUNCH_SECONDS + body + products(HEAD, rows) + float(attention)
+        active = 1 - (1 - EXPERT_SHARE) ** routed
+        body += matmuls(EXPERTS * active, routed * EXPERT_SHARE / active)
+    return LAUNCH_SECONDS + body + matmuls(HEAD, rows) + float(attention)
 
 
 class Guesser(Drafter):
@@ -60,26 +60,26 @@ class Guesser(Drafter):
 
     name = "draft"
 
-    def __init__(self, stage: StepContext, script: Tensor, size: float, accuracy: float) -> None:
-        self.size, self.proposal = size, Proposal(stage, torch.tensor([0, 0.6]), 2.0)
+    def __init__(self, ctx: StepContext, script: Tensor, size: float, accuracy: float) -> None:
+        self.relative_cost, self.proposal = size, Proposal(ctx, torch.tensor([0, 0.6]), 2.0)
         unlucky = torch.rand(script.shape, generator=torch.Generator().manual_seed(0)) >= accuracy
-        self._stage, self._guesses = stage, script + unlucky
+        self._ctx, self._guesses = ctx, script + unlucky
 
-    def run_passes(self, plan: Plan) -> tuple[tuple[int, int], ...]:
-        state, depth = self._stage.slots, plan.passes.depth
+    def run_passes(self, passes: Passes, slots: int) -> list[tuple[int, int]]:
+        state, depth = self._ctx.slots, passes.depth
         places = (state.length - state.prompt_length)[:, None] + torch.arange(depth)
         self.proposal.tokens[:, :depth] = self._guesses[state.sampling.key[:, None], places]
-        chosen = state.decoding & (state.decoding.cumsum(0) <= plan.passes.slots)
+        chosen = state.work.decoding & (state.work.decoding.cumsum(0) <= passes.slots)
         self.proposal.buckets[:, :depth] = chosen[:, None]
-        rows = self._stage.size(min(plan.sampling_slots, plan.passes.slots), len(chosen))
-        return ((rows, rows),) * depth
+        rows = self._ctx.size(slots, len(chosen))
+        return [(rows, rows)] * depth
 
 
 class SimulatedRunner:
     """The budget learns the costs only from the timings in the results, as on a device."""
 
     def __init__(self, runner: DeviceRunner) -> None:
-        self.drafters, self.lead = runner.drafters, runner.lead
+        self.drafters, self.steps_ahead = runner.drafters, runner.steps_ahead
         self.seconds = 0.0
         self.plans: list[Plan] = []
         self._runner, self._random = runner, np.random.default_rng(0)
@@ -88,25 +88,26 @@ class SimulatedRunner:
     def launch(self, plan: Plan) -> None:
         self.plans.append(plan)
         self._runner.launch(plan)
-        stage = self._runner.stage
-        fed = stage.slots.fed.numpy().astype(int)
-        context = (stage.slots.first.numpy() + fed) * (fed > 0)
-        tokens, rows = stage.capacity.padded([plan.tokens, plan.logit_rows])
+        ctx = self._runner.ctx
+        fed = ctx.slots.work.fed.numpy().astype(int)
+        context = (ctx.slots.work.first.numpy() + fed) * (fed > 0)
+        tokens, rows = ctx.capacity.padded([plan.tokens, plan.logit_rows])
         # Padding is one token over and over, and so wakes next to no experts.
-        routed = max(fed.sum(), 1) if stage.capacity.expert_share else 0
+        routed = max(fed.sum(), 1) if ctx.capacity.expert_share else 0
         seconds = step_seconds(tokens, rows, context.sum(), fed @ (context - fed // 2), routed)
         self._steps.append((seconds, context.sum() / max(np.count_nonzero(fed), 1)))
 
     def collect(self) -> StepResult:
         result, (target, context) = self._runner.collect(), self._steps.popleft()
-        loads, size = result.timing.pass_loads, self.drafters.model_size or 0
-        passes = sum(
-            size * step_seconds(n, n, int(n * context), int(n * context)) for n, _ in loads
-        )
-        seconds = np.array([target, NGRAM_SECONDS * ("ngram" in self.drafters.names), passes])
-        seconds *= self._random.lognormal(0, JITTER)
-        self.seconds += seconds.sum()
-        return result._replace(timing=Timing(seconds[0], seconds[1], seconds[2], loads))
+        jitter, passes = self._random.lognormal(0, JITTER), {}
+        for index, (_, sizes) in result.timing.passes.items():
+            full = sum(step_seconds(n, n, int(n * context), int(n * context)) for n, _ in sizes)
+            share = self.drafters[index].relative_cost or 0
+            passes[index] = PassTiming(jitter * share * full, sizes)
+        upkeep = NGRAM_SECONDS * any(drafter.name == "ngram" for drafter in self.drafters)
+        timing = Timing(jitter * target, jitter * upkeep, passes)
+        self.seconds += timing.target + timing.drafting
+        return result._replace(timing=timing)
 
 
 def simulate(
@@ -126,27 +127,23 @@ def simulate(
     model = SimpleNamespace(
         dtype=torch.float32,
         decoder=SimpleNamespace(widths=()),
-        cache=SimpleNamespace(tensors=[]),
+        cache=SimpleNamespace(pages=[], state=[]),
+        index=0,
         ranks=SINGLE_RANK,
-        body=lambda batch, taps: ([], []),
-        head=lambda carried: None,
+        body=lambda batch, aux_layers: ([], []),
+        head=lambda hidden: None,
     )
     context = max(len(prompt) + len(completion) for prompt, completion in recordings)
-    capacity = plan_batch(replace(speed, max_num_batched_tokens=8192), CPU, context, True, 0)
+    capacity = plan_capacity(replace(speed, max_num_batched_tokens=8192), CPU, context, True)
     capacity = replace(capacity, expert_share=EXPERT_SHARE * experts)
-    stage = StepContext(capacity, replace(CPU_KERNELS, sample=recite), CPU, overlap=True)
+    ctx = StepContext(capacity, replace(CPU_KERNELS, sample=recite), CPU, Launching(overlap=True))
     drafters: list[Drafter] = []
     if capacity.drafts and speed.speculate != "draft":
-        drafters.append(NgramDrafter(stage, speed.ngram_table_bytes))
+        drafters.append(NgramDrafter(ctx, speed.ngram_table_bytes))
     if capacity.drafts and guesser:
-        drafters.append(Guesser(stage, script, *guesser))
-    fixed = speed.num_speculative_tokens is not None
-    runner = SimulatedRunner(
-        DeviceRunner(
-            stage, cast(PagedModel, model), drafters, Sampler(stage, SamplingRules()), fixed
-        )
-    )
-    engine = Engine(runner, capacity, StopRules((), (), str))
+        drafters.append(Guesser(ctx, script, *guesser))
+    runner = SimulatedRunner(DeviceRunner(ctx, cast(PagedModel, model), drafters, SamplingRules()))
+    engine = Engine(runner, capacity, NO_STOPS)
     for row, (prompt, completion) in enumerate(recordings):
         engine.add(Request(row, 0, prompt, len(completion), Sampling(), key=row))
     while not engine.idle:

@@ -17,40 +17,38 @@ from typing import Any
 import click
 
 from batchgen.device.backend import choose_backend
-from batchgen.drafters.eagle3 import Eagle3Head
-from batchgen.drafters.registry import open_drafter
-from batchgen.engine.engine import Engine
+from batchgen.drafters.registry import open_drafters
 from batchgen.engine.plan import Plan
-from batchgen.measure.bench import TimedRunner
 from batchgen.measure.limit import wait_for
 from batchgen.measure.workload import Workload, read_workload
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.runtime.builder import Models, load_models, prepare_runner
+from batchgen.model.paged import PagedModel
+from batchgen.runtime.builder import Models, build_engine, load_models
 from batchgen.settings import SpeedSettings, TextSettings
 
 TURN_SECONDS = 0.3
 RANDOM = "random:"
 
 
-class WatchedRunner(TimedRunner):
-    prompt_tokens = 0
-    decoding = False  # in the latest step
-
-    def launch(self, plan: Plan) -> None:
-        self.prompt_tokens += int(plan.feed[plan.feed > 1].sum())
-        self.decoding = bool((plan.feed == 1).any())
-        super().launch(plan)
-
-
 class Side:
     def __init__(self, models: Models, speed: SpeedSettings, workload: Workload) -> None:
-        runner = prepare_runner(models, speed, workload.context, workload.rules)
-        self._runner = WatchedRunner(runner)
-        self.engine = Engine(self._runner, runner.stage.capacity, workload.stops)
+        # The sides share the weights, and each has its own caches.
+        for cache in models.caches:
+            cache.layers = [copy.copy(layer) for layer in cache.layers]
+        self._caches = [(cache, cache.layers) for cache in models.caches]
+        self.engine = build_engine(models, speed, workload.context, workload.rules, workload.stops)
         self.requests = copy.deepcopy(workload.requests)
         self.seconds = self.prompt_seconds = 0.0
         self._waiting, self._device = deque(self.requests), models.target.device
-        self._caches = [(cache, list(cache.pairs)) for cache in models.caches]
+        self._prompt_tokens, self._decoding = 0, False  # the second is of the latest step
+        launch = self.engine.runner.launch
+
+        def watched_launch(plan: Plan) -> None:
+            self._prompt_tokens += int(plan.feed[plan.feed > 1].sum())
+            self._decoding = bool((plan.feed == 1).any())
+            launch(plan)
+
+        self.engine.runner.launch = watched_launch  # type: ignore[method-assign]
 
     @property
     def done(self) -> bool:
@@ -58,18 +56,18 @@ class Side:
 
     @property
     def progress(self) -> int:
-        return self._runner.prompt_tokens + self.engine.counts.tokens
+        return self._prompt_tokens + self.engine.counts.tokens
 
     def take_turn(self) -> None:
-        for shared, pairs in self._caches:
-            shared.pairs[:] = pairs
+        for shared, layers in self._caches:
+            shared.layers = layers
         started = now = time.perf_counter()
         while now - started < TURN_SECONDS and not self.done:
             while self._waiting and self.engine.has_room:
                 self.engine.add(self._waiting.popleft())
             self.engine.step()
             before, now = now, time.perf_counter()
-            self.prompt_seconds += 0 if self._runner.decoding else now - before
+            self.prompt_seconds += 0 if self._decoding else now - before
         wait_for(self._device)
         self.seconds += time.perf_counter() - started
 
@@ -79,7 +77,7 @@ class Side:
         )
         decoding, plain_decoding = (s.seconds - s.prompt_seconds for s in (self, plain))
         pairs = zip(self.requests, plain.requests, strict=True)
-        summary = self.engine.record.summary() or {}
+        summary = self.engine.draft_stats.summary() or {}
         return {
             "tokens_per_s": tokens / self.seconds,
             "ratio": tokens / self.seconds * plain.seconds / plain_tokens,
@@ -127,18 +125,19 @@ def main(
     base = SpeedSettings(max_num_seqs=max_num_seqs, kv_cache_memory_bytes=2**32)
     text = TextSettings(max_examples=rows, max_tokens=max_tokens, temperature=temperature)
     backend, target = choose_backend(base), Checkpoint(model)
-    plain = load_models(target, None, backend)
+    plain = load_models(target, (), backend)
 
     @cache
     def models_with(name: str | None) -> Models:
         if name is None:
             return plain
-        drafter = open_drafter(replace(base, draft_model=name.removeprefix(RANDOM)), target)
-        assert drafter is not None
-        if not isinstance(drafter, Checkpoint):
-            return Models(plain.target, Eagle3Head(drafter, plain.target))
-        drafter.dummy = name.startswith(RANDOM)
-        return Models(plain.target, load_models(drafter, None, backend).target)
+        (drafter,) = open_drafters(replace(base, draft_model=name.removeprefix(RANDOM)), target)
+
+        def load_decoder(checkpoint: Checkpoint) -> PagedModel:
+            checkpoint.dummy = name.startswith(RANDOM)
+            return load_models(checkpoint, (), backend).target
+
+        return Models(plain.target, [drafter.load(plain.target, load_decoder)])
 
     speeds = {setting: parse(setting, base) for setting in ("speculate=off", *settings)}
     for path in workloads:

@@ -46,7 +46,7 @@ def main(
     changes: dict[str, Any] = {name: float(value) if value[0].isdigit() else value}
     text, target = replace(plain, **changes), Checkpoint(model)
     auto = SpeedSettings(dtype=dtype, kv_cache_memory_bytes=2**32)
-    off, models = replace(auto, speculate="off"), load_models(target, None, choose_backend(auto))
+    off, models = replace(auto, speculate="off"), load_models(target, (), choose_backend(auto))
 
     changed = read_workload((workload,), text, target)
     free = read_workload((workload,), replace(plain, ignore_eos=True), target)

@@ -85,7 +85,7 @@ def doomed_worker(job, salt, seed, log, limit):
         job.work(
             model=lambda key, tokens: salt * MODULUS + checksum(key, tokens),
             drafts=rng.choice([0, 2]),
-            lead=rng.randrange(2),
+            steps_ahead=rng.randrange(2),
             rank=rng.randrange(4),
             workers=4,
         )

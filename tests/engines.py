@@ -5,13 +5,15 @@ import copy
 import numpy as np
 import torch
 
+from batchgen.device.context import Launching
 from batchgen.device.sampler import SamplingRules
+from batchgen.drafters.draft_model import draft_model_spec
 from batchgen.engine.engine import Engine
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
 from batchgen.model.loader import comparison
 from batchgen.model.loader.load import make_paged
-from batchgen.runtime.builder import Launching, Models, prepare_runner
+from batchgen.runtime.builder import Models, build_engine
 from batchgen.settings import Sampling, SpeedSettings
 from batchgen_kernels.cpu import CPU_KERNELS
 from fake_runner import drain
@@ -31,17 +33,24 @@ def paged(module, kernels=CPU_KERNELS):
     return make_paged(copy.deepcopy(module), kernels, VOCAB)
 
 
+def with_draft_models(target, *drafters):
+    return Models(target, [draft_model_spec(drafter) for drafter in drafters])
+
+
 def real_runner(models, context=256, overlap=False, recorder=None, rules=RULES, **speed):
     settings = SpeedSettings(**{"max_num_seqs": 8} | speed)
-    return prepare_runner(models, settings, context, rules, Launching(overlap, recorder))
+    launching = Launching(overlap, recorder)
+    return build_engine(models, settings, context, rules, launching=launching).runner
 
 
 def engine_on(runner):
-    return Engine(runner, runner.stage.capacity, StopRules((END,), (), str))
+    return Engine(runner, runner.ctx.capacity, StopRules((END,), (), str))
 
 
 def real_engine(*modules, kernels=CPU_KERNELS, **options):
-    return engine_on(real_runner(Models(*(paged(m, kernels) for m in modules)), **options))
+    return engine_on(
+        real_runner(with_draft_models(*(paged(m, kernels) for m in modules)), **options)
+    )
 
 
 def complete(engine, prompts, max_tokens, **sampling):

@@ -9,7 +9,7 @@ import numpy as np
 
 from batchgen.engine.capacity import ONE_GROUP, Capacity
 from batchgen.engine.engine import Engine
-from batchgen.engine.plan import SPARE_PAGE, Drafters, OutOfMemory, StepResult, Timing
+from batchgen.engine.plan import SPARE_PAGE, DrafterInfo, OutOfMemory, StepResult, Timing
 from batchgen.engine.stops import StopRules
 
 END = 0
@@ -37,10 +37,10 @@ class FakeRunner:
     """It runs out of memory halfway through any step of more than `memory` tokens."""
 
     def __init__(
-        self, capacity, lead=0, seed=0, accuracy=0.7, model=next_token, fixed=True, memory=10**9
+        self, capacity, steps_ahead=0, seed=0, accuracy=0.7, model=next_token, memory=10**9
     ):
-        self.lead = lead
-        self.drafters = Drafters(("fake",), fixed, 0.1) if capacity.drafts else Drafters()
+        self.steps_ahead = steps_ahead
+        self.drafters = [DrafterInfo("fake", 0.1)] if capacity.drafts else []
         self.capacity = capacity
         self.accuracy = accuracy
         self.model = model
@@ -51,7 +51,7 @@ class FakeRunner:
         self.plans = []
 
     def launch(self, plan):
-        assert len(self.results) <= self.lead
+        assert len(self.results) <= self.steps_ahead
         assert 0 < plan.tokens <= self.capacity.step_tokens
         self.plans.append(plan)
         if plan.tokens > self.memory:
@@ -66,7 +66,7 @@ class FakeRunner:
         budget, written, groups = plan.drafts, set(), self.capacity.groups
         seen_from, prefixes = {}, {}
         for number, slot in live.items():
-            slot.drafts = slot.drafts[: min(budget, plan.reach)]
+            slot.drafts = slot.drafts[: min(budget, plan.max_draft_len)]
             budget -= len(slot.drafts)
             end = slot.computed + plan.feed[number]
             assert end <= len(slot.tokens)
@@ -81,6 +81,7 @@ class FakeRunner:
             seen_from[number] = max(slot.computed - groups.window + 1, 0)
             slot.computed = end
 
+        depth = plan.passes[0].depth if plan.passes else 0
         table = np.zeros((self.capacity.slots, self.capacity.drafts + 4), np.int32)
         for number, slot in live.items():
             for group in range(groups.size):
@@ -89,7 +90,7 @@ class FakeRunner:
                     assert self.cells[self.cell(number, position, group)] == expected
             if slot.computed == len(slot.tokens):
                 verified, new = len(slot.drafts), self.accept(slot)
-                row = [len(new), verified, self.propose(number, slot, plan.passes.depth), *new]
+                row = [len(new), verified, self.propose(number, slot, depth), *new]
                 table[number, : len(row)] = row
         assert np.count_nonzero(table[:, 0]) <= plan.sampling_slots
         counts, verified, proposed = table[:, :3].T
@@ -97,7 +98,7 @@ class FakeRunner:
         confidence = (self.accuracy ** (steps + 1) * (steps < proposed[:, None]))[:, None]
         timing, zeros = Timing(1 + plan.tokens / 100), 0 * counts
         self.results.append(
-            StepResult(counts, table[:, 3:], verified, zeros, zeros, confidence, timing)
+            StepResult(counts, table[:, 3:], verified, zeros, zeros[None], confidence, timing)
         )
 
     def collect(self):
@@ -142,7 +143,14 @@ class FakeRunner:
 
 
 def fake_engine(
-    slots=4, step_tokens=32, pages=200, drafts=0, strings=(), groups=ONE_GROUP, **options
+    slots=4,
+    step_tokens=32,
+    pages=200,
+    drafts=0,
+    strings=(),
+    groups=ONE_GROUP,
+    fixed=True,
+    **options,
 ):
     """An engine and its runner."""
     capacity = Capacity(
@@ -153,6 +161,7 @@ def fake_engine(
         context=256,
         drafts=drafts,
         groups=groups,
+        fixed_drafts=fixed,
     )
     runner = FakeRunner(capacity, **options)
     return Engine(runner, capacity, StopRules((END,), strings, decode)), runner

@@ -11,19 +11,22 @@ import numpy as np
 import torch
 from transformers import AutoConfig
 
-from batchgen.device.memory import plan_batch
+from batchgen.device.context import Launching
+from batchgen.device.memory import plan_capacity
 from batchgen.device.sampler import SamplingRules
 from batchgen.distributed.group import SINGLE_RANK
-from batchgen.drafters.eagle3 import Eagle3Head
+from batchgen.distributed.orders import Allocate
+from batchgen.drafters.eagle3 import Eagle3Head, eagle3_spec
+from batchgen.engine.cache_layout import plan_layout
 from batchgen.engine.completions import Completions
 from batchgen.engine.request import Request
 from batchgen.engine.scheduler import Scheduler
 from batchgen.engine.speculation.budget import Budget
-from batchgen.engine.stops import StopRules
+from batchgen.engine.stops import NO_STOPS
 from batchgen.model.attention import ATTENTION_NAME
 from batchgen.model.loader.load import load_weights
 from batchgen.model.paged import PagedModel
-from batchgen.runtime.builder import Launching, build_runner
+from batchgen.runtime.builder import build_runner
 from batchgen.settings import Penalties, Sampling, SpeedSettings
 from batchgen_kernels import triton_kernels
 
@@ -43,7 +46,7 @@ def meta_model(module, ranks=SINGLE_RANK, fp8_cache=False, kernels=None):
     module.set_attn_implementation(ATTENTION_NAME)
     model = PagedModel(module, kernels or triton_kernels(), module.config.vocab_size, ranks)
     if fp8_cache:
-        model.cache.dtype = torch.uint8
+        model.cache.use_fp8()
     return model
 
 
@@ -67,34 +70,36 @@ def meta_head(target, draft_vocab=32000):
     weights = {f"{name}.weight": torch.empty(shape, device=META) for name, shape in shapes.items()}
     checkpoint = SimpleNamespace(
         layer=layer,
-        taps=(0, 0, 0),
+        aux_layers=(0, 0, 0),
         target_width=width,
         draft_vocab=draft_vocab,
         read_weights=lambda device: weights | {"d2t": torch.arange(draft_vocab)},
         **dict.fromkeys(("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")),
     )
-    return Eagle3Head(checkpoint, target)
+    return eagle3_spec(Eagle3Head(checkpoint, target))
 
 
 def first_step(models, rules=RULES, pages=24000, **speed):
     """A runner, and a plan that admits a request and has every drafter at work."""
-    speed, groups = SpeedSettings(**speed), models.target.cache.best_groups(8192, 0)
-    capacity = replace(plan_batch(speed, torch.device("cuda"), 8192, True, 0, groups), pages=pages)
-    models.target.cache.arrange(groups)
-    for cache in models.caches:
-        cache.allocate(pages)
-    runner = build_runner(models, speed, capacity, rules, Launching(overlap=True))
-    budget = Budget(capacity, replace(runner.drafters, fixed=True), lead=1)
-    completions = Completions(capacity.slots, capacity.drafts, StopRules((), (), str))
-    scheduler = Scheduler(capacity, completions, budget)
+    speed, groups = SpeedSettings(**speed), plan_layout(models.target.cache.specs, 8192).groups
+    capacity = plan_capacity(speed, torch.device("cuda"), 8192, True, groups)
+    capacity = replace(capacity, pages=pages, fixed_drafts=True)
+    runner = build_runner(models, speed, rules, Allocate(capacity, pages, Launching(overlap=True)))
+    budget = Budget(capacity, runner.drafters, steps_ahead=1)
+    scheduler = Scheduler(capacity, Completions(capacity.slots, capacity.drafts, NO_STOPS))
     scheduler.add(Request(0, 0, np.ones(5, np.int32), 99, Sampling(), 0))
-    return runner, scheduler.plan()
+    return runner, budget.add_drafts(scheduler.schedule(budget.room()), scheduler.progress)
+
+
+def with_depth(plan, depth):
+    passes = {index: passes._replace(depth=depth) for index, passes in plan.passes.items()}
+    return replace(plan, passes=passes if depth else {})
 
 
 def launch_steps(models, sizes=None, pages=24000, **speed):
     """A step with every drafter at work, padded to each of a GPU's sizes."""
     runner, plan = first_step(models, pages=pages, **speed)
-    capacity = runner.stage.capacity
+    capacity = runner.ctx.capacity
     for size in sizes or (*capacity.size_classes[:10], 2048, capacity.step_tokens):
-        runner.stage.least_size = size
-        runner.launch(replace(plan, passes=plan.passes._replace(depth=min(plan.passes.depth, 2))))
+        runner.ctx.least_size = size
+        runner.launch(with_depth(plan, min(plan.max_draft_len, 2)))

@@ -46,11 +46,16 @@ def save_head(folder, target, family="llama", draft_vocab_size=40, **settings):
 def oracle_logits(head, target, tokens, depth):
     """For each depth, [positions, vocab]: row p has read the tokens up to p + 1 + that depth."""
     layers = target.config.num_hidden_layers
-    taps = head.config.eagle_aux_hidden_state_layer_ids or (2, layers // 2, layers - 3)
+    aux_layers = head.config.eagle_aux_hidden_state_layer_ids or (2, layers // 2, layers - 3)
     states = target(tokens[None, :-1].long(), output_hidden_states=True).hidden_states
     found, following = [], tokens[None, 1:].long()
     hook = head.lm_head.register_forward_hook(lambda _, inputs, logits: found.append(logits[0]))
-    head(torch.cat([states[tap] for tap in taps], 2), following, 0 * following, ttt_steps=depth)
+    head(
+        torch.cat([states[aux_layer] for aux_layer in aux_layers], 2),
+        following,
+        0 * following,
+        ttt_steps=depth,
+    )
     hook.remove()
     ids = torch.arange(found[0].shape[1]) + (0 if head.d2t is None else head.d2t)
     nothing = torch.full((len(found[0]), VOCAB), -torch.inf)

@@ -9,7 +9,7 @@ from batchgen.engine.capacity import Capacity
 from batchgen.engine.plan import Drafters, StepResult, Timing
 from batchgen.engine.speculation.budget import Budget
 from batchgen.engine.speculation.cost_model import CostModel, Load
-from batchgen.engine.speculation.pricing import Demand, Outlook
+from batchgen.engine.speculation.pricing import AcceptanceEstimate, Demand
 from batchgen.engine.speculation.stats import DraftRuns
 from batchgen.settings import SpeedSettings
 from simulation import Recording, invented_recordings, simulate, step_seconds
@@ -56,7 +56,7 @@ def test_drafts_that_wake_experts_are_not_taken_for_free(batch, prompt, copying)
 
 
 def test_a_small_batch_gets_long_runs_and_a_full_one_few_drafts():
-    small, full = (run(batch)[0].record.summary() for batch in (4, 1024))
+    small, full = (run(batch)[0].draft_stats.summary() for batch in (4, 1024))
     assert len(small["by_position"]) > 8
     assert small["by_position"][0]["accepted_tokens"] < small["by_position"][0]["draft_tokens"]
     rates = [
@@ -70,7 +70,7 @@ def test_a_small_batch_gets_long_runs_and_a_full_one_few_drafts():
 def test_the_estimated_gain_is_near_the_real_one_in_a_job_of_many_batches(batch):
     engine, runner = run(batch, batches=10)
     real = seconds(batch, batches=10, num_speculative_tokens=0) / runner.seconds
-    assert engine.record.summary()["estimated_gain"] == pytest.approx(real, rel=0.1)
+    assert engine.draft_stats.summary()["estimated_gain"] == pytest.approx(real, rel=0.1)
 
 
 @pytest.mark.parametrize("batch", [1, 16, 256])
@@ -109,7 +109,9 @@ def test_the_table_learns_from_other_requests():
     ]
     settings = {"max_num_seqs": 8, "num_speculative_tokens": 4}
     alone, both = (
-        simulate(recordings, SpeedSettings(**settings, ngram_table_bytes=size))[0].record.summary()
+        simulate(recordings, SpeedSettings(**settings, ngram_table_bytes=size))[
+            0
+        ].draft_stats.summary()
         for size in (0, 2**20)
     )
     assert alone["tokens_per_step"] < 1.05 and both["tokens_per_step"] > 2.5
@@ -145,13 +147,13 @@ def test_drafts_are_not_taken_for_free_while_prompts_fill_every_step(copying):
     )
     real = plain.seconds / auto.seconds
     assert real > 0.99
-    assert engine.record.summary()["estimated_gain"] == pytest.approx(real, rel=0.03)
+    assert engine.draft_stats.summary()["estimated_gain"] == pytest.approx(real, rel=0.03)
 
 
 @pytest.mark.parametrize(("tokens", "drafted"), [(1000, True), (120, False)])
 def test_after_steps_of_one_size_a_smaller_one_is_first_timed_without_drafts(tokens, drafted):
     capacity = Capacity(slots=128, step_tokens=1024, pages=9, page_size=16, context=64, drafts=4)
-    budget, slots = Budget(capacity, Drafters(("ngram",)), lead=0), np.arange(120)
+    budget, slots = Budget(capacity, Drafters(("ngram",)), steps_ahead=0), np.arange(120)
     zeros, confidence = np.zeros(128, np.int32), np.full((128, 1, 4), 0.2, np.float32)
 
     def step(tokens):
@@ -169,7 +171,7 @@ def test_after_steps_of_one_size_a_smaller_one_is_first_timed_without_drafts(tok
 
 
 def test_the_outlook_is_the_mean_of_the_last_steps_scaled_to_the_batch():
-    outlook, totals = Outlook(steps=2, most_drafts=4), np.array([0, 1, 2, 3, 100])
+    outlook, totals = AcceptanceEstimate(steps=2, most_drafts=4), np.array([0, 1, 2, 3, 100])
     outlook.add(np.ones((2, 2), np.float32))
     assert outlook.accepted(totals, slots=2) == pytest.approx([0, 1, 2, 3, 4])
 

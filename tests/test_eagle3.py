@@ -87,7 +87,7 @@ def test_logits_match_the_speculators_package_at_every_depth(target, tmp_path, v
         sizes = torch.tensor([0, end - first, end]).int()
         return Batch(tokens[places + shift], places, [places + 16], [table], sizes[:2], sizes[2:])
 
-    hidden = head.mix(model.body(batch(0, length, 0), head.taps)[1])
+    hidden = head.mix(model.body(batch(0, length, 0), head.aux_layers)[1])
     head.store(batch(0, length, 1), hidden)
     hidden = hidden[-1:]
     for depth in range(3):
@@ -131,7 +131,7 @@ def test_every_draft_is_the_one_that_speculators_would_make(tmp_path, name, over
     models = Models(model, load_head(tmp_path / "head", target, model))
     settings = {"speculate": "eagle3", "num_speculative_tokens": 3, "max_num_batched_tokens": 24}
     runner = real_runner(models, overlap=overlap, max_num_seqs=3, **settings)
-    launch, state, seen = runner.launch, runner.stage.slots, set()
+    launch, state, seen = runner.launch, runner.ctx.slots, set()
 
     def watched(plan):
         launch(plan)

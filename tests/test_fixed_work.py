@@ -1,14 +1,14 @@
 """How many launches a step takes outside the layers, with its copies to and from the device."""
 
 from collections import Counter
-from dataclasses import replace
 
 from batchgen.device.sampler import SamplingRules
+from batchgen.drafters.draft_model import draft_model_spec
 from batchgen.runtime.builder import Models
 from batchgen_kernels import triton_kernels
 from batchgen_kernels.chips import CHIPS
 from launches import record_launches
-from meta_steps import RULES, first_step, meta_head, meta_model, meta_weights
+from meta_steps import RULES, first_step, meta_head, meta_model, meta_weights, with_depth
 from random_models import LLAMA_3_8B
 
 KERNELS = triton_kernels(CHIPS["gfx942"])
@@ -26,7 +26,7 @@ def launches(models, rules=PLAIN, passes=0, **speed):
     runner, plan = first_step(models, rules, **speed)
     assert plan.admissions is not None and len(plan.new_pages)
     with record_launches() as names:
-        runner.launch(replace(plan, passes=plan.passes._replace(depth=passes)))
+        runner.launch(with_depth(plan, passes))
     return Counter(names)
 
 
@@ -51,7 +51,7 @@ def drafting(drafter, speculate):
     target = llama(1)
     plain = launches(Models(target), speculate="off")
     layer = launches(Models(llama(2)), speculate="off").total() - plain.total()
-    models = Models(target, drafter(target))
+    models = Models(target, [drafter(target)])
     one, two = (launches(models, passes=passes, speculate=speculate) for passes in (1, 2))
     assert two["extend_chains_kernel"] == 2 and "sort" not in two
     each = two.total() - one.total()
@@ -59,7 +59,7 @@ def drafting(drafter, speculate):
 
 
 def test_a_draft_model_s_passes_have_few_launches_outside_its_layers():
-    each_pass, once = drafting(lambda target: llama(1), "draft")
+    each_pass, once = drafting(lambda target: draft_model_spec(llama(1)), "draft")
     assert each_pass <= 20 and once <= 30
 
 

@@ -45,7 +45,7 @@ def test_a_step_never_waits_on_the_host_and_its_kernels_compile(child, target):
 
 def test_the_gpu_check_passes_its_rehearsal():
     report = python(
-        ROOT / "benchmarks/gpu_check.py", "--rehearse", folders=("tests", "tests/startup")
+        ROOT / "benchmarks/gpu_check.py", "--dry-run", folders=("tests", "tests/startup")
     )
     assert "All checks passed" in report and report.count("(goal ") == 4
 

@@ -10,7 +10,7 @@ import torch
 
 from batchgen.device import graphs as graphs_module
 from batchgen.device.graphs import EARLY_CHECKS, Graphs
-from batchgen.distributed.follower import leading
+from batchgen.distributed.follower import start_ranks
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.runtime.builder import Models
 from batchgen.settings import SpeedSettings
@@ -46,7 +46,7 @@ def texts(engine):
 def run_on(models, recorder, **speed):
     runner = real_runner(models, recorder=recorder, **SPEED | speed)
     engine = engine_on(runner)
-    return texts(engine), runner.stage.graphs, engine.counts
+    return texts(engine), runner.ctx.graphs, engine.counts
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,7 @@ def test_checking_every_replay_changes_nothing(models, expected, monkeypatch, ca
 def test_a_graph_that_later_captures_damage_is_found_before_the_job(models, expected, caplog):
     recorder = FaultyRecorder("later captures")
     runner = real_runner(models, recorder=recorder, **SPEED, **DRAFTS)
-    assert len(runner.stage.graphs) == 0 and "after later captures" in caplog.text
+    assert len(runner.ctx.graphs) == 0 and "after later captures" in caplog.text
     assert texts(engine_on(runner)) == expected and EARLIER_SAMPLES not in caplog.text
 
 
@@ -89,7 +89,7 @@ def test_every_graph_is_replayed_again_after_the_last_capture(models):
     runner = real_runner(models, recorder=record, **SPEED | {"max_num_batched_tokens": 40})
     # The first of these replays belongs to the last capture.
     later = events[len(events) - events[::-1].index("capture") + 1 :]
-    assert len(set(later)) == events.count("capture") == len(runner.stage.graphs) > 3
+    assert len(set(later)) == events.count("capture") == len(runner.ctx.graphs) > 3
 
 
 def test_whichever_graph_goes_wrong_in_a_job_the_eager_result_is_kept(module, expected, caplog):
@@ -119,7 +119,7 @@ def test_a_kernel_that_is_not_repeatable_raises_no_alarm(module, margin, alarm, 
     runner = real_runner(models, recorder=lambda function: function, **SPEED)
     spread[0] = 0.05
     texts(engine_on(runner))
-    assert (runner.stage.graphs.failure is not None) == alarm
+    assert (runner.ctx.graphs.failure is not None) == alarm
 
 
 class Tally:
@@ -176,7 +176,7 @@ class TestTwoRanks:
         target, drafter = (save_model(tmp_path_factory.mktemp("model"), m) for m in (module, odd))
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
-            with leading(speed, on_loss=print) as backend:
+            with start_ranks(speed, on_loss=print) as backend:
                 yield load(target, backend, Checkpoint(drafter))
 
     @staticmethod

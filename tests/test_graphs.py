@@ -46,7 +46,7 @@ def test_every_phase_replays_as_it_runs_on_other_inputs_of_its_size(
         def checked_replay():
             if not replays:
                 return tape()
-            buffers = runner.stage.buffers.watched
+            buffers = runner.ctx.buffers.watched
             before = [buffer.clone() for buffer in buffers]
             assert Tape(function).outline() == tape.outline()
             eager = [buffer.clone() for buffer in buffers]

@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 
-from batchgen.device.memory import count_places
+from batchgen.device.memory import count_logical_pages
 from batchgen.errors import Failure, Refusal
 from batchgen.runtime.builder import Models
 from batchgen.settings import SpeedSettings
@@ -28,10 +28,10 @@ def test_the_pool_gets_what_the_trial_leaves_of_the_allowed_share(monkeypatch):
         torch.cuda, "mem_get_info", lambda _: ((48 - 7 * len(held)) * GIB, 64 * GIB)
     )
     speed, gpu = SpeedSettings(gpu_memory_utilization=0.75), torch.device("cuda")
-    assert count_places(speed, gpu, 2**20, trial) == (48 - 7 - 16) * 1024
+    assert count_logical_pages(speed, gpu, 2**20, trial) == (48 - 7 - 16) * 1024
     assert not held
     with pytest.raises(Refusal, match="--gpu-memory-utilization"):
-        count_places(SpeedSettings(gpu_memory_utilization=0.3), gpu, 2**20, trial)
+        count_logical_pages(SpeedSettings(gpu_memory_utilization=0.3), gpu, 2**20, trial)
 
 
 class Scarce:

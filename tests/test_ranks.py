@@ -14,7 +14,7 @@ import pytest
 from transformers import AutoConfig
 
 from batchgen.cluster.placement import Task
-from batchgen.distributed.follower import leading
+from batchgen.distributed.follower import start_ranks
 from batchgen.distributed.sharding import Sharding, WeightShard
 from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
 from batchgen.model.checkpoint import Checkpoint
@@ -51,7 +51,7 @@ ARCHITECTURES = {
 
 def two_ranks(kernels):
     speed = SpeedSettings(device="cpu", dtype="float32", kernels=kernels, tensor_parallel_size=2)
-    with leading(speed, on_loss=print) as backend:
+    with start_ranks(speed, on_loss=print) as backend:
         yield backend
 
 
@@ -131,7 +131,7 @@ def test_graphs_replay_on_both_ranks(tmp_path, monkeypatch):
         models = load(target, pair, Checkpoint(target))
         options = {"overlap": True, "recorder": Tape, "speculate": "draft"}
         engine = assert_generates_as(module, models, random_prompts(9, 3), 3, **speed, **options)
-        graphs = engine._runner.stage.graphs
+        graphs = engine._runner.ctx.graphs
         assert graphs.failure is None and len(graphs) >= 6 and engine.counts.accepted
 
 

@@ -52,7 +52,7 @@ def test_any_schedule_gives_each_request_its_own_tokens_once(seed):
         pages=rng.choice([19, 25, 200]) * groups.size,
         drafts=rng.choice([0, 1, 4]),
         strings=strings,
-        lead=seed % 2,
+        steps_ahead=seed % 2,
         seed=seed,
         fixed=seed % 4 < 2,
         memory=rng.choice([2, 12, 100, 100]),
@@ -76,9 +76,11 @@ def test_any_schedule_gives_each_request_its_own_tokens_once(seed):
     assert pool.free == engine._scheduler.capacity.pages - 1
 
 
-@pytest.mark.parametrize("lead", [0, 1])
-def test_a_full_pool_preempts_and_every_request_still_finishes(lead):
-    engine, _ = fake_engine(pages=16, lead=lead, model=lambda key, tokens: 1 + len(tokens) % 5)
+@pytest.mark.parametrize("steps_ahead", [0, 1])
+def test_a_full_pool_preempts_and_every_request_still_finishes(steps_ahead):
+    engine, _ = fake_engine(
+        pages=16, steps_ahead=steps_ahead, model=lambda key, tokens: 1 + len(tokens) % 5
+    )
     finished = drain(
         allow_preemption(engine), [request(row, [row + 1] * 3, 40) for row in range(4)]
     )
@@ -118,10 +120,10 @@ def test_the_first_of_end_token_and_limit_ends_an_accepted_run(max_tokens, token
     assert done.sample.decode_steps == 2
 
 
-@pytest.mark.parametrize("lead", [0, 1])
-def test_drafts_past_a_stop_string_are_not_kept_or_counted(lead):
+@pytest.mark.parametrize("steps_ahead", [0, 1])
+def test_drafts_past_a_stop_string_are_not_kept_or_counted(steps_ahead):
     script = list(range(1, 27)) * 2
-    options = {"drafts": 8, "accuracy": 1, "strings": ("cd",), "lead": lead}
+    options = {"drafts": 8, "accuracy": 1, "strings": ("cd",), "steps_ahead": steps_ahead}
     engine, _ = fake_engine(**options, model=scripted(script))
     (done,) = drain(engine, [request(0, [1], 40)])
     sample = done.sample
@@ -139,7 +141,7 @@ def test_unusable_logits_fail_only_their_own_sample():
 
 
 def test_dropped_rows_never_finish_and_free_their_slots():
-    engine, _ = fake_engine(slots=2, lead=1, model=lambda key, tokens: 1)
+    engine, _ = fake_engine(slots=2, steps_ahead=1, model=lambda key, tokens: 1)
     for row in range(5):
         engine.add(request(row, [row + 1], 4))
     assert engine.step() + engine.step() == []
@@ -187,15 +189,15 @@ def test_a_request_that_shares_nothing_is_not_passed_over_for_ever():
     assert 1 < order.index(1) < 200
 
 
-@pytest.mark.parametrize("lead", [0, 1])
-def test_admission_by_predicted_length_makes_preemption_rare_and_keeps_the_pool_full(lead):
+@pytest.mark.parametrize("steps_ahead", [0, 1])
+def test_admission_by_predicted_length_makes_preemption_rare_and_keeps_the_pool_full(steps_ahead):
     def run(prepare):
         ends = np.random.default_rng(0).integers(20, 60, 1000)
         engine, runner = fake_engine(
             slots=64,
             step_tokens=256,
             pages=250,
-            lead=lead,
+            steps_ahead=steps_ahead,
             model=lambda key, tokens: END if len(tokens) >= ends[key] else 1,
         )
         drain(prepare(engine), [request(row, [row + 1] * 4, 240) for row in range(1000)])
@@ -209,10 +211,12 @@ def test_admission_by_predicted_length_makes_preemption_rare_and_keeps_the_pool_
     assert steps < 1.3 * greedy_steps
 
 
-@pytest.mark.parametrize("lead", [0, 1])
-def test_sliding_groups_give_back_pages_so_that_more_requests_run_at_once(lead):
+@pytest.mark.parametrize("steps_ahead", [0, 1])
+def test_sliding_groups_give_back_pages_so_that_more_requests_run_at_once(steps_ahead):
     def steps(groups):
-        engine, runner = fake_engine(8, pages=560, groups=groups, lead=lead, model=lambda *_: 1)
+        engine, runner = fake_engine(
+            8, pages=560, groups=groups, steps_ahead=steps_ahead, model=lambda *_: 1
+        )
         drain(engine, [request(row, [row + 1] * 8, 150) for row in range(16)])
         assert engine.preemptions == 0 or not groups.sliding
         return len(runner.plans)

@@ -139,7 +139,9 @@ def test_a_draft_model_reads_a_shared_prompt_once():
         Models(paged(TARGET), drafter), speculate="draft", num_speculative_tokens=1
     )
     body = drafter.body
-    drafter.body = lambda batch, taps: fed.append(len(batch.tokens)) or body(batch, taps)
+    drafter.body = lambda batch, aux_layers: (
+        fed.append(len(batch.tokens)) or body(batch, aux_layers)
+    )
     samples = complete(engine_on(runner), random_prompts(165) * 8, 6, temperature=1.0)
     assert all(sample.draft_tokens for sample in samples if len(sample.tokens) == 6)
     assert 165 < sum(fed) < 2 * 165

@@ -6,11 +6,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from batchgen.device.context import StepContext
+from batchgen.distributed.orders import Part, RunPhase
 from batchgen.model.attention import Batch
 from batchgen.model.paged import PagedModel
 from batchgen_kernels.batching import LogitRows
-
-TARGET, DRAFTER = range(2)
 
 
 class Ragged(NamedTuple):
@@ -21,33 +20,33 @@ class Ragged(NamedTuple):
 
 
 class Logits(NamedTuple):
-    values: Tensor  # [rows, vocab]
+    values: Tensor  # [logit rows, vocab]
     logit_start: Tensor  # [slots + 1] int32
     rows: LogitRows
 
 
 def lay_out(
-    stage: StepContext,
+    ctx: StepContext,
     counts: Tensor,  # [slots] int32
     bound: int,
 ) -> Ragged:
     """`counts[slot]` items for each slot, padded to `bound`, and never fewer than one.
 
-    Without overlap it reads the total and pads nothing, which is free on a CPU.
+    Without overlap, as on a CPU, the host can read the total, and nothing is padded.
     """
-    start = stage.kernels.prefix_sums(counts)
-    return Ragged(start, max(bound if stage.overlap else int(start[-1]), 1))
+    start = ctx.kernels.prefix_sums(counts)
+    return Ragged(start, max(bound if ctx.overlap else int(start[-1]), 1))
 
 
 def pack(
-    stage: StepContext,
+    ctx: StepContext,
     first: Tensor,  # [slots] int32: the position of each slot's first fed token
     fed: Ragged,
     shift: int = 0,
 ) -> Batch:
-    """The model's inputs. With a `shift` of 1, each position is fed the token that follows it."""
-    state = stage.slots
-    packed = stage.kernels.pack(state.tokens, state.page_table, first, fed.start, fed.size, shift)
+    """The model's inputs. With a `shift` of 1, each position is fed the next token."""
+    state = ctx.slots
+    packed = ctx.kernels.pack(state.tokens, state.page_table, first, fed.start, fed.size, shift)
     return Batch(
         tokens=packed.tokens,
         positions=packed.positions,
@@ -60,42 +59,47 @@ def pack(
 
 
 class Forward:
-    """`role` tells the other ranks which of their models is meant."""
+    """One model's body and head, as phases of a step.
 
-    def __init__(self, stage: StepContext, model: PagedModel, role: int) -> None:
-        self._stage, self._model, self._role, self._ranks = stage, model, role, model.ranks
-        self._carried = stage.token_buffers(model.decoder.widths, model.dtype)
+    Rank 0 orders each phase and broadcasts its inputs. The other ranks keep only weights, caches
+    and page tables, so they have no state that could drift from rank 0's.
+    """
+
+    def __init__(self, ctx: StepContext, model: PagedModel) -> None:
+        self._ctx, self._model, self._ranks = ctx, model, model.ranks
+        self._hidden = ctx.token_buffers(model.decoder.widths, model.dtype)
         # Where the other ranks receive rank 0's arguments.
-        self._first, self._fed, self._rows = stage.buffers.zeros(3, stage.capacity.slots)
-        stage.watch(model.cache)
+        self._first, self._fed, self._counts = ctx.buffers.zeros(3, ctx.capacity.slots)
+        ctx.watch(model.cache)
 
-    def lead(self, phase: Callable[[int], None], part: str, size: int) -> None:
-        """Run a phase that calls the "body" or the "head" once, with the other ranks."""
-        graphs = self._stage.graphs
-        self._ranks.tell("run", self._role, part, size, graphs.capturing)
+    def run(self, phase: Callable[[int], None], part: Part, size: int) -> None:
+        """On rank 0: run a phase that calls `body` or `head` once, and order the others to join."""
+        graphs = self._ctx.graphs
+        self._ranks.send(RunPhase(self._model.index, part, size, graphs.capturing))
         graphs.run(phase, size, agree=self._ranks.agree)
 
-    def follow(self, part: str, size: int, capturing: bool) -> None:
-        graphs = self._stage.graphs
-        graphs.capturing = capturing
-        phase = self._follow_body if part == "body" else self._follow_head
-        graphs.run(phase, size, agree=self._ranks.agree)
+    def follow(self, order: RunPhase) -> None:
+        """On the other ranks: join rank 0's phase."""
+        graphs = self._ctx.graphs
+        graphs.capturing = order.capturing
+        phase = self._follow_body if order.part == "body" else self._follow_head
+        graphs.run(phase, order.size, agree=self._ranks.agree)
 
     def body(
         self,
         first: Tensor,  # [slots] int32: the position of each slot's first fed token
         fed: Tensor,  # [slots] int32
         size: int,
-        taps: Sequence[int] = (),
+        aux_layers: Sequence[int] = (),
     ) -> list[Tensor]:
-        """Return the inputs of the layers in `taps`."""
-        stage, share = self._stage, self._ranks.broadcast
-        batch = pack(stage, share(first), lay_out(stage, share(fed), size))
-        share(batch.tokens)
-        carried, tapped = self._model.body(batch, taps)
-        for buffer, tensor in zip(self._carried, carried, strict=True):
+        """Run the layers on each slot's `fed` tokens. Return the aux hidden states."""
+        ctx, broadcast = self._ctx, self._ranks.broadcast
+        batch = pack(ctx, broadcast(first), lay_out(ctx, broadcast(fed), size))
+        broadcast(batch.tokens)
+        hidden, aux_states = self._model.body(batch, aux_layers)
+        for buffer, tensor in zip(self._hidden, hidden, strict=True):
             buffer[: len(tensor)] = tensor
-        return tapped
+        return aux_states
 
     def head(
         self,
@@ -104,15 +108,15 @@ class Forward:
         counts: Tensor,  # [slots] int32: how many of each slot's last tokens need logits
         size: int,
     ) -> Logits:
-        stage, kernels = self._stage, self._stage.kernels
-        logit_start, size = lay_out(stage, self._ranks.broadcast(counts), size)
-        query_start, prompt_length = kernels.prefix_sums(fed), stage.slots.prompt_length
+        ctx, kernels = self._ctx, self._ctx.kernels
+        logit_start, size = lay_out(ctx, self._ranks.broadcast(counts), size)
+        query_start, prompt_length = kernels.prefix_sums(fed), ctx.slots.prompt_length
         rows = kernels.logit_rows(logit_start, query_start, first, prompt_length, size)
-        carried = [buffer.index_select(0, rows.token_index) for buffer in self._carried]
-        return Logits(self._model.head(carried), logit_start, rows)
+        hidden = [buffer.index_select(0, rows.token_index) for buffer in self._hidden]
+        return Logits(self._model.head(hidden), logit_start, rows)
 
     def _follow_body(self, size: int) -> None:
         self.body(self._first, self._fed, size)
 
     def _follow_head(self, size: int) -> None:
-        self.head(self._first, self._fed, self._rows, size)
+        self.head(self._first, self._fed, self._counts, size)

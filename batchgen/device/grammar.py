@@ -3,12 +3,10 @@
 import json
 import logging
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from llguidance import LLMatcher, LLTokenizer, grammar_from
-from llguidance.hf import from_tokenizer
 
 from batchgen.device.context import StepContext
 from batchgen.device.transfer import Download, upload_into
@@ -18,6 +16,10 @@ from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.settings import Recipe
 
+# llguidance is imported where it is used, so that jobs without a grammar run without it.
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
 log = logging.getLogger(__name__)
 
 # Given free whitespace, a model can write it for ever. A schema's `x-guidance` overrides these.
@@ -25,9 +27,12 @@ JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_se
 
 
 class Grammar:
-    """With reasoning tags, the thinking is free and the rules hold for what follows it."""
+    """A compiled grammar. With reasoning tags, it constrains only what follows the thinking."""
 
     def __init__(self, recipe: Recipe, checkpoint: Checkpoint) -> None:
+        from llguidance import LLMatcher
+        from llguidance.hf import from_tokenizer
+
         self._tags, self._decode = recipe.reasoning_tags, checkpoint.tokenizer.decode
         flag, answer = _answer(recipe)
         try:
@@ -45,10 +50,10 @@ class Grammar:
             if matcher.is_error():
                 raise Refusal(f"{flag} can't be used: {matcher.get_error()}")
 
-    def start(self, prompt: list[int]) -> LLMatcher:
+    def start(self, prompt: list[int]) -> "LLMatcher":
         return self._starts[opens_thinking(prompt, self._tags, self._decode)].deep_copy()
 
-    def _frame(self, tokenizer: LLTokenizer, thinking: bool) -> str:
+    def _frame(self, tokenizer: "LLTokenizer", thinking: bool) -> str:
         if not self._tags:
             return ""
 
@@ -73,7 +78,9 @@ class Grammar:
 
 
 def _answer(recipe: Recipe) -> tuple[str, dict[str, Any]]:
-    """The flag that gave the rules, and their grammar."""
+    """The flag that was given, and its grammar."""
+    from llguidance import LLMatcher, grammar_from
+
     flag = "--json-schema" if recipe.json_schema else "--regex" if recipe.regex else "--choice"
     try:
         if recipe.json_schema is not None:
@@ -88,23 +95,25 @@ def _answer(recipe: Recipe) -> tuple[str, dict[str, Any]]:
     return flag, json.loads(source)["grammars"][0] | {"name": "answer"}
 
 
-class Guide:
-    """It reads tokens from the device itself, since the engine may be a step behind."""
+class GrammarMasks:
+    """Follows each slot through the grammar on the host, and uploads its token masks.
 
-    def __init__(self, stage: StepContext, grammar: "Grammar") -> None:
+    It reads new tokens from the device itself, since the engine may be a step behind.
+    """
+
+    def __init__(self, ctx: StepContext, grammar: Grammar) -> None:
         from llguidance import LLExecutor
 
-        capacity = stage.capacity
+        capacity = ctx.capacity
         rows = max(min(capacity.step_logits, capacity.step_tokens), 1)
-        self.allowed = stage.buffers.zeros(int(capacity.padded(rows)), grammar.words, watch=False)
-        # The tokens that must follow those that each slot knew before this step; then -1.
-        self.forced = stage.buffers.zeros(capacity.slots, capacity.drafts + 1)
-        self._stage, self._grammar = stage, grammar
+        self.allowed = ctx.buffers.zeros(int(capacity.padded(rows)), grammar.words, watch=False)
+        self._forced = ctx.slots.forced
+        self._ctx, self._grammar = ctx, grammar
         self._executor = LLExecutor(torch.get_num_threads())
         self._matchers: dict[int, Any] = {}
         self._consumed = [0] * capacity.slots
-        # A step adds at most `drafts + 1` tokens, and the drafts come after them.
-        self._around = torch.arange(-capacity.drafts - 1, capacity.drafts, device=stage.device)
+        # Offsets from a slot's length: back over all that a step can add, and on over its drafts.
+        self._around = torch.arange(-capacity.drafts - 1, capacity.drafts, device=ctx.device)
 
     def admit(self, admissions: Admissions) -> None:
         sequences = np.split(admissions.tokens, admissions.length.cumsum()[:-1])
@@ -114,26 +123,23 @@ class Guide:
             self._matchers[slot].consume_tokens(tokens[prompt:].tolist())
             self._consumed[slot] = len(tokens)
 
-    def look(self) -> Download:
-        """To be called once the step's rows are decided, and before the model is launched."""
-        state = self._stage.slots
-        places = (state.length[:, None] + self._around).clamp(min=0)
-        return Download(state.rows, state.length, state.tokens.gather(1, places))
+    def download_tokens(self) -> Download:
+        """Start copying each slot's newest tokens and drafts, once those have been allotted."""
+        state = self._ctx.slots
+        indices = (state.length[:, None] + self._around).clamp(min=0)
+        return Download(state.work.num_logits, state.length, state.tokens.gather(1, indices))
 
-    def post(self, seen: Download) -> None:
-        """Send a mask for each logit row. This is a step's only wait for the device."""
+    def compute(self, seen: Download) -> None:
+        """Upload a mask for each logit row. This is a step's only wait for the device."""
         from llguidance import numpy as masks
 
         rows, lengths, around = seen.wait()
         allowed = np.zeros((int(rows.sum()), self._grammar.words), np.int32)
-        forced, middle = np.full(self.forced.shape, -1, np.int32), self.forced.shape[1]
+        forced, middle = np.full(self._forced.shape, -1, np.int32), self._forced.shape[1]
         plain, drafted, first = [], [], 0
         for slot in np.flatnonzero(rows).tolist():
-            matcher, tokens, length = (
-                self._matchers[slot],
-                around[slot].tolist(),
-                int(lengths[slot]),
-            )
+            matcher, tokens = self._matchers[slot], around[slot].tolist()
+            length = int(lengths[slot])
             matcher.consume_tokens(tokens[middle - length + self._consumed[slot] : middle])
             self._consumed[slot] = length
             if middle > 1:
@@ -153,10 +159,10 @@ class Guide:
                 log.warning("The grammar has failed: %s", matcher.get_error().splitlines()[0])
                 allowed[row] = 0
         upload_into(self.allowed[: len(allowed)], allowed)
-        upload_into(self.forced, forced)
+        upload_into(self._forced, forced)
 
     def _possible(self, matcher: Any, drafts: list[int]) -> list[int]:
-        """The drafts that could be accepted and followed. The rows after them are never used."""
-        ends = [place for place, token in enumerate(drafts) if token in self._grammar.end_tokens]
+        """The leading drafts that the grammar allows. The logit rows past them are never used."""
+        ends = [index for index, token in enumerate(drafts) if token in self._grammar.end_tokens]
         drafts = drafts[: min(ends, default=len(drafts))]
         return drafts and drafts[: matcher.validate_tokens(drafts)]

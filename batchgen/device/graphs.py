@@ -23,12 +23,13 @@ from batchgen_kernels.fp8 import decode
 log = logging.getLogger(__name__)
 
 Launch = Callable[[], None]
-# Turns a function's launches into one that repeats them.
+# Captures a function as a graph, and returns a function that replays it.
 Recorder = Callable[[Launch], Launch]
 # Whether something holds on every rank that runs a phase, given whether it holds here.
 Agree = Callable[[bool], bool]
 
-# Wider classes waste more on padding, and past the last one launches are a small share of a step.
+# Graph sizes, as (up to this many tokens, in steps of this many). Coarser steps waste more on
+# padding. Larger batches run eagerly, since launching is then a small share of their time.
 CLASS_WIDTHS = ((256, 16), (512, 32), (1024, 64), (2048, 128))
 TOLERANCE = 0.02
 # Which of a phase's replays are checked in a job. A check takes about as long as a step. The first
@@ -71,7 +72,7 @@ def gpu_recorder(device: torch.device) -> Recorder:
 
 
 class Mode(Enum):
-    """What becomes of a phase that has a graph."""
+    """How a phase that has a graph is run."""
 
     CAPTURE = auto()  # it runs eagerly, since later captures may yet damage its graph
     RECHECK = auto()  # its graph is checked once, and after that it runs eagerly
@@ -80,7 +81,7 @@ class Mode(Enum):
 
 
 class BadGraph(Exception):
-    """Every rank that runs the phase raises it at the same point, so they stay in step."""
+    """A graph failed its capture or a check. Every rank raises it at the same point."""
 
 
 class Snapshot:
@@ -104,7 +105,7 @@ class Snapshot:
 
 
 class Graphs:
-    """A phase is a function of sizes alone, which works on the `watched` buffers.
+    """The graphs of a runner's phases. A phase takes only sizes, and writes `watched` buffers.
 
     A check runs a phase twice, and restores the buffers in between. The KV cache is too large for
     that and has no need of it: a phase writes a position's keys and values before it reads them.
@@ -113,11 +114,13 @@ class Graphs:
     def __init__(self, watched: Sequence[Tensor], recorder: Recorder | None) -> None:
         self.failure: str | None = None
         self._watched = watched
-        self._also_watched: Sequence[Tensor] = ()
+        # Further buffers, which a job's phases can write though the warm-up's don't.
+        self.watched_in_job: Sequence[Tensor] = ()
         self._recorder = recorder
         self._mode = Mode.EAGER if recorder is None else Mode.REPLAY
         self._capturing = False
-        self._announce: Callable[[Mode], None] = lambda mode: None
+        # On rank 0, it orders the other ranks to switch too.
+        self.on_switch: Callable[[Mode], None] = lambda mode: None
         self._replays: dict[tuple[object, ...], Launch] = {}
         self._to_recheck: set[tuple[object, ...]] = set()
         self._replay_counts: Counter[Callable[..., None]] = Counter()
@@ -127,7 +130,7 @@ class Graphs:
 
     @property
     def capturing(self) -> bool:
-        """Whether a phase that has no graph gets one."""
+        """Whether a phase that has no graph is captured when it runs."""
         return self._capturing and self._mode is not Mode.EAGER
 
     @capturing.setter
@@ -139,18 +142,11 @@ class Graphs:
         """Whether some graph has yet to be checked after the last capture."""
         return bool(self._to_recheck)
 
-    def lead(self, announce: Callable[[Mode], None], also_watched: Sequence[Tensor]) -> None:
-        """For rank 0. `announce` has the other ranks switch modes before their next phase.
-
-        `also_watched` is what a job's phases write beyond the watched buffers, but for KV.
-        """
-        self._announce, self._also_watched = announce, also_watched
-
     def switch(self, mode: Mode) -> None:
         if self._mode is Mode.EAGER:
             return
         self._mode = mode
-        self._announce(mode)
+        self.on_switch(mode)
         if mode is Mode.RECHECK:
             self._to_recheck = set(self._replays)
         elif mode is Mode.EAGER:
@@ -215,7 +211,7 @@ class Graphs:
 
     def _check(self, replay: Launch, function: Launch, agree: Agree) -> None:
         """The eager function runs last, so it also overwrites the KV that the graph has written."""
-        if (snapshots := _two_snapshots([*self._watched, *self._also_watched], agree)) is None:
+        if (snapshots := _two_snapshots([*self._watched, *self.watched_in_job], agree)) is None:
             function()
             if self._mode is Mode.RECHECK:
                 raise BadGraph(NO_MEMORY)

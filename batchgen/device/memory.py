@@ -13,7 +13,9 @@ from transformers import PreTrainedConfig
 from batchgen.device.backend import Backend
 from batchgen.device.graphs import size_classes
 from batchgen.distributed.group import SINGLE_RANK, Ranks
-from batchgen.engine.capacity import ONE_GROUP, Capacity, Groups
+from batchgen.distributed.orders import MeasureMemory
+from batchgen.engine.cache_layout import ONE_GROUP, CacheLayout, Groups
+from batchgen.engine.capacity import Capacity
 from batchgen.errors import Refusal
 from batchgen.model.footprint import measure_footprint
 from batchgen.model.loader.skeleton import build_skeleton
@@ -26,8 +28,9 @@ CPU_BATCH = (128, 1024)
 GPU_BATCH = (1024, 8192)
 MOST_DRAFTS = 16
 # Logits are the largest tensor of a step, and a full batch has no use for many drafts.
-ROWS_A_SLOT, LEAST_ROWS = 4, 256
+LOGITS_A_SLOT, LEAST_LOGITS = 4, 256
 
+# Options of glibc's mallopt.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 
 
@@ -35,15 +38,14 @@ def default_slots(device: torch.device) -> int:
     return (CPU_BATCH if device.type == "cpu" else GPU_BATCH)[0]
 
 
-def plan_batch(
+def plan_capacity(
     speed: SpeedSettings,
     device: torch.device,
     context: int,
     graphs: bool,
-    page_lookahead: int,
     groups: Groups = ONE_GROUP,
 ) -> Capacity:
-    """With all the pages that the slots could use."""
+    """The batch's sizes. `pages` is the most that the slots could use, which may not fit."""
     slots, step_tokens = CPU_BATCH if device.type == "cpu" else GPU_BATCH
     slots = speed.max_num_seqs or slots
     step_tokens = speed.max_num_batched_tokens or max(step_tokens, slots)
@@ -51,52 +53,55 @@ def plan_batch(
     drafts = 0 if speed.speculate == "off" else speed.num_speculative_tokens
     if drafts is None:
         drafts = MOST_DRAFTS
-        rows = min(max(ROWS_A_SLOT * slots, LEAST_ROWS), slots * (drafts + 1))
+        logits = min(max(LOGITS_A_SLOT * slots, LEAST_LOGITS), slots * (drafts + 1))
     else:
-        rows = slots * (drafts + 1)
+        logits = slots * (drafts + 1)
     return Capacity(
         slots=slots,
         step_tokens=step_tokens,
-        step_logits=min(rows, step_tokens),
+        step_logits=min(logits, step_tokens),
         size_classes=size_classes(step_tokens) if graphs else (),
         pages=1 + slots * groups.size * -(-context // PAGE_SIZE),
         page_size=PAGE_SIZE,
-        page_lookahead=page_lookahead,
         groups=groups,
         context=context,
         drafts=drafts,
+        fixed_drafts=speed.num_speculative_tokens is not None,
     )
 
 
-def count_places(
+def count_logical_pages(
     speed: SpeedSettings,
     device: torch.device,
-    place_bytes: int,
+    layout: CacheLayout,
+    slots: int,
     trial: Callable[[], object],
     ranks: Ranks = SINGLE_RANK,
 ) -> int:
-    """A place is a page for each group of layers.
+    """How many logical pages fit. Each takes a physical page for every group of layers.
 
     `trial` runs the largest steps over a tiny pool, and returns all that it has built.
     """
+    page_bytes = PAGE_SIZE * layout.token_bytes * layout.groups.size
     if speed.kv_cache_memory_bytes is not None:
-        budget = speed.kv_cache_memory_bytes
+        budget = speed.kv_cache_memory_bytes - slots * layout.slot_bytes
     elif device.type == "cpu":
-        budget = min(CPU_POOL_BYTES, _free_host_bytes() // (2 * ranks.size))
+        free = _free_host_bytes() // (2 * ranks.size) - slots * layout.slot_bytes
+        budget = min(CPU_POOL_BYTES, free)
     else:
         free, total = _left_after(trial, device, ranks)
         budget = free - int((1 - speed.gpu_memory_utilization) * total)
-    if budget < 2 * place_bytes:
+    if budget < 2 * page_bytes:
         raise Refusal(
             f"{max(budget, 0):,} bytes are left for the KV cache, and each page of {PAGE_SIZE} "
-            f"tokens takes {place_bytes:,}. Raise --kv-cache-memory-bytes or "
+            f"tokens takes {page_bytes:,}. Raise --kv-cache-memory-bytes or "
             "--gpu-memory-utilization, or lower --max-num-batched-tokens."
         )
-    return budget // place_bytes
+    return budget // page_bytes
 
 
 def check_host_memory(config: PreTrainedConfig, precision: Precision, backend: Backend) -> None:
-    """On a CPU, the kernel would kill the process without a word."""
+    """Refuse a model that is too large for a CPU run, which Linux would kill with no message."""
     ranks, total = backend.ranks.size, psutil.virtual_memory().total
     skeleton = build_skeleton(config, backend.dtype)
     if (weights := ranks * measure_footprint(skeleton, ranks, precision).weight_bytes) > total:
@@ -119,7 +124,7 @@ def _left_after(trial: Callable[[], object], device: torch.device, ranks: Ranks)
     torch.cuda.empty_cache()
     built = trial()
     # torch still holds the memory of the last step's activations and logits.
-    ranks.tell("report_memory")
+    ranks.send(MeasureMemory())
     left = least_free(device, ranks)
     del built
     gc.collect()
@@ -133,12 +138,12 @@ def least_free(device: torch.device, ranks: Ranks) -> tuple[int, int]:
 
 
 def heap_for_loading() -> None:
-    """Each large tensor has a mapping of its own, so the copies that are freed leave no holes."""
+    """Have glibc map each large tensor on its own, so that freed copies leave no holes."""
     _set({M_MMAP_THRESHOLD: 2**20, M_MMAP_MAX: 65536})
 
 
 def heap_for_steps() -> None:
-    """Left alone, malloc gives a step's tensors back, and the next step faults them in."""
+    """Have glibc keep a step's freed memory, or the next step would fault it in again."""
     _set({M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**28})
 
 

@@ -2,40 +2,43 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
 from batchgen.device.context import StepContext
-from batchgen.device.forward import TARGET, Forward
-from batchgen.device.sampler import Sampler
+from batchgen.device.forward import Forward
+from batchgen.device.sampler import Sampler, SamplingRules
 from batchgen.device.transfer import Download, Layout, Stopwatch
-from batchgen.drafters.base import Drafter
-from batchgen.engine.plan import Drafters, OutOfMemory, Plan, StepResult, Timing
+from batchgen.distributed.orders import AddPages
+from batchgen.engine.plan import DrafterInfo, OutOfMemory, PassTiming, Plan, StepResult, Timing
 from batchgen.model.paged import PagedModel
 from batchgen_kernels.sampling import NO_TOKEN
 from batchgen_kernels.step_state import Report
 
+if TYPE_CHECKING:
+    from batchgen.drafters.base import Drafter
+
 
 class ReportBuffer:
-    def __init__(self, stage: StepContext, drafters: int, logprobs: bool) -> None:
-        slots, drafts = stage.capacity.slots, stage.capacity.drafts
+    """A step's results on the device, in one block that one copy brings to the host."""
+
+    def __init__(self, ctx: StepContext, drafters: int, logprobs: bool) -> None:
+        slots, drafts = ctx.capacity.slots, ctx.capacity.drafts
         self._layout = Layout(
             {
-                **dict.fromkeys(("counts", "verified", "source", "behind"), ((slots,), np.int32)),
+                **dict.fromkeys(("counts", "verified", "source"), ((slots,), np.int32)),
+                "behind": ((drafters, slots), np.int32),
                 "tokens": ((slots, drafts + 1), np.int32),
                 "confidence": ((slots, drafters, drafts), np.float32),
                 **({"logprobs": ((slots, drafts + 1), np.float32)} if logprobs else {}),
             }
         )
-        self._block = stage.buffers.zeros(self._layout.bytes, dtype=torch.uint8, watch=False)
-        tensors = self._layout.tensors(self._block)
-        stage.buffers.watched += tensors.values()
+        self.block = ctx.buffers.zeros(self._layout.bytes, dtype=torch.uint8, watch=False)
+        tensors = self._layout.tensors(self.block)
+        ctx.buffers.watched += tensors.values()
         self.report = Report(**tensors)
-
-    def download(self) -> Download:
-        return Download(self._block)
 
     def read(self, block: np.ndarray, timing: Timing) -> StepResult:
         return StepResult(timing=timing, **self._layout.arrays(block))
@@ -46,33 +49,26 @@ class Launched(NamedTuple):
 
     download: Download
     stopwatch: Stopwatch
-    pass_loads: tuple[tuple[int, int], ...]
+    pass_sizes: dict[int, Sequence[tuple[int, int]]]  # by drafter
 
 
 class DeviceRunner:
-    """A step is a few phases. Each depends on one size alone, and so can be a graph."""
+    """The model runner. `launch` only queues work, so the host can plan the next step meanwhile."""
 
     def __init__(
         self,
-        stage: StepContext,
+        ctx: StepContext,
         model: PagedModel,
-        drafters: Sequence[Drafter],
-        sampler: Sampler,
-        fixed: bool,
+        drafters: Sequence["Drafter"],
+        rules: SamplingRules,
     ) -> None:
-        self.stage = stage
-        self.lead = int(stage.overlap)
-        self.drafters = Drafters(
-            names=tuple(drafter.name for drafter in drafters),
-            fixed=fixed,
-            model_size=drafters[-1].size if drafters else None,
-            model_reads=any(drafter.reads_lazily for drafter in drafters),
-        )
-        self._forward, self.ranks = Forward(stage, model, TARGET), model.ranks
-        self._sampler, self._drafters = sampler, drafters
-        self._taps = drafters[-1].taps if drafters else ()
-        self._end_tokens = stage.slots.length.new_tensor([NO_TOKEN, *sampler.rules.end_tokens])
-        self._results = ReportBuffer(stage, len(drafters), sampler.rules.logprobs)
+        self.ctx, self.ranks, self.steps_ahead = ctx, model.ranks, int(ctx.overlap)
+        self.drafters = [DrafterInfo(d.name, d.relative_cost, d.catches_up) for d in drafters]
+        self._forward, self._sampler = Forward(ctx, model), Sampler(ctx, rules)
+        self._drafters = drafters
+        self._aux_layers = sorted({layer for drafter in drafters for layer in drafter.aux_layers})
+        self._end_tokens = ctx.slots.length.new_tensor([NO_TOKEN, *rules.end_tokens])
+        self._results = ReportBuffer(ctx, len(drafters), rules.logprobs)
         self._launched: deque[Launched] = deque()
 
     @torch.inference_mode()
@@ -86,67 +82,77 @@ class DeviceRunner:
             raise OutOfMemory(str(error)) from None
 
     def collect(self) -> StepResult:
-        download, stopwatch, pass_loads = self._launched.popleft()
+        download, stopwatch, pass_sizes = self._launched.popleft()
         (block,) = download.wait()
-        target, following, passes, choosing = stopwatch.laps()
-        return self._results.read(block, Timing(target, following + choosing, passes, pass_loads))
+        target, upkeep, *seconds, choosing = stopwatch.laps()
+        passes = dict(zip(pass_sizes, map(PassTiming, seconds, pass_sizes.values()), strict=True))
+        return self._results.read(block, Timing(target, upkeep + choosing, passes))
 
     def _launch(self, plan: Plan) -> None:
-        stage, capacity = self.stage, self.stage.capacity
-        stopwatch = Stopwatch(stage.device)
-        self._take_in(plan)
-        tokens = stage.size(plan.tokens, capacity.step_tokens)
-        stage.run(self._grant)
-        if (guide := self._sampler.guide) is None:
-            self._forward.lead(self._feed, "body", tokens)
+        ctx, capacity = self.ctx, self.ctx.capacity
+        stopwatch = Stopwatch(ctx.device)
+        self._upload(plan)
+        tokens = ctx.size(plan.tokens, capacity.step_tokens)
+        ctx.run(self._allot_drafts)
+        if (masks := self._sampler.masks) is None:
+            self._forward.run(self._feed, "body", tokens)
         else:
-            seen = guide.look()
-            self._forward.lead(self._feed, "body", tokens)
-            guide.post(seen)
-        self._forward.lead(self._verify, "head", stage.size(plan.logit_rows, capacity.step_logits))
+            # The host computes the grammar's masks while the device runs the layers.
+            newest = masks.download_tokens()
+            self._forward.run(self._feed, "body", tokens)
+            masks.compute(newest)
+        self._forward.run(self._verify, "head", ctx.size(plan.logit_rows, capacity.step_logits))
         stopwatch.lap()
-        for drafter in self._drafters:
-            drafter.follow(tokens)
-        stopwatch.lap()
-        pass_loads = self._drafters[-1].run_passes(plan) if plan.passes.depth else ()
-        stopwatch.lap()
-        if self._drafters:
-            stage.run(self._choose)
-        stopwatch.lap()
-        self._launched.append(Launched(self._results.download(), stopwatch, pass_loads))
 
-    def _take_in(self, plan: Plan) -> None:
-        self.stage.post(plan)
-        if self._sampler.guide is not None and plan.admissions is not None:
-            self._sampler.guide.admit(plan.admissions)
+        for drafter in self._drafters:
+            drafter.after_acceptance(tokens)
+        stopwatch.lap()
+        pass_sizes = {}
+        for index, passes in plan.passes.items():
+            ctx.upload_passes(passes)
+            slots = min(plan.sampling_slots, passes.slots)
+            pass_sizes[index] = self._drafters[index].run_passes(passes, slots)
+            stopwatch.lap()
+        if self._drafters:
+            ctx.run(self._choose_drafts)
+        stopwatch.lap()
+        self._launched.append(Launched(Download(self._results.block), stopwatch, pass_sizes))
+
+    def _upload(self, plan: Plan) -> None:
+        self.ctx.upload_plan(plan)
+        if self._sampler.masks is not None and plan.admissions is not None:
+            self._sampler.masks.admit(plan.admissions)
         # Every admission comes with pages.
         if len(plan.new_pages):
-            arrivals = self.stage.slots.take_in(plan)
-            self.ranks.tell("add_pages", plan.new_pages)
+            arrivals = self.ctx.slots.admit(plan)
+            self.ranks.send(AddPages(plan.new_pages))
             for drafter in self._drafters:
-                drafter.take_in(arrivals)
+                drafter.admit(arrivals)
 
-    def _grant(self) -> None:
-        stage, state, report = self.stage, self.stage.slots, self._results.report
-        stage.kernels.allot_drafts(stage.orders, state.sequences, state.chosen, state.work, report)
+    def _allot_drafts(self) -> None:
+        ctx, state, report = self.ctx, self.ctx.slots, self._results.report
+        ctx.kernels.allot_drafts(ctx.plan, state.sequences, state.chosen, state.work, report)
 
     def _feed(self, tokens: int) -> None:
-        work = self.stage.slots.work
-        if tapped := self._forward.body(work.first, work.fed, tokens, self._taps):
-            self._drafters[-1].read(tapped)
+        work = self.ctx.slots.work
+        states = self._forward.body(work.first, work.fed, tokens, self._aux_layers)
+        by_layer = dict(zip(self._aux_layers, states, strict=True))
+        for drafter in self._drafters:
+            drafter.read_aux_states([by_layer[layer] for layer in drafter.aux_layers])
 
-    def _verify(self, rows: int) -> None:
-        state, work, report = self.stage.slots, self.stage.slots.work, self._results.report
-        logits = self._forward.head(work.first, work.fed, work.num_logits, rows)
-        sampled, logprobs = self._sampler.pick(logits)
-        self.stage.kernels.accept(
+    def _verify(self, logit_rows: int) -> None:
+        """Sample at every position, and accept drafts for as long as they equal the samples."""
+        state, work, report = self.ctx.slots, self.ctx.slots.work, self._results.report
+        logits = self._forward.head(work.first, work.fed, work.num_logits, logit_rows)
+        sampled, logprobs = self._sampler.sample(logits)
+        self.ctx.kernels.accept(
             sampled, logprobs, logits.logit_start, self._end_tokens, state.sequences, work, report
         )
         for drafter in self._drafters:
             drafter.proposal.calibrate(report)
 
-    def _choose(self) -> None:
+    def _choose_drafts(self) -> None:
         report = self._results.report
-        for number, drafter in enumerate(self._drafters):
-            drafter.proposal.offer(number, report)
-            drafter.report_lag(report.behind)
+        for index, drafter in enumerate(self._drafters):
+            drafter.proposal.offer(index, report)
+            drafter.report_behind(report.behind[index])

@@ -81,7 +81,7 @@ class Download:
 
 
 class Stopwatch:
-    """Times work where it runs, which on a GPU is later than its launch."""
+    """Times work on the device that runs it: with events on a GPU, which runs behind the host."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"

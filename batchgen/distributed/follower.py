@@ -8,36 +8,33 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection
+from typing import assert_never
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import distributed
 from torch._C._distributed_c10d import Store, TCPStore
 
 from batchgen.device.backend import Backend, choose_backend
 from batchgen.device.context import StepContext
-from batchgen.device.forward import TARGET, Forward
-from batchgen.device.graphs import Mode
+from batchgen.device.forward import Forward
 from batchgen.device.memory import least_free
 from batchgen.device.transfer import upload
+from batchgen.distributed import orders
 from batchgen.distributed.group import Ranks
-from batchgen.engine.capacity import Capacity
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.paged import PagedModel
 from batchgen.process.followers import Followers, Loss
-from batchgen.runtime.builder import Launching, Loading, load_model, usual_launching
+from batchgen.runtime.builder import allocate, load_shard
 from batchgen.settings import SpeedSettings
-from batchgen.tuning.startup import Tuning
 
-# For a rank that hangs while loading. In a step, --step-timeout ends the group sooner.
-PATIENCE = timedelta(minutes=30)
+# This ends a rank that hangs while loading. In a step, --step-timeout ends the group sooner.
+TIMEOUT = timedelta(minutes=30)
 LOOPBACK = "127.0.0.1"
 
 
 @contextmanager
-def leading(speed: SpeedSettings, on_loss: Callable[[Loss], None]) -> Iterator[Backend]:
-    """Start the other ranks, if there are any. `on_loss` must end this process."""
+def start_ranks(speed: SpeedSettings, on_loss: Callable[[Loss], None]) -> Iterator[Backend]:
+    """Start any other ranks, and yield rank 0's backend. `on_loss` must end this process."""
     backend, size = choose_backend(speed), speed.tensor_parallel_size
     if size == 1:
         yield backend
@@ -45,9 +42,7 @@ def leading(speed: SpeedSettings, on_loss: Callable[[Loss], None]) -> Iterator[B
     # The store would listen on every interface if it made its own socket.
     listener = socket.create_server((LOOPBACK, 0))
     port, threads = listener.getsockname()[1], torch.get_num_threads()
-    store = TCPStore(
-        LOOPBACK, port, size, True, PATIENCE, False, master_listen_fd=listener.detach()
-    )
+    store = TCPStore(LOOPBACK, port, size, True, TIMEOUT, False, master_listen_fd=listener.detach())
     with Followers(f"{__name__}:follow", size - 1, on_loss) as followers:
         followers.tell(speed, port)
         yield _join(backend, Ranks(0, size, backend.device, followers.tell), store)
@@ -57,14 +52,13 @@ def leading(speed: SpeedSettings, on_loss: Callable[[Loss], None]) -> Iterator[B
     torch.set_num_threads(threads)
 
 
-def follow(rank: int, orders: Connection) -> None:
-    speed, port = orders.recv()
+def follow(rank: int, pipe: Connection) -> None:
+    speed, port = pipe.recv()
     backend, size = choose_backend(speed, rank), speed.tensor_parallel_size
-    store = TCPStore(LOOPBACK, port, size, False, PATIENCE)
+    store = TCPStore(LOOPBACK, port, size, False, TIMEOUT)
     follower = Follower(_join(backend, Ranks(rank, size, backend.device), store))
     while True:
-        name, *arguments = orders.recv()
-        getattr(follower, name)(*arguments)
+        follower.obey(*pipe.recv())
 
 
 def _join(backend: Backend, ranks: Ranks, store: Store) -> Backend:
@@ -77,51 +71,49 @@ def _join(backend: Backend, ranks: Ranks, store: Store) -> Backend:
         store=store,
         rank=ranks.rank,
         world_size=ranks.size,
-        timeout=PATIENCE,
+        timeout=TIMEOUT,
         device_id=None if backend.is_cpu else backend.device,
     )
     return replace(backend, ranks=ranks)
 
 
 class Follower:
-    """Each method is an order."""
+    """A rank other than 0. It holds shards of the models, and does what rank 0 orders."""
+
+    _ctx: StepContext
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._models: list[PagedModel] = []
-        self._stage: StepContext | None = None
         self._forwards: list[Forward] = []
 
-    def load(self, role: int, folder: str, dummy: bool, how: Loading) -> None:
-        checkpoint = Checkpoint(folder, dummy=dummy)
-        self._models[role:] = [load_model(checkpoint, self._backend, how)]
+    def obey(self, order: orders.Order) -> None:
+        backend = self._backend
+        match order:
+            case orders.LoadModel():
+                checkpoint = Checkpoint(order.folder, dummy=order.dummy)
+                self._models[order.model :] = [load_shard(checkpoint, backend, order)]
+            case orders.UseTuning():
+                order.tuning.apply(backend.kernels)
+            case orders.Allocate():
+                self._allocate(order)
+            case orders.MeasureMemory():
+                least_free(backend.device, backend.ranks)
+            case orders.SwitchGraphs():
+                self._ctx.graphs.switch(order.mode)
+            case orders.AddPages():
+                self._ctx.slots.add_pages(upload(order.new_pages, backend.device).long())
+            case orders.RunPhase():
+                with torch.inference_mode():
+                    self._forwards[order.model].follow(order)
+            case _:
+                assert_never(order)
 
-    def use_tuning(self, tuning: Tuning) -> None:
-        tuning.apply(self._backend.kernels)
-
-    def set_stage(self, capacity: Capacity, pages: int, launching: Launching | None) -> None:
-        device, self._stage, self._forwards = self._backend.device, None, []
-        # An earlier stage's graphs must be gone before the pool takes their memory.
-        gc.collect()
+    def _allocate(self, order: orders.Allocate) -> None:
+        if self._forwards:
+            # The earlier graphs must be gone before the pool takes their memory.
+            del self._ctx, self._forwards[:]
+            gc.collect()
         torch.cuda.empty_cache()
-        self._models[TARGET].cache.arrange(capacity.groups)
-        for model in self._models:
-            model.cache.allocate(pages)
-        how = launching or usual_launching(self._models[TARGET], capacity)
-        self._stage = stage = StepContext(capacity, self._backend.kernels, device, *how)
-        self._forwards = [Forward(stage, model, role) for role, model in enumerate(self._models)]
-
-    def switch_graphs(self, mode: Mode) -> None:
-        assert self._stage is not None
-        self._stage.graphs.switch(mode)
-
-    def report_memory(self) -> None:
-        least_free(self._backend.device, self._backend.ranks)
-
-    def add_pages(self, new_pages: NDArray[np.int32]) -> None:
-        assert self._stage is not None
-        self._stage.slots.add_pages(upload(new_pages, self._backend.device).long())
-
-    @torch.inference_mode()
-    def run(self, role: int, part: str, size: int, capturing: bool) -> None:
-        self._forwards[role].follow(part, size, capturing)
+        self._ctx = allocate(self._models[0], [model.cache for model in self._models[1:]], order)
+        self._forwards = [Forward(self._ctx, model) for model in self._models]

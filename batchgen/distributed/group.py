@@ -1,35 +1,29 @@
-"""The processes that share one model, and what passes between them."""
+"""The collectives between the ranks of one model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, distributed
+
+from batchgen.distributed.orders import Order
 
 CPU = torch.device("cpu")
 # torch 2.13 renamed it.
 _all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
 
 
-def _nobody(*order: Any) -> None:
-    pass
-
-
 @dataclass(frozen=True)
 class Ranks:
-    """Above a size of 1, they are torch's default process group. Only `least` makes the host wait.
-
-    On rank 0, `tell` names a method of `Follower` for the others to call.
-    """
+    """A tensor-parallel group. With more than one rank, it is torch's default process group."""
 
     rank: int = 0
     size: int = 1
     device: torch.device = CPU
-    tell: Callable[..., None] = _nobody
+    send: Callable[[Order], None] = lambda order: None  # from rank 0 to all others
 
     def sum(self, x: Tensor) -> Tensor:
-        """In place."""
+        """All-reduce, in place."""
         if self.size > 1:
             distributed.all_reduce(x)
         return x
@@ -49,6 +43,7 @@ class Ranks:
         return parts.movedim(0, -2).flatten(-2)
 
     def least(self, number: int) -> int:
+        """The minimum over the ranks. Unlike the collectives above, it makes the host wait."""
         if self.size == 1:
             return number
         tensor = torch.tensor([number], device=self.device)
@@ -56,6 +51,7 @@ class Ranks:
         return int(tensor)
 
     def agree(self, holds: bool) -> bool:
+        """Whether it holds on every rank."""
         return bool(self.least(int(holds)))
 
 

@@ -1,1 +1,1 @@
-"""Drafters, one a file. Each follows `batchgen.drafters.base.Drafter`."""
+"""Drafters, one a file. base.py has their interface, and registry.py chooses them for a job."""

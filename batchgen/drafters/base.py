@@ -1,73 +1,103 @@
-"""A drafter's drafts, with confidences that are calibrated against the tokens that came."""
+"""The drafter interface. The rest of batchgen knows a drafter only by what is in this file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from batchgen.device.context import Arrivals, StepContext
-from batchgen.engine.plan import Plan
+from batchgen.engine.plan import Passes
+from batchgen.model.cache import KVCache
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.paged import PagedModel
 from batchgen_kernels.acceptance import Tallies
 from batchgen_kernels.step_state import Proposed, Report
 
 
 class Proposal:
-    """A drafter sorts its drafts into buckets, and their hits are counted. Bucket 0 is no draft.
+    """A drafter's drafts for the next step, and how often its earlier drafts were right.
 
-    `prior` is each bucket's chance before any count, and is worth `weight` tries.
+    The drafter writes `tokens`, and sorts each draft into one of its own `buckets`, such as the
+    length of an n-gram match. Bucket 0 means no draft. A draft's confidence comes from the hit rate
+    of its bucket. `prior` is each bucket's rate before any counts, and is worth `weight` tries.
     """
 
-    def __init__(self, stage: StepContext, prior: Tensor, weight: float) -> None:
-        shape = (stage.capacity.slots, stage.capacity.drafts)
-        self.tokens, self.buckets = stage.buffers.zeros(*shape), stage.buffers.zeros(*shape)
+    def __init__(self, ctx: StepContext, prior: Tensor, weight: float) -> None:
+        shape = (ctx.capacity.slots, ctx.capacity.drafts)
+        self.tokens, self.buckets = ctx.buffers.zeros(*shape), ctx.buffers.zeros(*shape)
         self.proposed = Proposed(self.tokens, self.buckets)
-        tries, hits, chance = stage.buffers.zeros(3, len(prior), dtype=torch.float32)
-        prior_hits = (weight * prior * (torch.arange(len(prior)) > 0)).to(stage.device)
+        tries, hits, chance = ctx.buffers.zeros(3, len(prior), dtype=torch.float32)
+        prior_hits = (weight * prior * (torch.arange(len(prior)) > 0)).to(ctx.device)
         self._tallies = Tallies(tries, hits, chance, prior_hits, weight)
-        self._stage = stage
+        self._ctx = ctx
 
     def chance(self) -> Tensor:  # [buckets] float32
-        """How often a draft is right when those before it are, as of the last `settle`."""
+        """How often a draft of each bucket is right when those before it are."""
         return self._tallies.chance
 
     def calibrate(self, report: Report) -> None:
-        """Count the drafts against a step's new tokens, and clear them."""
-        self._stage.kernels.calibrate(self.proposed, self._tallies, report)
+        """Count the drafts' hits against a step's new tokens, and clear the drafts."""
+        self._ctx.kernels.calibrate(self.proposed, self._tallies, report)
 
     def offer(self, drafter: int, report: Report) -> None:
         """Give the drafts to each slot for which no earlier drafter has more promising ones."""
-        state = self._stage.slots
-        self._stage.kernels.choose_drafts(
+        state = self._ctx.slots
+        self._ctx.kernels.choose_drafts(
             drafter, self.proposed, self.chance(), state.sequences, state.work, state.chosen, report
         )
 
 
 class Drafter:
-    """Fills in its proposal for the next step. Like the step, it never waits on the host.
+    """Fills in its proposal at the end of each step, without reading any tensor on the host.
 
-    The methods are in the order of their calls, and a drafter has only those that it needs.
+    The methods are in the order in which a step calls them. Override only those that you need.
     """
 
-    name: str
+    name: str  # in the statistics
     proposal: Proposal
-    taps: Sequence[int] = ()  # the target's layers whose inputs it reads
-    size: float | None = None  # of a model, as a share of the target
-    reads_lazily: bool = False
+    # The target's layers whose inputs it reads as aux hidden states.
+    aux_layers: Sequence[int] = ()
+    # For a drafter with `run_passes`: a first guess at a pass's cost, as a share of the target's.
+    relative_cost: float | None = None
+    # Whether it must read, in its next passes, the prompts and tokens that came while it paused.
+    catches_up: bool = False
 
-    def take_in(self, arrivals: Arrivals) -> None:
-        """Forget what it knew of slots and pages that have changed hands."""
+    def admit(self, arrivals: Arrivals) -> None:
+        """Forget what it knew of the slots and pages that new requests have taken."""
         if arrivals.slots is not None:
             self.proposal.buckets.index_fill_(0, arrivals.slots, 0)
 
-    def read(self, tapped: Sequence[Tensor]) -> None:
-        """Take the target's hidden states, within the phase that computes them."""
+    def read_aux_states(self, states: Sequence[Tensor]) -> None:  # each [tokens, width]
+        """Copy what it needs. This runs inside the target's graph, whose tensors don't last."""
 
-    def follow(self, tokens: int) -> None:
-        """Do what every step needs once its tokens are accepted. `tokens` is the step's size."""
+    def after_acceptance(self, tokens: int) -> None:
+        """Do the work that is never paused. `tokens` is the step's padded size."""
 
-    def run_passes(self, plan: Plan) -> tuple[tuple[int, int], ...]:
-        """Do the work that the budget can pause. Return each pass's tokens and logit rows."""
+    def run_passes(self, passes: Passes, slots: int) -> Sequence[tuple[int, int]]:
+        """Draft for up to `slots` slots. Return the tokens and logit rows of each pass."""
         return ()
 
-    def report_lag(self, behind: Tensor) -> None:
-        """Write each slot's known tokens that it has yet to read, if it reads lazily."""
+    def report_behind(self, behind: Tensor) -> None:  # [slots] int32
+        """If it catches up: write how many of each slot's tokens it has yet to read."""
+
+
+class DrafterSpec(NamedTuple):
+    """A drafter whose weights are loaded. It is built once the engine's sizes are known."""
+
+    build: Callable[[StepContext, PagedModel], Drafter]  # is given the target
+    # They use the target's page tables, so they share its prefixes. The engine allocates them.
+    caches: Sequence[KVCache] = ()
+    decoders: Sequence[PagedModel] = ()  # whose kernels are tuned and checked
+    page_lookahead: int = 0  # as in Capacity
+
+
+class DraftCheckpoint(NamedTuple):
+    """A drafter's files, once they have been checked against the target's."""
+
+    name: str
+    # It is given the target, and a function that sizes a whole decoder as the target was loaded.
+    load: Callable[[PagedModel, Callable[[Checkpoint], PagedModel]], DrafterSpec]
+    decoder_config: PreTrainedConfig | None = None  # if it is large enough for the memory plan
+    reads_embedding: bool = False  # rank 0 then needs the target's whole embedding table

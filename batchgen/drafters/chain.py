@@ -1,4 +1,4 @@
-"""The drafts of a model, which come one pass at a time and are drawn with the target's noise."""
+"""Autoregressive drafts: one token for each pass, sampled with the target's own noise."""
 
 import torch
 from torch import Tensor
@@ -15,21 +15,21 @@ PRIOR_WEIGHT = 2.0
 class Chain:
     """`context` is the longest sequence that the model can read, and `shift` is as in `pack`."""
 
-    def __init__(self, stage: StepContext, context: int, shift: int = 0) -> None:
+    def __init__(self, ctx: StepContext, context: int, shift: int = 0) -> None:
         prior = 0.3 + 0.65 * (torch.arange(LEVELS) + 0.5) / LEVELS
         prior = torch.cat([torch.zeros(1), prior.repeat(DEPTHS)])
-        self.proposal = Proposal(stage, prior, PRIOR_WEIGHT)
-        slots = stage.capacity.slots
-        self.state = ChainState(*(stage.buffers.zeros(slots) for _ in ChainState._fields))
-        self._stage, self._context, self._shift = stage, context, shift
+        self.proposal = Proposal(ctx, prior, PRIOR_WEIGHT)
+        slots = ctx.capacity.slots
+        self.state = ChainState(*(ctx.buffers.zeros(slots) for _ in ChainState._fields))
+        self._ctx, self._context, self._shift = ctx, context, shift
 
     def extend(
         self,
-        logits: Logits,  # a row for each slot that is going
-        ids: Tensor | None = None,  # [columns] int32, rising: each column's token, if not its own
+        logits: Logits,  # a logit row for each slot that is drafting
+        ids: Tensor | None = None,  # [columns] int32, rising: the tokens of a reduced vocabulary
     ) -> None:
         """Draw a draft for each of those slots, and put it after the slot's tokens."""
-        kernels, slots, rows = self._stage.kernels, self._stage.slots, logits.rows
+        kernels, slots, rows = self._ctx.kernels, self._ctx.slots, logits.rows
         drawn, probability = kernels.sample_draft(
             logits.values, rows.slots, rows.positions, slots.sampling, ids
         )

@@ -1,13 +1,17 @@
 """Drafts with a small model, which catches up on a request only when it is asked to draft."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from batchgen.device.context import Arrivals, StepContext
-from batchgen.device.forward import DRAFTER, Forward
-from batchgen.drafters.base import Drafter
+from batchgen.device.forward import Forward
+from batchgen.drafters.base import DraftCheckpoint, Drafter, DrafterSpec
 from batchgen.drafters.chain import Chain
-from batchgen.engine.plan import SPARE_PAGE, Plan
+from batchgen.engine.plan import SPARE_PAGE, Passes
+from batchgen.errors import Refusal
+from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.paged import PagedModel
 from batchgen.model.support import context_limit
 from batchgen_kernels.draft_model import DraftCache
@@ -15,65 +19,66 @@ from batchgen_kernels.kv_cache import PAGE_SIZE
 
 
 class ModelDrafter(Drafter):
-    """Its cache is its own, but uses the pages of the target's first group, and so its prefixes."""
+    """Its KV cache uses the page table of the target's first group, and so shares prefixes too."""
 
     name = "draft"
-    reads_lazily = True
+    catches_up = True
 
-    def __init__(self, stage: StepContext, model: PagedModel, target: PagedModel) -> None:
-        self.size = model.weights.used / target.weights.used
-        self._stage, self._forward = stage, Forward(stage, model, DRAFTER)
+    def __init__(self, ctx: StepContext, model: PagedModel, target: PagedModel) -> None:
+        self.relative_cost = model.weights.used / target.weights.used
+        self._ctx, self._forward = ctx, Forward(ctx, model)
         self._context, _ = context_limit(model.config)
-        self._chain = Chain(stage, self._context)
+        self._chain = Chain(ctx, self._context)
         self.proposal = self._chain.proposal
         self._cache = DraftCache(
-            page_table=stage.slots.page_table[0],
-            filled=stage.buffers.zeros(stage.capacity.pages, dtype=torch.bool),
-            computed=stage.buffers.zeros(stage.capacity.slots),
+            page_table=ctx.slots.page_table[0],
+            filled=ctx.buffers.zeros(ctx.capacity.pages, dtype=torch.bool),
+            computed=ctx.buffers.zeros(ctx.capacity.slots),
         )
 
-    def take_in(self, arrivals: Arrivals) -> None:
-        super().take_in(arrivals)
-        state, (owners, places, pages) = self._stage.slots, arrivals.pages.T[:3]
-        shared = places * PAGE_SIZE < state.computed[owners]
+    def admit(self, arrivals: Arrivals) -> None:
+        super().admit(arrivals)
+        state, (owners, logical, pages) = self._ctx.slots, arrivals.pages.T[:3]
+        # A page from the prefix cache keeps whatever this model has written to it.
+        shared = logical * PAGE_SIZE < state.computed[owners]
         self._cache.filled.index_fill_(0, pages.masked_fill(shared, SPARE_PAGE), False)
         if arrivals.slots is not None:
             self._chain.state.depth.index_fill_(0, arrivals.slots, 0)
             self._cache.computed.index_fill_(0, arrivals.slots, 0)
-            self._stage.kernels.skip_cached(self._cache, state.sequences, arrivals.slots)
+            self._ctx.kernels.skip_cached(self._cache, state.sequences, arrivals.slots)
 
-    def follow(self, tokens: int) -> None:
-        self._stage.run(self._keep_right_guesses)
+    def after_acceptance(self, tokens: int) -> None:
+        self._ctx.run(self._keep_accepted)
 
-    def run_passes(self, plan: Plan) -> tuple[tuple[int, int], ...]:
-        stage, capacity, chain, loads = self._stage, self._stage.capacity, self._chain.state, []
-        rows = stage.size(min(plan.sampling_slots, plan.passes.slots), capacity.slots)
-        tokens = stage.size(stage.first_pass_tokens(plan), capacity.step_tokens)
-        stage.run(self._choose_slots)
-        for _ in range(plan.passes.depth if plan.sampling_slots else 0):
-            if not stage.overlap:
+    def run_passes(self, passes: Passes, slots: int) -> list[tuple[int, int]]:
+        ctx, capacity, chain, sizes = self._ctx, self._ctx.capacity, self._chain.state, []
+        rows = ctx.size(slots, capacity.slots)
+        tokens = ctx.size(passes.tokens, capacity.step_tokens)
+        ctx.run(self._choose_slots)
+        for _ in range(passes.depth if slots else 0):
+            if not ctx.overlap:
                 tokens, rows = int(chain.fed.sum()), int(chain.going.sum())
                 if not tokens:
                     break
-            self._forward.lead(self._read, "body", tokens)
-            self._forward.lead(self._draw, "head", rows)
-            loads.append((tokens, rows))
+            self._forward.run(self._read, "body", tokens)
+            self._forward.run(self._draw, "head", rows)
+            sizes.append((tokens, rows))
             tokens = rows
-        return tuple(loads)
+        return sizes
 
-    def report_lag(self, behind: Tensor) -> None:
-        length = self._stage.slots.length
+    def report_behind(self, behind: Tensor) -> None:
+        length = self._ctx.slots.length
         torch.mul(length - self._cache.computed, length <= self._context, out=behind)
 
-    def _keep_right_guesses(self) -> None:
-        self._stage.kernels.keep_right_drafts(
-            self._cache, self._chain.state, self.proposal.proposed, self._stage.slots.sequences
+    def _keep_accepted(self) -> None:
+        self._ctx.kernels.keep_right_drafts(
+            self._cache, self._chain.state, self.proposal.proposed, self._ctx.slots.sequences
         )
 
     def _choose_slots(self) -> None:
-        stage, state = self._stage, self._stage.slots
-        stage.kernels.begin_catch_up(
-            self._cache, self._chain.state, state.sequences, state.work, stage.orders, self._context
+        ctx, state = self._ctx, self._ctx.slots
+        ctx.kernels.begin_catch_up(
+            self._cache, self._chain.state, state.sequences, state.work, ctx.plan, self._context
         )
 
     def _read(self, tokens: int) -> None:
@@ -83,3 +88,28 @@ class ModelDrafter(Drafter):
     def _draw(self, rows: int) -> None:
         chain = self._chain.state
         self._chain.extend(self._forward.head(chain.first, chain.fed, chain.going, rows))
+
+
+def draft_model_spec(model: PagedModel) -> DrafterSpec:
+    return DrafterSpec(lambda ctx, target: ModelDrafter(ctx, model, target), [model.cache], [model])
+
+
+def open_draft_model(
+    name: str, config: dict[str, Any], target: Checkpoint, weights: bool
+) -> DraftCheckpoint:
+    draft = Checkpoint(name, flag="--draft-model", dummy=target.dummy, weights=weights)
+    if not target.dummy:
+        _check_tokenizer(draft, target)
+    return DraftCheckpoint(name, lambda _, load: draft_model_spec(load(draft)), draft.config)
+
+
+def _check_tokenizer(draft: Checkpoint, target: Checkpoint) -> None:
+    ours, theirs = target.tokenizer.get_vocab(), draft.tokenizer.get_vocab()
+    # Models of one family often differ in their added tokens, which only costs a few drafts.
+    added = target.tokenizer.get_added_vocab().keys() | draft.tokenizer.get_added_vocab().keys()
+    if differing := {token for token, _ in ours.items() ^ theirs.items()} - added:
+        raise Refusal(
+            f"--draft-model {draft.name} has another tokenizer than {target.name}: "
+            f"{len(differing):,} tokens differ. Choose a smaller model of the same family, or "
+            "--speculate ngram."
+        )

@@ -1,6 +1,7 @@
-"""An EAGLE-3 head: one decoder layer that reads the target's hidden states and the next token."""
+"""Drafts with an EAGLE-3 head: one decoder layer over the target's aux hidden states."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,20 +9,20 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from batchgen.device.context import StepContext
 from batchgen.device.forward import Logits, lay_out, pack
-from batchgen.drafters.base import Drafter
+from batchgen.drafters.base import DraftCheckpoint, Drafter, DrafterSpec
 from batchgen.drafters.chain import Chain
 from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
-from batchgen.engine.plan import Plan
-from batchgen.model.attention import Batch
-from batchgen.model.cache import KVCache
+from batchgen.engine.plan import Passes
+from batchgen.model.attention import Batch, LayerShape
+from batchgen.model.cache import AttentionCache, KVCache
+from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.fused import FusedLayer, rotation
 from batchgen.model.linear import merged
 from batchgen.model.paged import PagedModel
-from batchgen.model.support import LayerShape
 
 EMBEDDING = "embed_tokens.weight"
 COMPARED_ROWS = 4096
-# Between two embedding tables. Fine-tuning leaves it near 1, and unrelated models are near 0.
+# The cosine between the head's embeddings and the target's. Unrelated models are near 0.
 LEAST_COSINE = 0.5
 
 # At each position, the head reads the token that follows it.
@@ -45,27 +46,28 @@ class Eagle3Head:
         weights = {name: w.to(target.device, target.dtype) for name, w in stored.items()}
         self._embedding = _choose_embedding(checkpoint, weights.pop(EMBEDDING, None), target)
 
-        self.taps, self.width = checkpoint.taps, config.hidden_size
+        self.aux_layers, self.width = checkpoint.aux_layers, config.hidden_size
         self.weights = sum(weight.numel() for weight in weights.values())
         sliding = "sliding_attention" in (getattr(config, "layer_types", None) or ())
         heads = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
         shape = LayerShape(*heads, config.sliding_window if sliding else 0, 0.0, heads[2] ** -0.5)
-        self.cache = KVCache([shape], target.kernels, target.dtype, target.device)
+        self._kernels = target.kernels
+        self.cache = KVCache([AttentionCache(shape, target.kernels, target.dtype, target.device)])
         self._checkpoint, self._columns = checkpoint, len(ids)
-        # The token of each column of its logits, unless that is the column's own number.
+        # The target's token id for each of its logits, or None if they are the same.
         self.ids = None if ids[-1] == len(ids) - 1 else ids.to(target.device, torch.int32)
         self._norms = {name: w for name, w in weights.items() if "norm" in name}
         self._rotary = LlamaRotaryEmbedding(config).to(target.device)
         self._layer = FusedLayer(weights, config.rms_norm_eps, self.cache, 0)
         self._mix, self._logits = (merged(weights, target.kernels, n) for n in ("fc", "lm_head"))
 
-    def mix(self, tapped: Sequence[Tensor]) -> Tensor:  # [tokens, width]
-        """The head's hidden states, from the inputs of the target's tapped layers."""
-        joined = torch.cat(list(tapped), 1)
+    def mix(self, aux_states: Sequence[Tensor]) -> Tensor:  # [tokens, width]
+        """The head's hidden states, from the target's aux hidden states."""
+        joined = torch.cat(list(aux_states), 1)
         if self._checkpoint.norm_before_fc:
             joined = self._normed("input_norm", joined)
         if self._checkpoint.fc_norm:
-            parts = enumerate(joined.chunk(len(tapped), 1))
+            parts = enumerate(joined.chunk(len(aux_states), 1))
             joined = torch.cat([self._normed(f"fc_norm.{i}", part) for i, part in parts], 1)
         return self._mix(joined)
 
@@ -76,36 +78,36 @@ class Eagle3Head:
 
     def forward(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Logits for the tokens in `ids`, and the hidden states for the next position."""
-        inputs, stream = self._inputs(batch, hidden)
+        inputs, residual = self._inputs(batch, hidden)
         attended = self._layer.attend(inputs, rotation(self._rotary, batch.positions), batch)
-        update, stream = self._layer.finish(attended, stream)
+        update, residual = self._layer.finish(attended, residual)
         layer = self._checkpoint.layer
-        normed, stream = self.cache.kernels.add_norm(
-            update, stream, self._norms["norm.weight"], layer.rms_norm_eps
+        normed, residual = self._kernels.add_norm(
+            update, residual, self._norms["norm.weight"], layer.rms_norm_eps
         )
         logits = self._logits(normed)[:, : self._columns]
-        return logits, normed if self._checkpoint.norm_output else stream
+        return logits, normed if self._checkpoint.norm_output else residual
 
     def _inputs(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The attention's input, and the residual stream."""
         # A failed sample's NO_TOKEN reads the last row, and nothing uses the result.
         embedded = self._normed("input_layernorm", self._embedding[batch.tokens])
         normed = self._normed("hidden_norm", hidden)
-        stream = normed if self._checkpoint.norm_before_residual else hidden
-        return torch.cat([embedded, normed], 1), stream
+        residual = normed if self._checkpoint.norm_before_residual else hidden
+        return torch.cat([embedded, normed], 1), residual
 
     def _normed(self, name: str, x: Tensor) -> Tensor:
         weight, eps = self._norms[f"{name}.weight"], self._checkpoint.layer.rms_norm_eps
-        return self.cache.kernels.add_norm(None, x, weight, eps)[0]
+        return self._kernels.add_norm(None, x, weight, eps)[0]
 
 
 def _rising(
     ids: Tensor,  # [rows] int64: the token of each of the head's output rows
     vocab: int,
 ) -> tuple[Tensor, Tensor]:
-    """The different tokens below `vocab`, rising, and an order of the rows that begins with theirs.
+    """Sort the head's vocabulary. Return its distinct ids below `vocab`, and the rows' order.
 
-    The other rows stay at the end, so that the matmul keeps its width, which is usually aligned.
+    Unusable rows go to the end, so that the matmul keeps its width, which is usually aligned.
     """
     ids, order = ids.sort(stable=True)
     usable = (ids < vocab) & (ids.diff(append=ids[-1:] + 1) > 0)
@@ -123,14 +125,14 @@ def _choose_embedding(checkpoint: HeadCheckpoint, own: Tensor | None, target: Pa
 
 
 def _check_shapes(checkpoint: HeadCheckpoint, weights: dict[str, Tensor]) -> None:
-    config, taps = checkpoint.layer, len(checkpoint.taps)
+    config, aux_layers = checkpoint.layer, len(checkpoint.aux_layers)
     width, inner = config.hidden_size, config.intermediate_size
     queries = config.num_attention_heads * config.head_dim
     keys = config.num_key_value_heads * config.head_dim
     norms = ("norm", "hidden_norm", "input_layernorm", "post_attention_layernorm")
     shapes: dict[str, tuple[int, ...]] = dict.fromkeys(norms, (width,))
     shapes |= {
-        "fc": (width, taps * checkpoint.target_width),
+        "fc": (width, aux_layers * checkpoint.target_width),
         "lm_head": (checkpoint.draft_vocab, width),
         "self_attn.q_proj": (queries, 2 * width),
         "self_attn.k_proj": (keys, 2 * width),
@@ -143,9 +145,11 @@ def _check_shapes(checkpoint: HeadCheckpoint, weights: dict[str, Tensor]) -> Non
     if config.model_type == "qwen3":
         shapes |= {f"self_attn.{name}_norm": (config.head_dim,) for name in "qk"}
     if checkpoint.norm_before_fc:
-        shapes["input_norm"] = (taps * checkpoint.target_width,)
+        shapes["input_norm"] = (aux_layers * checkpoint.target_width,)
     if checkpoint.fc_norm:
-        shapes |= {f"fc_norm.{tap}": (checkpoint.target_width,) for tap in range(taps)}
+        shapes |= {
+            f"fc_norm.{aux_layer}": (checkpoint.target_width,) for aux_layer in range(aux_layers)
+        }
     if EMBEDDING in weights or width != checkpoint.target_width:
         shapes["embed_tokens"] = (config.vocab_size, width)
 
@@ -168,54 +172,71 @@ class Eagle3Drafter(Drafter):
 
     name = "eagle3"
 
-    def __init__(self, stage: StepContext, head: Eagle3Head, target: PagedModel) -> None:
-        self.taps, self.size = head.taps, head.weights / target.weights.used
-        self._stage, self._head = stage, head
-        self._chain = Chain(stage, stage.capacity.context, SHIFT)
+    def __init__(self, ctx: StepContext, head: Eagle3Head, target: PagedModel) -> None:
+        self.aux_layers = head.aux_layers
+        self.relative_cost = head.weights / target.weights.used
+        self._ctx, self._head = ctx, head
+        self._chain = Chain(ctx, ctx.capacity.context, SHIFT)
         self.proposal = self._chain.proposal
-        (self._mixed,) = stage.token_buffers([head.width], target.dtype)
+        (self._mixed,) = ctx.token_buffers([head.width], target.dtype)
         # Each slot's input to the next pass.
-        self._hidden = stage.buffers.zeros(stage.capacity.slots, head.width, dtype=target.dtype)
-        stage.watch(head.cache)
+        self._hidden = ctx.buffers.zeros(ctx.capacity.slots, head.width, dtype=target.dtype)
+        ctx.watch(head.cache)
 
-    def read(self, tapped: Sequence[Tensor]) -> None:
-        self._mixed[: len(tapped[0])] = self._head.mix(tapped)
+    def read_aux_states(self, states: Sequence[Tensor]) -> None:
+        self._mixed[: len(states[0])] = self._head.mix(states)
 
-    def follow(self, tokens: int) -> None:
-        self._stage.run(self._store, tokens)
+    def after_acceptance(self, tokens: int) -> None:
+        self._ctx.run(self._store, tokens)
 
-    def run_passes(self, plan: Plan) -> tuple[tuple[int, int], ...]:
-        stage, loads = self._stage, []
-        rows = stage.size(min(plan.sampling_slots, plan.passes.slots), stage.capacity.slots)
-        stage.run(self._choose_slots)
-        for _ in range(plan.passes.depth if plan.sampling_slots else 0):
-            if not stage.overlap and not (rows := int(self._chain.state.going.sum())):
+    def run_passes(self, passes: Passes, slots: int) -> list[tuple[int, int]]:
+        ctx, sizes = self._ctx, []
+        rows = ctx.size(slots, ctx.capacity.slots)
+        ctx.run(self._choose_slots)
+        for _ in range(passes.depth if slots else 0):
+            if not ctx.overlap and not (rows := int(self._chain.state.going.sum())):
                 break
-            stage.run(self._draw, rows)
-            loads.append((rows, rows))
-        return tuple(loads)
+            ctx.run(self._draw, rows)
+            sizes.append((rows, rows))
+        return sizes
 
     def _store(self, tokens: int) -> None:
-        """Entries for rejected drafts are wrong, and are rewritten before anything reads them."""
-        stage, work = self._stage, self._stage.slots.work
-        batch = pack(stage, work.first, lay_out(stage, work.fed, tokens), SHIFT)
+        """Write the head's KV. That of rejected drafts is overwritten before anything reads it."""
+        ctx, work = self._ctx, self._ctx.slots.work
+        batch = pack(ctx, work.first, lay_out(ctx, work.fed, tokens), SHIFT)
         self._head.store(batch, self._mixed[: len(batch.tokens)])
 
     def _choose_slots(self) -> None:
-        stage, state = self._stage, self._stage.slots
-        last_accepted = stage.kernels.begin_head(
-            self._chain.state, state.sequences, state.work, stage.orders, stage.capacity.context
+        ctx, state = self._ctx, self._ctx.slots
+        last_accepted = ctx.kernels.begin_head(
+            self._chain.state, state.sequences, state.work, ctx.plan, ctx.capacity.context
         )
         torch.index_select(self._mixed, 0, last_accepted, out=self._hidden)
 
     def _draw(self, size: int) -> None:
-        stage, chain = self._stage, self._chain.state
-        # Each slot that is going feeds one token, which is also its logit row.
-        fed = lay_out(stage, chain.going, size)
-        rows = stage.kernels.logit_rows(
-            fed.start, fed.start, chain.first, stage.slots.prompt_length, fed.size, SHIFT
+        ctx, chain = self._ctx, self._chain.state
+        # Each slot that is drafting feeds one token, which is also its logit row.
+        fed = lay_out(ctx, chain.going, size)
+        rows = ctx.kernels.logit_rows(
+            fed.start, fed.start, chain.first, ctx.slots.prompt_length, fed.size, SHIFT
         )
-        batch = pack(stage, chain.first, fed, SHIFT)
+        batch = pack(ctx, chain.first, fed, SHIFT)
         logits, hidden = self._head.forward(batch, self._hidden.index_select(0, rows.slots))
         torch.index_select(hidden, 0, fed.start[:-1].clamp(max=fed.size - 1), out=self._hidden)
         self._chain.extend(Logits(logits, fed.start, rows), self._head.ids)
+
+
+def eagle3_spec(head: Eagle3Head) -> DrafterSpec:
+    return DrafterSpec(
+        lambda ctx, target: Eagle3Drafter(ctx, head, target), [head.cache], page_lookahead=SHIFT
+    )
+
+
+def open_head(
+    name: str, config: dict[str, Any], target: Checkpoint, weights: bool
+) -> DraftCheckpoint:
+    """Rank 0 alone holds a head. It is one layer, which the memory plan's margin covers."""
+    head = HeadCheckpoint(name, config, target, weights)
+    return DraftCheckpoint(
+        name, lambda model, _: eagle3_spec(Eagle3Head(head, model)), reads_embedding=True
+    )

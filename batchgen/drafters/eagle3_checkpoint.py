@@ -17,7 +17,7 @@ from batchgen.model.loader import sequential
 
 FLAG = "--draft-model"
 PICKLED = "pytorch_model.bin"
-TAPS = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 # Keys of the authors' config that describe the head rather than its layer.
 HEAD_KEYS = {"model_type", "architectures", "auto_map", "eagle_config"}
 
@@ -35,9 +35,11 @@ def _read_file(path: Path, device: torch.device) -> dict[str, Tensor]:
 
 
 class HeadCheckpoint:
-    """All that the configs can show about the target is checked here, before any weights load."""
+    """Refuses a head whose config doesn't fit the target's, before any weights are loaded."""
 
-    def __init__(self, name: str, config: dict[str, Any], target: Checkpoint) -> None:
+    def __init__(
+        self, name: str, config: dict[str, Any], target: Checkpoint, weights: bool = True
+    ) -> None:
         self.name = name
         self._target_name = target.name
         kind = config.get("speculators_model_type", "eagle3")
@@ -60,8 +62,10 @@ class HeadCheckpoint:
         self.fc_norm = bool(config.get("fc_norm"))
         self.norm_output = bool(config.get("norm_output"))
         layers = text.num_hidden_layers
-        taps = config.get(TAPS) or (config.get("eagle_config") or {}).get(TAPS)
-        self.taps: tuple[int, ...] = tuple(taps or (2, layers // 2, layers - 3))
+        aux_layers = config.get(AUX_LAYERS_KEY) or (config.get("eagle_config") or {}).get(
+            AUX_LAYERS_KEY
+        )
+        self.aux_layers: tuple[int, ...] = tuple(aux_layers or (2, layers // 2, layers - 3))
 
         verifier = (config.get("speculators_config") or {}).get("verifier") or {}
         made_for, found = verifier.get("architectures"), target.config.architectures
@@ -73,11 +77,13 @@ class HeadCheckpoint:
         ):
             if ours != theirs:
                 raise self.misfit(f"it expects a {what} of {ours}, and the model's is {theirs}")
-        if not all(0 <= tap < layers for tap in self.taps):
-            raise self.misfit(f"it reads layers {list(self.taps)}, and the model has {layers}")
+        if not all(0 <= aux_layer < layers for aux_layer in self.aux_layers):
+            raise self.misfit(
+                f"it reads layers {list(self.aux_layers)}, and the model has {layers}"
+            )
 
-        self.folder = fetch(name, None, FLAG, [*SMALL_FILES, "*.safetensors"])
-        if not any(self.folder.glob("*.safetensors")):
+        self.folder = fetch(name, None, FLAG, SMALL_FILES + ["*.safetensors"] * weights)
+        if weights and not any(self.folder.glob("*.safetensors")):
             self.folder = fetch(name, None, FLAG, [*SMALL_FILES, PICKLED])
 
     def read_weights(self, device: torch.device = CPU) -> dict[str, Tensor]:

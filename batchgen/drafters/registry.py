@@ -1,49 +1,57 @@
-"""Opens `--draft-model`, a small model or an EAGLE-3 head, and checks it for the target."""
+"""Which drafters a job uses: those without weights, and the one that `--draft-model` names."""
 
 import json
 import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint, describes_head
+from batchgen.drafters.base import DraftCheckpoint, DrafterSpec
+from batchgen.drafters.draft_model import open_draft_model
+from batchgen.drafters.eagle3 import open_head
+from batchgen.drafters.eagle3_checkpoint import FLAG, describes_head
+from batchgen.drafters.grammar import GrammarDrafter
+from batchgen.drafters.ngram import NgramDrafter
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import SMALL_FILES, Checkpoint, fetch, opening
 from batchgen.settings import SpeedSettings
 
 log = logging.getLogger(__name__)
 
-FLAG = "--draft-model"
-DraftCheckpoint = Checkpoint | HeadCheckpoint
+
+class Format(NamedTuple):
+    description: str
+    matches: Callable[[dict[str, Any]], bool]  # is given config.json
+    # It is given the name, config.json, the target, and whether to download weights.
+    open: Callable[[str, dict[str, Any], Checkpoint, bool], DraftCheckpoint]
 
 
-def open_drafter(
+# By their value of --speculate. The first that matches is used.
+FORMATS = {
+    "eagle3": Format("an EAGLE-3 head", describes_head, open_head),
+    "draft": Format("a whole model, not an EAGLE-3 head", lambda config: True, open_draft_model),
+}
+
+
+def weightless_drafters(speed: SpeedSettings, has_grammar: bool) -> list[DrafterSpec]:
+    specs = [DrafterSpec(lambda ctx, target: GrammarDrafter(ctx))] if has_grammar else []
+    if speed.speculate in ("auto", "ngram"):
+        specs.append(DrafterSpec(lambda ctx, target: NgramDrafter(ctx, speed.ngram_table_bytes)))
+    return specs
+
+
+def open_drafters(
     speed: SpeedSettings, target: Checkpoint, weights: bool = True
-) -> DraftCheckpoint | None:
-    """Without `weights` nothing large is downloaded, and an EAGLE-3 head gives None."""
+) -> list[DraftCheckpoint]:
+    """Without `weights` nothing large is downloaded, and the results can't be loaded."""
     name = speed.draft_model
     if name is None:
-        return None
+        return []
     if speed.speculate in ("off", "ngram") or speed.num_speculative_tokens == 0:
         log.info("--draft-model is not used with these settings")
-        return None
+        return []
     with opening(name, FLAG):
         config = json.loads((fetch(name, None, FLAG, SMALL_FILES) / "config.json").read_bytes())
-    kind = "eagle3" if describes_head(config) else "draft"
+    kind, found = next(item for item in FORMATS.items() if item[1].matches(config))
     if speed.speculate not in ("auto", kind):
-        what = "an EAGLE-3 head" if kind == "eagle3" else "a whole model, not an EAGLE-3 head"
-        raise Refusal(f"{FLAG} {name} is {what}. Use --speculate {kind} or auto.")
-    if kind == "eagle3":
-        return HeadCheckpoint(name, config, target) if weights else None
-    draft = Checkpoint(name, flag=FLAG, dummy=target.dummy, weights=weights)
-    if not target.dummy:
-        _check_tokenizer(draft, target)
-    return draft
-
-
-def _check_tokenizer(draft: Checkpoint, target: Checkpoint) -> None:
-    ours, theirs = target.tokenizer.get_vocab(), draft.tokenizer.get_vocab()
-    # Models of one family often differ in their added tokens, which only costs a few drafts.
-    added = target.tokenizer.get_added_vocab().keys() | draft.tokenizer.get_added_vocab().keys()
-    if differing := {token for token, _ in ours.items() ^ theirs.items()} - added:
-        raise Refusal(
-            f"{FLAG} {draft.name} has another tokenizer than {target.name}: {len(differing):,} "
-            "tokens differ. Choose a smaller model of the same family, or --speculate ngram."
-        )
+        raise Refusal(f"{FLAG} {name} is {found.description}. Use --speculate {kind} or auto.")
+    return [found.open(name, config, target, weights)]

@@ -2,44 +2,33 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-
-class Groups(NamedTuple):
-    """The model's layers, in groups that each have a page table. The full groups come first."""
-
-    full: int = 1
-    sliding: int = 0
-    window: int = 0  # the most positions that a sliding group reads
-
-    @property
-    def size(self) -> int:
-        return self.full + self.sliding
-
-
-ONE_GROUP = Groups()
+from batchgen.engine.cache_layout import ONE_GROUP, Groups
 
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
-    slots: int
-    step_tokens: int
-    pages: int  # with the spare page
+    slots: int  # a slot is a running request's index in the device's tensors
+    step_tokens: int  # the most tokens in a step
+    pages: int  # physical pages, the spare one included
     page_size: int
-    context: int
-    drafts: int  # a slot
-    step_logits: int = 2**31  # of logits
-    size_classes: tuple[int, ...] = ()  # what counts of tokens and rows are padded to, rising
-    page_lookahead: int = 0  # tokens after a page's end that its content depends on
+    context: int  # the longest sequence
+    drafts: int  # the most drafts for one slot
+    fixed_drafts: bool = False  # verify every draft, whatever it costs
+    step_logits: int = 2**31  # the most logit rows in a step
+    size_classes: tuple[int, ...] = ()  # the sizes that have graphs, rising
+    page_lookahead: int = 0  # later tokens that a page's content depends on
     groups: Groups = ONE_GROUP
-    expert_share: float = 0.0  # of a layer's experts that one token uses; 0 without experts
+    prefix_caching: bool = True
+    expert_share: float = 0.0  # the share of the experts that one token uses; 0 if dense
 
     @property
     def requests(self) -> int:
-        """How many may run at once. Each takes a slot, and a token and a row in every step."""
+        """How many may run at once. Each takes a slot, and a token and a logit row in every step."""
         return min(self.slots, self.step_tokens, self.step_logits)
 
     @property
@@ -49,7 +38,7 @@ class Capacity:
 
     @property
     def pool_tokens(self) -> int:
-        """How many tokens the pool holds in all of the layers."""
+        """How many tokens the pool can hold, if every layer keeps them all."""
         return (self.pages - 1) // self.groups.size * self.page_size
 
     @property
@@ -67,16 +56,16 @@ class Capacity:
         return self.pages > self.slots * self.slot_pages * self.groups.size
 
     def padded(self, counts: ArrayLike) -> NDArray[np.int64]:
-        """Each count's size class. One past the largest class stays as it is."""
+        """Round each count up to a size class. A count above the largest stays as it is."""
         return np.maximum(self._classes[np.searchsorted(self._classes[:-1], counts)], counts)
 
     def shrunk(self) -> Self | None:
-        """With steps of half the size, if there are any. Drafts lose rows before requests do."""
+        """With half the tokens in a step, or None at one token. Each request keeps a logit row."""
         if self.step_tokens == 1:
             return None
         tokens = self.step_tokens // 2
-        rows = max(self.step_logits // 2, min(self.step_logits, self.slots))
-        return replace(self, step_tokens=tokens, step_logits=min(rows, tokens))
+        logits = max(self.step_logits // 2, min(self.step_logits, self.slots))
+        return replace(self, step_tokens=tokens, step_logits=min(logits, tokens))
 
     @cached_property
     def _classes(self) -> NDArray[np.int64]:

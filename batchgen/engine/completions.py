@@ -10,8 +10,8 @@ from batchgen.engine.plan import StepResult
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules, find_loop
 
-# A slot is flushed when this many tokens have gathered. With stop strings that is also how late
-# one can be found, and fewer would decode text more often than it saves steps.
+# A slot's tokens are moved to its sample when this many have gathered. Stop strings and loops are
+# only found then, so those jobs flush sooner, but not so often that detokenizing gets costly.
 FLUSH_TOKENS = 256
 FLUSH_TOKENS_WITH_STOPS = 8
 FLUSH_TOKENS_WITH_LOOPS = 64
@@ -27,6 +27,8 @@ class Counts:
 
 
 class Completions:
+    """The output processor. It runs Python for a request only when that is flushed."""
+
     def __init__(self, slots: int, drafts: int, stops: StopRules) -> None:
         self.counts = Counts()
         self._stops = stops
@@ -34,16 +36,16 @@ class Completions:
         self._flush_at = FLUSH_TOKENS_WITH_STOPS if stops.strings else usual
         self._requests: dict[int, Request] = {}
         self._tokens = np.zeros((slots, self._flush_at + drafts), np.int32)
-        # At the first token of each step, the rows that it verified, else 0. This tells which steps
-        # to leave out of the statistics when tokens are trimmed.
-        self._rows = None
+        # Beside the first token that each step gave, the step's logit rows for that slot, else 0.
+        # When tokens are trimmed at a stop, this shows which steps to take out of the statistics.
+        self._step_logits = None
         if stops.strings or stops.loops:
-            self._rows = np.zeros_like(self._tokens)
+            self._step_logits = np.zeros_like(self._tokens)
         self._logprobs: NDArray[np.float32] | None = None
         self._gathered = np.zeros(slots, np.int32)
         self._steps = np.zeros(slots, np.int32)  # that gave the gathered tokens
         self._drafts = np.zeros(slots, np.int32)  # that those steps verified
-        self._room = np.zeros(slots, np.int32)
+        self._room = np.zeros(slots, np.int32)  # tokens until the limit
         self._flushed_at = np.zeros(slots)
         self._first_at = np.zeros(slots)
 
@@ -59,7 +61,7 @@ class Completions:
             return []
         counts, verified = result.counts[slots], result.verified[slots]
         before, room = self._gathered[slots], self._room[slots] - counts
-        # Indices into flattened arrays are much faster than pairs of a row and a column.
+        # Indices into flattened arrays are much faster than two-dimensional ones.
         ends, starts = counts.cumsum(), slots * self._tokens.shape[1] + before
         earlier, new = ends - counts, np.arange(ends[-1])
         sources = (slots * result.tokens.shape[1] - earlier).repeat(counts) + new
@@ -69,10 +71,10 @@ class Completions:
             if self._logprobs is None:
                 self._logprobs = np.zeros(self._tokens.shape, np.float32)
             self._logprobs.ravel()[targets] = result.logprobs.take(sources)
-        if self._rows is not None:
-            rows = self._rows.ravel()
-            rows[targets] = 0
-            rows[starts] = verified + 1
+        if self._step_logits is not None:
+            step_logits = self._step_logits.ravel()
+            step_logits[targets] = 0
+            step_logits[starts] = verified + 1
         self._first_at[slots[before == 0]] = time.monotonic()
         self._gathered[slots] = gathered = before + counts
         self._steps[slots] += 1
@@ -107,13 +109,13 @@ class Completions:
         sample.decode_steps += int(self._steps[slot])
         sample.draft_tokens += int(self._drafts[slot])
         self._clear(slot)
-        self._settle(request, before)
+        self._check_stops(request, before)
         if sample.finish_reason is None:
             return False
 
         del sample.logprobs[len(sample.tokens) :]
-        if self._rows is not None and sample.finish_reason != "error":
-            trimmed = self._rows[slot, max(len(sample.tokens) - before, 0) : count]
+        if self._step_logits is not None and sample.finish_reason != "error":
+            trimmed = self._step_logits[slot, max(len(sample.tokens) - before, 0) : count]
             steps = int(np.count_nonzero(trimmed))
             sample.decode_steps -= steps
             sample.draft_tokens -= int(trimmed.sum()) - steps
@@ -122,7 +124,7 @@ class Completions:
     def _clear(self, slot: int) -> None:
         self._gathered[slot] = self._steps[slot] = self._drafts[slot] = 0
 
-    def _settle(self, request: Request, checked: int) -> None:
+    def _check_stops(self, request: Request, checked: int) -> None:
         """Set the finish reason, if any. The first `checked` tokens have been searched before."""
         sample, stops = request.sample, self._stops
         looped = find_loop(sample.tokens, checked) if stops.loops else None
@@ -133,9 +135,9 @@ class Completions:
         full = len(sample.tokens) == request.max_tokens
         if stops.strings:
             body = sample.tokens[:-1] if failed or ended else sample.tokens
-            # The tail only prompts an early search. The last search always reads the whole text.
+            # The whole text is searched if the new tokens hold a match, and always at the end.
             due = failed or ended or full or looped
-            due = due or stops.holds_string(body[max(checked - stops.reach, 0) :])
+            due = due or stops.holds_string(body[max(checked - stops.overlap, 0) :])
             if due and (length := stops.find_string(body)) is not None:
                 sample.tokens, sample.finish_reason = body[:length], "stop"
                 return

@@ -1,4 +1,4 @@
-"""The engine's loop: plan a step, launch it, and take in an earlier one."""
+"""The engine's loop: schedule a step, add drafts to it, launch it, and collect an earlier one."""
 
 import logging
 
@@ -16,17 +16,18 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
+    """Generates tokens for requests. It knows neither tensors nor files."""
+
     def __init__(self, runner: Runner, capacity: Capacity, stops: StopRules) -> None:
-        self.capacity = capacity
-        self.stops = stops
-        self._runner = runner
+        self.runner, self.capacity, self.stops = runner, capacity, stops
+        self.target_seconds = self.drafting_seconds = 0.0  # on the device, by its own clock
         self._completions = Completions(capacity.slots, capacity.drafts, stops)
-        self._budget = Budget(capacity, runner.drafters, runner.lead)
-        self._scheduler = Scheduler(capacity, self._completions, self._budget)
+        self._budget = Budget(capacity, runner.drafters, runner.steps_ahead)
+        self._scheduler = Scheduler(capacity, self._completions)
 
     @property
-    def record(self) -> DraftStats:
-        return self._budget.record
+    def draft_stats(self) -> DraftStats:
+        return self._budget.stats
 
     @property
     def counts(self) -> Counts:
@@ -37,13 +38,13 @@ class Engine:
         return self._scheduler.preemptions
 
     @property
-    def hungry(self) -> bool:
-        """Whether the next step could use more requests than are waiting."""
-        return self._scheduler.hungry
+    def underfilled(self) -> bool:
+        """Whether the running and waiting requests are too few to fill the batch."""
+        return len(self._scheduler.waiting) + len(self._scheduler.running) < self.capacity.requests
 
     @property
     def has_room(self) -> bool:
-        """Whether more waiting requests would help to find those that share a prefix."""
+        """Whether the queue takes more. A long one helps to find requests that share a prefix."""
         return len(self._scheduler.waiting) < self.capacity.queue
 
     @property
@@ -57,15 +58,15 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Advance by one step, and return the requests that have finished."""
-        scheduler, runner = self._scheduler, self._runner
-        plan = scheduler.plan()
-        if plan is not None:
+        scheduler, budget = self._scheduler, self._budget
+        schedule = scheduler.schedule(budget.room())
+        if schedule is not None:
             try:
-                runner.launch(plan)
+                self.runner.launch(budget.add_drafts(schedule, scheduler.progress))
             except OutOfMemory as error:
                 self._shrink(error)
-        if scheduler.uncollected > (0 if plan is None else runner.lead):
-            scheduler.update(runner.collect())
+        if scheduler.uncollected > (0 if schedule is None else self.runner.steps_ahead):
+            self._collect()
         return scheduler.take_finished()
 
     def sync(self) -> list[Request]:
@@ -76,11 +77,16 @@ class Engine:
     def drop(self, rows: range) -> None:
         self._scheduler.drop(rows)
 
+    def _collect(self) -> None:
+        result = self.runner.collect()
+        self.target_seconds += result.timing.target
+        self.drafting_seconds += result.timing.drafting
+        self._budget.update(result, *self._scheduler.update(result))
+
     def _shrink(self, error: OutOfMemory) -> None:
         """Keep what the earlier steps gave, and run the requests again in smaller steps."""
-        scheduler = self._scheduler
-        while scheduler.uncollected > 1:
-            scheduler.update(self._runner.collect())
+        while self._scheduler.uncollected > 1:
+            self._collect()
         if (smaller := self.capacity.shrunk()) is None:
             raise Failure(
                 f"The device runs out of memory even in steps of one token: {error} "
@@ -88,4 +94,5 @@ class Engine:
             ) from error
         log.warning("A step ran out of memory. Steps now have %d tokens", smaller.step_tokens)
         self.capacity = smaller
-        scheduler.start_over(smaller)
+        self._scheduler.start_over(smaller)
+        self._budget.start_over(smaller)

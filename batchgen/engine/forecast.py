@@ -8,17 +8,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from batchgen.engine.speculation.cost_model import Floats
+Floats = NDArray[np.float64]
 
 # Lengths are counted in bins that grow by a fifth.
 EDGES = np.unique(np.ceil(np.append(0, 8 * 1.2 ** np.arange(110))))
-# When to look ahead to, as shares of the most tokens that any request has left.
+# The future steps at which memory is forecast, as shares of the longest allowed completion.
 HORIZONS = np.concatenate([2.0 ** np.arange(-7, -3), np.arange(1, 9) / 8])
-DEVIATIONS = 1.0
+DEVIATIONS = 1.0  # the safety margin, in standard deviations
 
 
 class Growth(NamedTuple):
-    """The positions that some requests will hold beyond today's, at each horizon."""
+    """The positions that some requests will hold beyond what they hold now, at each horizon."""
 
     # Lists, since every admission joins two, and numpy is slower on so few numbers.
     mean: list[float]
@@ -34,7 +34,10 @@ class Growth(NamedTuple):
 
 
 class Lengths:
-    """A life table of completions. Those still running count too, or early ends would bias it."""
+    """Estimates the survival curve of completions from the lengths seen so far.
+
+    Those that still run or hit their limit count as censored, or short ones would bias it.
+    """
 
     def __init__(self) -> None:
         self._ended = np.zeros(len(EDGES))
@@ -45,7 +48,7 @@ class Lengths:
         (self._ended if ended else self._cut)[bisect_right(EDGES, length) - 1] += 1
 
     def forecast(self, running: NDArray[np.int32], max_tokens: int, sliding: float) -> "Forecast":
-        """`running` has the running completions' lengths. `sliding` is those layers' share."""
+        """`running` has the completions' lengths so far. `sliding` is the sliding groups' share."""
         bins = np.searchsorted(EDGES, running, "right") - 1
         unended = self._cut + np.bincount(bins, minlength=len(EDGES))
         # Before any evidence, an end is equally likely anywhere up to twice the limit.
@@ -76,7 +79,7 @@ class Forecast:
         return Growth(mean.tolist(), (alive * (1 - alive) * size**2).sum(0).tolist())
 
     def growth_of_one(self, generated: int, left: int, freed: int, rising: int) -> Growth:
-        """Newcomers are mostly alike."""
+        """The growth of one new request. It is cached, since most new requests are alike."""
         if (key := (generated, left, freed, rising)) not in self._newcomers:
             self._newcomers[key] = self.growth(*np.array(key)[:, None])
         return self._newcomers[key]

@@ -12,12 +12,12 @@ from batchgen.engine.capacity import Capacity
 from batchgen.engine.plan import SPARE_PAGE
 from batchgen.engine.request import Tokens
 
-Pages = list[list[int]]  # [places][groups], with the spare page where a group holds none
+Pages = list[list[int]]  # [logical pages][groups]: physical pages, or else the spare page
 
 
-def page_hashes(tokens: Tokens, page_size: int, peek: int) -> list[bytes]:
-    """For each full page, a hash of all the tokens up to its end, and `peek` more."""
-    data, first, size = tokens.tobytes(), peek * tokens.itemsize, page_size * tokens.itemsize
+def page_hashes(tokens: Tokens, page_size: int, lookahead: int) -> list[bytes]:
+    """Each full page's key in the prefix cache: a hash of all tokens to `lookahead` past it."""
+    data, first, size = tokens.tobytes(), lookahead * tokens.itemsize, page_size * tokens.itemsize
     hasher, hashes = hashlib.blake2b(data[:first], digest_size=16), []
     for end in range(first + size, len(data) + 1, size):
         hasher.update(data[end - size : end])
@@ -26,9 +26,10 @@ def page_hashes(tokens: Tokens, page_size: int, peek: int) -> list[bytes]:
 
 
 class PagePool:
-    """A published page can have many users, and without any it stays findable until it's needed.
+    """The physical pages, like vLLM's BlockPool. Publishing a page puts it in the prefix cache.
 
-    Most pages are never published. They have one user, so nothing is recorded about them.
+    A published page counts its users. When it has none it is idle: it counts as free, but can be
+    found until it is evicted. Any other page has one user, so nothing is recorded about it.
     """
 
     def __init__(self, pages: int) -> None:
@@ -67,13 +68,13 @@ class PagePool:
         return np.frombuffer(pages, np.int32)
 
     def publish(self, pages: Iterable[int], keys: Iterable[bytes]) -> None:
-        """Offer pages that will not be written again. Those past the last key stay private."""
+        """Add full pages to the prefix cache. Any pages past the last key stay private."""
         for page, key in zip(pages, keys, strict=False):
             if page != SPARE_PAGE and key not in self._page_of:
                 self._page_of[key], self._key_of[page], self._users[page] = page, key, 1
 
     def release(self, pages: Sequence[int]) -> None:
-        """The spare page may be among them, and is passed over."""
+        """Give up one use of each page. The spare page may be among them, and is ignored."""
         users, blank = self._users, []
         # A request's last pages are evicted first: they are useless without those before them.
         for page in reversed(pages):
@@ -87,25 +88,26 @@ class PagePool:
 
 
 class PageTables:
-    """A place is one page's positions. It takes a page for each group, all from one pool."""
+    """Maps each slot's logical pages to physical ones: one for each group, all from one pool."""
 
     def __init__(self, capacity: Capacity) -> None:
         self.pool = PagePool(capacity.pages)
-        self.reserved = np.zeros(capacity.slots, np.int32)  # positions that have had a place
+        self.reserved = np.zeros(capacity.slots, np.int32)  # positions with a logical page
         self._size, self._groups = capacity.page_size, capacity.groups
         self._group_count = capacity.groups.size
         self._table = np.zeros((capacity.slots, capacity.slot_pages, self._group_count), np.int32)
-        self._passed = np.zeros_like(self.reserved)  # places that the sliding groups have left
+        self._passed = np.zeros_like(self.reserved)  # logical pages that left the window
         self._changes = [np.zeros((0, 2 + self._group_count), np.int32)]
         # A page's key in the pool is its hash, and as many zero bytes as its group's number.
         self._suffixes = [bytes(group) for group in range(self._group_count)]
 
     @property
     def free(self) -> int:
-        """In places."""
+        """Free logical pages. Each takes one physical page for every group of layers."""
         return self.pool.free // self._group_count
 
     def free_after(self, shared: Pages) -> int:
+        """What `free` will be once these pages from the prefix cache are in use."""
         return (self.pool.free - self.pool.count_idle(_held(shared))) // self._group_count
 
     def own(self, shared: NDArray[np.int32]) -> NDArray[np.int32]:
@@ -114,7 +116,7 @@ class PageTables:
         return self.reserved - shared - left * self._groups.sliding // self._group_count
 
     def find(self, hashes: Sequence[bytes]) -> Pages:
-        """The longest prefix that can be continued. A sliding group needs only its last pages."""
+        """The longest cached prefix. Of a sliding group, only the last window must be cached."""
         found = []
         for digest in hashes:
             row = [self.pool.find(digest + suffix) for suffix in self._suffixes]
@@ -133,36 +135,36 @@ class PageTables:
         self._note_changes(slot, np.arange(len(pages)), pages)
 
     def grow(self, slots: NDArray[np.int64], counts: NDArray[np.int32]) -> None:
-        """Give each of these slots its count of further places."""
+        """Give each of these slots its count of further logical pages."""
         if not len(slots):
             return
         reserved, ends = self.reserved[slots], counts.cumsum()
         self.reserved[slots] = reserved + counts * self._size
         pages = self._take(int(ends[-1]))
         shifts = reserved // self._size - ends + counts
-        owners, places = slots.repeat(counts), shifts.repeat(counts) + np.arange(len(pages))
-        self._table[owners, places] = pages
-        self._note_changes(owners, places, pages)
+        owners, logical = slots.repeat(counts), shifts.repeat(counts) + np.arange(len(pages))
+        self._table[owners, logical] = pages
+        self._note_changes(owners, logical, pages)
 
     def slide(self, next_fed: NDArray[np.int32]) -> None:
-        """Give back the sliding groups' pages that no token from these positions on will read."""
+        """Give back the sliding groups' pages that lie before the window of `next_fed`."""
         first = self._first_read(next_fed)
         for slot in np.flatnonzero(first > self._passed).tolist():
             left = self._table[slot, self._passed[slot] : first[slot], self._groups.full :]
             self.pool.release(left.ravel().tolist())
             left[:], self._passed[slot] = SPARE_PAGE, first[slot]
 
-    def publish(self, slot: int, places: slice, hashes: Sequence[bytes]) -> None:
-        """`hashes` begins at the slot's first place, and may end before `places` does."""
-        keys = [digest + suffix for digest in hashes[places] for suffix in self._suffixes]
-        self.pool.publish(self._table[slot, places].ravel().tolist(), keys)
+    def publish(self, slot: int, logical: slice, hashes: Sequence[bytes]) -> None:
+        """Publish some of a slot's pages. `hashes` begins at page 0, and may end too soon."""
+        keys = [digest + suffix for digest in hashes[logical] for suffix in self._suffixes]
+        self.pool.publish(self._table[slot, logical].ravel().tolist(), keys)
 
     def release(self, slot: int) -> None:
         self.pool.release(self._table[slot, : self.reserved[slot] // self._size].ravel().tolist())
         self.reserved[slot] = self._passed[slot] = 0
 
     def take_changes(self) -> NDArray[np.int32]:
-        """The new places since the last call, as a plan lists them."""
+        """The logical pages that were added since the last call, as `Plan.new_pages`."""
         changes = np.concatenate(self._changes)
         del self._changes[1:]
         return changes
@@ -170,26 +172,26 @@ class PageTables:
     def _first_read(self, positions: NDArray[np.int32]) -> NDArray[np.int32]:
         return np.maximum(positions - self._groups.window + 1, 0) // self._size
 
-    def _take(self, places: int) -> NDArray[np.int32]:  # [places, groups]
-        return self.pool.take(places * self._group_count).reshape(places, self._group_count)
+    def _take(self, logical: int) -> NDArray[np.int32]:  # [logical pages, groups]
+        return self.pool.take(logical * self._group_count).reshape(logical, self._group_count)
 
     def _with_whole_window(self, found: Pages) -> Pages:
         """The longest prefix whose last window is cached, without the sliding pages before that."""
         pages = np.array(found, np.int32)
         gaps = np.append(0, (pages == SPARE_PAGE).any(1).cumsum())
         first = self._first_read(np.arange(len(gaps), dtype=np.int32) * self._size)
-        places = np.flatnonzero(gaps == gaps[first])[-1]
-        pages[: first[places], self._groups.full :] = SPARE_PAGE
-        return pages[:places].tolist()
+        logical = np.flatnonzero(gaps == gaps[first])[-1]
+        pages[: first[logical], self._groups.full :] = SPARE_PAGE
+        return pages[:logical].tolist()
 
     def _note_changes(
         self,
         slots: NDArray[np.int64] | int,
-        places: NDArray[np.int64],
-        pages: NDArray[np.int32],  # [places, groups]
+        logical: NDArray[np.int64],
+        pages: NDArray[np.int32],  # [logical pages, groups]
     ) -> None:
-        changes = np.empty((len(places), 2 + self._group_count), np.int32)
-        changes[:, 0], changes[:, 1], changes[:, 2:] = slots, places, pages
+        changes = np.empty((len(logical), 2 + self._group_count), np.int32)
+        changes[:, 0], changes[:, 1], changes[:, 2:] = slots, logical, pages
         self._changes.append(changes)
 
 

@@ -1,11 +1,13 @@
-"""What passes between the host and the device: plain arrays, in both directions."""
+"""What passes between the host and the device in a step: a plan one way, a result the other."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+# The null page. No request owns it, so padding can write there, and it stands for "no page".
 SPARE_PAGE = 0
 
 
@@ -15,10 +17,10 @@ class Admissions(NamedTuple):
     slots: NDArray[np.int64]
     tokens: NDArray[np.int32]  # every slot's `length` tokens, end to end
     length: NDArray[np.int32]
-    computed: NDArray[np.int32]
+    computed: NDArray[np.int32]  # leading tokens that were found in the prefix cache
     prompt_length: NDArray[np.int32]
-    limit: NDArray[np.int32]
-    key: NDArray[np.int64]
+    limit: NDArray[np.int32]  # the length at which the request ends
+    key: NDArray[np.int64]  # seeds the request's sampling noise
     temperature: NDArray[np.float32]
     top_k: NDArray[np.int32]
     top_p: NDArray[np.float32]
@@ -26,25 +28,26 @@ class Admissions(NamedTuple):
 
 
 class Passes(NamedTuple):
-    """The draft model's work at the end of a step."""
+    """The forward passes that one drafter may run at the end of a step."""
 
-    depth: int  # drafts a slot; 0 pauses it
-    slots: int  # the most slots to work on, of those where it lags least
-    backlog: int  # earlier tokens that it may catch up on
-
-
-NO_PASSES = Passes(0, 0, 0)
+    depth: int  # passes, each of which adds one draft to a slot
+    slots: int  # the most slots to draft for
+    backlog: int  # tokens of earlier steps that it has yet to read, and may read now
+    tokens: int = 0  # the most tokens in its first pass: the backlog and this step's new ones
 
 
 @dataclass(frozen=True)
 class Plan:
+    """One step, like vLLM's SchedulerOutput. The scheduler leaves the last two to the budget."""
+
     admissions: Admissions | None
-    new_pages: NDArray[np.int32]  # [changes, 2 + groups]: slot, place, each group's page there
-    feed: NDArray[np.int32]  # [slots]: known tokens to feed; 1 to decode, 0 to sit out
-    drafts: int  # the most drafts to verify, over all slots
-    reach: int  # the most drafts to verify in one slot
-    passes: Passes
-    sampling_slots: int  # the most slots that reach their last known token
+    # [changes, 2 + groups]: a slot, one of its logical pages, and each group's physical page
+    new_pages: NDArray[np.int32]
+    feed: NDArray[np.int32]  # [slots]: a prompt chunk's tokens; 1 to decode; 0 to sit out
+    sampling_slots: int  # how many slots decode or end their prompt, and so get a token
+    max_draft_len: int  # the most drafts to verify in one slot
+    drafts: int = 0  # the most drafts to verify, over all slots
+    passes: Mapping[int, Passes] = field(default_factory=dict)  # by drafter; the others pause
 
     @property
     def tokens(self) -> int:
@@ -55,13 +58,21 @@ class Plan:
         return self.sampling_slots + self.drafts
 
 
+class PassTiming(NamedTuple):
+    seconds: float = 0.0
+    sizes: Sequence[tuple[int, int]] = ()  # each pass's tokens and logit rows
+
+
 class Timing(NamedTuple):
     """A step's seconds on the device."""
 
-    target: float
-    following: float = 0.0  # what the drafters do in every step
-    passes: float = 0.0  # the draft model's passes
-    pass_loads: tuple[tuple[int, int], ...] = ()  # their tokens and logit rows
+    target: float  # the model's forward pass, sampling and acceptance
+    upkeep: float = 0.0  # what the drafters do in every step, whatever their budget
+    passes: Mapping[int, PassTiming] = {}  # by drafter
+
+    @property
+    def drafting(self) -> float:
+        return self.upkeep + sum(timing.seconds for timing in self.passes.values())
 
 
 class StepResult(NamedTuple):
@@ -69,20 +80,19 @@ class StepResult(NamedTuple):
     tokens: NDArray[np.int32]  # [slots, drafts + 1]; a negative one means unusable logits
     verified: NDArray[np.int32]  # [slots]: drafts fed in this step
     source: NDArray[np.int32]  # [slots]: the drafter that they came from
-    behind: NDArray[np.int32]  # [slots]: known tokens that the draft model has yet to read
-    confidence: NDArray[np.float32]  # [slots, drafters, drafts], for the next step
+    behind: NDArray[np.int32]  # [drafters, slots]: known tokens that a drafter has yet to read
+    # [slots, drafters, drafts]: the chance that each draft for the next step is accepted
+    confidence: NDArray[np.float32]
     timing: Timing
     logprobs: NDArray[np.float32] | None = None  # [slots, drafts + 1]
 
 
-@dataclass(frozen=True)
-class Drafters:
-    """What the host knows of the device's drafters."""
+class DrafterInfo(NamedTuple):
+    """What the budget knows of a drafter. `drafters.base.Drafter` explains the fields."""
 
-    names: tuple[str, ...] = ()
-    fixed: bool = False  # verify every draft, whatever it costs
-    model_size: float | None = None  # of the last one, if it is a model, as a share of the target
-    model_reads: bool = False  # whether that model reads prompts only while it runs
+    name: str
+    relative_cost: float | None = None
+    catches_up: bool = False
 
 
 class OutOfMemory(Exception):
@@ -90,15 +100,17 @@ class OutOfMemory(Exception):
 
 
 class Runner(Protocol):
-    @property
-    def drafters(self) -> Drafters: ...
+    """The device, as the engine sees it."""
 
     @property
-    def lead(self) -> int:
-        """How many steps may be uncollected while the host plans another."""
+    def drafters(self) -> Sequence[DrafterInfo]: ...
+
+    @property
+    def steps_ahead(self) -> int:
+        """How many steps may still be running while the host plans another: 0 or 1."""
 
     def launch(self, plan: Plan) -> None:
         """Start a step, without waiting for it. May raise OutOfMemory."""
 
     def collect(self) -> StepResult:
-        """Wait for the oldest uncollected step."""
+        """Wait for the oldest step that has not been collected."""

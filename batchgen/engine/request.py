@@ -25,12 +25,12 @@ class Sample:
     first_token_seconds: float = 0.0
     seconds: float = 0.0
     logprobs: list[float] = field(default_factory=list)  # one for each token, or none
-    cut_characters: int = 0
-    begins_thinking: bool = False  # because its prompt ends inside the reasoning tags
+    cut_characters: int = 0  # that --truncate-documents left out
+    begins_thinking: bool = False  # whether its prompt ends with the reasoning start tag
 
     @property
     def accepted_tokens(self) -> int:
-        """A step gives one token of its own, so the rest were drafts."""
+        """Each step gives one token that was not a draft, so all the others were."""
         return max(len(self.tokens) - self.decode_steps, 0)
 
     def fail(self, error: str) -> None:
@@ -46,7 +46,7 @@ class Request:
     prompt: Tokens
     max_tokens: int
     sampling: Sampling
-    key: int
+    key: int  # seeds the sampling noise; see `noise_key`
     sample: Sample = field(default_factory=Sample)
 
     def known_tokens(self) -> Tokens:
@@ -57,6 +57,6 @@ class Request:
 
 def noise_key(seed: int, row_index: int, sample_index: int, prompt: Tokens) -> int:
     """The signed 64-bit key of a sample's noise. Stored jobs depend on it, so it never changes."""
-    place = np.array([seed, row_index, sample_index], "<i8")
-    digest = hashlib.blake2b(place.tobytes() + prompt.astype("<i4").tobytes(), digest_size=8)
+    identity = np.array([seed, row_index, sample_index], "<i8")
+    digest = hashlib.blake2b(identity.tobytes() + prompt.astype("<i4").tobytes(), digest_size=8)
     return int.from_bytes(digest.digest(), "little", signed=True)

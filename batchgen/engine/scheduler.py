@@ -12,36 +12,75 @@ from batchgen.engine.forecast import Forecast, Growth, Lengths
 from batchgen.engine.pages import PageTables, page_hashes
 from batchgen.engine.plan import Admissions, Plan, StepResult
 from batchgen.engine.request import Request
-from batchgen.engine.speculation.budget import Budget
-from batchgen.engine.speculation.cost_model import Load
-from batchgen.engine.speculation.pricing import Demand
 from batchgen.engine.waiting import Entry, Waiting
 from batchgen.errors import Failure
 
-# Room for a long run of drafts takes pages from other requests, so it needs a pool with this many
-# to spare for each. In a fuller pool, runs are cut to SHORT_REACH.
-SPARE_PAGES = 4
-SHORT_REACH = 4
+# Pages count as scarce when fewer than this many are free for each running request.
+SCARCE_PAGES = 4
 # A forecast is renewed after this many steps, or when this share of its requests has left.
 FORECAST_STEPS, FORECAST_TURNOVER = 16, 0.05
 
 
+class DraftRoom(NamedTuple):
+    """What a step must keep free for drafts."""
+
+    tokens: int  # over all slots
+    length: int  # the most drafts for one slot
+    length_if_scarce: int  # the same while pages are scarce
+    positions: int  # of KV for each draft
+
+
+class Load(NamedTuple):
+    """The size of a step."""
+
+    tokens: int
+    logits: int  # logit rows
+    context: int  # cached positions that attention reads
+    pairs: int  # of a query and a key, which attention scores
+    routed: int = 0  # tokens without the padding, which all goes to the same experts
+
+
+class Demand(NamedTuple):
+    """A step before its drafts are chosen."""
+
+    load: Load
+    decoding: int  # slots
+    decoding_context: int  # their lengths, summed
+    crowded: bool  # prompts fill the step, so each draft delays a prompt token
+
+
+class Schedule(NamedTuple):
+    plan: Plan  # without drafts
+    demand: Demand
+    decoding: NDArray[np.bool_]  # [slots]
+
+
+class Progress(NamedTuple):
+    """Sums over the running requests."""
+
+    prompt_tokens: int  # that were not in the prefix cache
+    generated: int
+    remaining: float  # tokens that they are expected to generate yet
+    waiting: bool  # whether others will take their places
+
+
 class Uncollected(NamedTuple):
-    sampling: NDArray[np.int64]  # the admission number of each slot that the step samples for
-    reach: int
+    """A step that has been launched, and whose result the scheduler has not seen."""
+
+    sampling: NDArray[np.int64]  # [slots]: the admission number if the slot gets tokens, else 0
+    max_draft_len: int
 
 
 class Scheduler:
-    """Slot state is kept in arrays, so a step does per-request work only at a page border.
+    """Keeps the slots' state in arrays, so that a step runs no Python for most requests.
 
-    The device owns the lengths. The host knows them as of the last collected step, and reserves
-    pages for the most that the uncollected steps could add.
+    Only the device knows the current lengths. The host knows them as of the last collected step,
+    and so it reserves pages for the most tokens that the uncollected steps could add.
     """
 
-    def __init__(self, capacity: Capacity, completions: Completions, budget: Budget) -> None:
+    def __init__(self, capacity: Capacity, completions: Completions) -> None:
         self.capacity = capacity
         self.completions = completions
-        self.budget = budget
         self.tables = PageTables(capacity)
         self.waiting = Waiting(patience=capacity.queue)
         self.running: dict[int, Entry] = {}  # by slot, oldest first
@@ -53,26 +92,22 @@ class Scheduler:
         self._uncollected: deque[Uncollected] = deque()
         self._lengths = Lengths()
         self._forecast: Forecast | None = None
-        self._growth: Growth | None = None  # of the running requests
-        self._left = 0  # since that was worked out
+        self._growth: Growth | None = None  # the forecast of the running requests' pages
+        self._left = 0  # requests that have left since that was computed
         self._steps = 0
-        self._reading = 0.0
 
-        self._admission = np.zeros(capacity.slots, np.int64)  # 0 for an empty slot
+        # Requests are numbered as they are admitted, and an empty slot has 0. The number shows
+        # whether a step's result is for the request that is in the slot now.
+        self._admission = np.zeros(capacity.slots, np.int64)
         self._length = np.zeros(capacity.slots, np.int32)
         self._limit = np.zeros_like(self._length)
         self._prompt = np.zeros_like(self._length)
-        self._shared = np.zeros_like(self._length)  # positions that were cached on admission
+        self._shared = np.zeros_like(self._length)  # tokens found in the prefix cache
         self._unfed = np.zeros_like(self._length)  # known tokens that no plan has fed yet
-        self._behind = np.zeros_like(self._length)
 
     @property
     def uncollected(self) -> int:
         return len(self._uncollected)
-
-    @property
-    def hungry(self) -> bool:
-        return len(self.waiting) + len(self.running) < self.capacity.requests
 
     def add(self, request: Request) -> None:
         needed = len(request.prompt) + request.max_tokens
@@ -84,33 +119,32 @@ class Scheduler:
             )
         self.waiting.add(self._queued(request))
 
-    def plan(self) -> Plan | None:
+    def schedule(self, drafts: DraftRoom) -> Schedule | None:
         """Decoding comes first, then room for drafts, then prompt chunks. None if nothing runs."""
-        if self.capacity.groups.sliding:
+        capacity = self.capacity
+        if capacity.groups.sliding:
             self.tables.slide(self._length - np.maximum(self._unfed, 1))
-        reach = self.capacity.drafts
-        cramped = self.tables.free < SPARE_PAGES * len(self.running) and not self.capacity.ample
-        if cramped and not self.budget.drafters.fixed:
-            reach = min(reach, SHORT_REACH)
-        self._grow(reach)
+        scarce = self.tables.free < SCARCE_PAGES * len(self.running) and not capacity.ample
+        max_draft_len = drafts.length_if_scarce if scarce else drafts.length
+        lookahead = max_draft_len * drafts.positions
+        self._grow(lookahead)
         if self._steps % FORECAST_STEPS == 0:
             self._forecast = self._growth = None
-            self._reading = self._reading_share()
         self._steps += 1
 
         decoding = (self._admission > 0) & (self._unfed == 0)
         prefilling = self._unfed.nonzero()[0].tolist()
         count = len(self.running) - len(prefilling)
-        room = self.capacity.step_tokens - count
-        room -= min(self.budget.appetite(count), room - len(prefilling))
+        room = capacity.step_tokens - count
+        room -= min(drafts.tokens, count * drafts.length, room - len(prefilling))
         decoding_context = int(self._length[decoding].sum())
         chunks: dict[int, int] = {}  # prompt tokens, by slot
-        # Admission stops at the first prompt that is cut, so at most one is left from before.
+        # Admission stops at the first prompt that doesn't fit whole, so this is one slot at most.
         for slot in prefilling:
             chunks[slot] = self._feed_chunk(slot, room)
             room -= chunks[slot]
         admitted: list[int] = []
-        while room and (new := self._admit(reach)) is not None:
+        while room and (new := self._admit(lookahead)) is not None:
             admitted.append(new)
             chunks[new] = self._feed_chunk(new, room)
             room -= chunks[new]
@@ -121,30 +155,30 @@ class Scheduler:
         for slot, chunk in chunks.items():
             feed[slot] = chunk
         load = self._load(count, decoding_context, chunks)
-        demand = Demand(load, count, decoding_context, crowded=not room and load.tokens > count)
-        drafts, passes = self.budget.order(demand, reach, self._behind[decoding], self._reading)
-        self._uncollected.append(Uncollected(self._admission * (self._unfed == 0), reach))
-        return Plan(
-            admissions=self._describe(admitted) if admitted else None,
-            new_pages=self.tables.take_changes(),
-            feed=feed,
-            drafts=drafts,
-            reach=reach,
-            passes=passes,
-            sampling_slots=load.rows,
+        self._uncollected.append(Uncollected(self._admission * (self._unfed == 0), max_draft_len))
+        admissions = self._describe(admitted) if admitted else None
+        return Schedule(
+            Plan(admissions, self.tables.take_changes(), feed, load.logits, max_draft_len),
+            Demand(load, count, decoding_context, crowded=not room and load.tokens > count),
+            decoding,
         )
 
-    def update(self, result: StepResult) -> None:
-        """Take in the oldest uncollected step."""
+    def update(self, result: StepResult) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Apply the oldest result. Return the slots that got tokens, and those that go on."""
         planned = self._uncollected.popleft().sampling
         (slots,) = ((planned == self._admission) & (planned > 0) & (result.counts > 0)).nonzero()
         counts = result.counts[slots]
         self._length[slots] += counts
         self._allowed -= int(counts.sum())
-        self._behind[slots] = result.behind[slots]
         for slot in self.completions.extend(slots, result):
             self._finish(slot)
-        self.budget.update(result, slots, slots[self._admission[slots] > 0])
+        return slots, slots[self._admission[slots] > 0]
+
+    def progress(self) -> Progress:
+        generated, left = self._generated_and_left()
+        prompt_tokens = int((self._prompt - self._shared).clip(0).sum())
+        remaining = self._current_forecast().remaining(generated, left)
+        return Progress(prompt_tokens, int(generated.sum()), remaining, bool(self.waiting))
 
     def sync(self) -> None:
         """Bring every running sample up to date, which may show that it has finished."""
@@ -169,23 +203,21 @@ class Scheduler:
         for slot in reversed(list(self.running)):
             self._preempt(slot)
         self.capacity, self.tables = capacity, PageTables(capacity)
-        self.budget.start_over(capacity)
 
     def _queued(self, request: Request) -> Entry:
         tokens, capacity = request.known_tokens(), self.capacity
+        if not capacity.prefix_caching:
+            return Entry(request, tokens, [])
         return Entry(
             request, tokens, page_hashes(tokens, capacity.page_size, capacity.page_lookahead)
         )
 
-    def _lookahead(self, reach: int) -> int:
-        """Positions past a slot's length that a step, and a draft model after it, can write."""
-        return reach if self.budget.drafters.model_size is None else 2 * reach
-
-    def _grow(self, reach: int) -> None:
-        """Give running requests the pages for one more step, at the cost of the youngest."""
-        needed = self._length + self._lookahead(reach)
+    def _grow(self, lookahead: int) -> None:
+        """Reserve pages for one more step and `lookahead` positions. Preempt if they run out."""
+        needed = self._length + lookahead
         for step in self._uncollected:
-            np.add(needed, step.reach + 1, out=needed, where=step.sampling == self._admission)
+            sampling = step.sampling == self._admission
+            np.add(needed, step.max_draft_len + 1, out=needed, where=sampling)
         lacking = np.minimum(needed, self._limit) - self.tables.reserved
         (slots,) = (lacking > 0).nonzero()
         missing = -(-lacking[slots] // self.capacity.page_size)
@@ -195,15 +227,16 @@ class Scheduler:
             slots, missing = slots[slots != youngest], missing[slots != youngest]
         self.tables.grow(slots, missing)
 
-    def _admit(self, reach: int) -> int | None:
+    def _admit(self, lookahead: int) -> int | None:
+        """Start the next waiting request if it fits, and return its slot."""
         if not self.waiting or len(self.running) == self.capacity.requests:
             return None
         entry, size = self.waiting.peek(), self.capacity.page_size
         request, length = entry.request, len(entry.tokens)
         limit = len(request.prompt) + request.max_tokens
-        # The last token is always fed, for its logits, and so its page is never a shared one.
+        # Prefix caching. The last token must be fed for its logits, so its page is never shared.
         shared = self.tables.find(entry.hashes[: (length - 1) // size])
-        fresh = -(-min(length + self._lookahead(reach), limit) // size) - len(shared)
+        fresh = -(-min(length + lookahead, limit) // size) - len(shared)
         # A page is left for each running request, or the newcomer would be preempted at once.
         spare = self.tables.free_after(shared) - fresh - len(self.running)
         if not (self.capacity.ample or self._will_fit(request, fresh * size, spare * size)):
@@ -224,7 +257,7 @@ class Scheduler:
         return slot
 
     def _will_fit(self, request: Request, fresh: int, spare: int) -> bool:
-        """Whether `spare` positions are likely to hold all growth. If so, count the newcomer in."""
+        """Whether `spare` positions are likely to last. If so, add the request to the forecast."""
         if spare < 0:
             return False
         generated = len(request.sample.tokens)
@@ -232,20 +265,20 @@ class Scheduler:
         if not self.running or self._allowed + left <= spare:
             self._growth = None
             return True
-        # Up to this length, the sliding groups take more pages than they give back.
+        # A request's sliding groups stop growing once it is as long as the window.
         forecast, window = self._current_forecast(), self.capacity.groups.window
         if self._growth is None:
             running = self._admission > 0
             held = self.tables.own(self._shared)[running]
             rising = np.maximum(window - self._length[running], 0)
-            self._growth, self._left = forecast.growth(*self._progress(), held, rising), 0
+            self._growth, self._left = forecast.growth(*self._generated_and_left(), held, rising), 0
         rises = max(window - len(request.prompt) - generated, 0)
         growth = self._growth.join(forecast.growth_of_one(generated, left, fresh, rises))
         if fits := growth.peak <= spare:
             self._growth = growth
         return fits
 
-    def _progress(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    def _generated_and_left(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """Each running request's tokens so far, and those that its limit still allows."""
         running = self._admission > 0
         return (self._length - self._prompt)[running], (self._limit - self._length)[running]
@@ -254,20 +287,11 @@ class Scheduler:
         if self._forecast is None:
             most = int((self._limit - self._prompt).max())
             sliding = self.capacity.groups.sliding / self.capacity.groups.size
-            self._forecast = self._lengths.forecast(self._progress()[0], most, sliding)
+            self._forecast = self._lengths.forecast(self._generated_and_left()[0], most, sliding)
         return self._forecast
 
-    def _reading_share(self) -> float:
-        """How many tokens a draft model would have to read for each one that it helps to write."""
-        if not (self.budget.drafters.model_reads and self.running):
-            return 0.0
-        generated, left = self._progress()
-        remaining = max(self._current_forecast().remaining(generated, left), 1.0)
-        prompts = (self._prompt - self._shared).clip(0).sum() if self.waiting else 0
-        return float(max(self._behind.sum() / remaining, prompts / (generated.sum() + remaining)))
-
     def _feed_chunk(self, slot: int, budget: int) -> int:
-        """Plan a slot's next known tokens. The pages that they fill can be shared at once."""
+        """Schedule a prompt chunk. The pages that it fills can be shared, even in this step."""
         chunk = min(int(self._unfed[slot]), budget)
         start = int(self._length[slot] - self._unfed[slot])
         size, hashes = self.capacity.page_size, self.running[slot].hashes
@@ -277,17 +301,17 @@ class Scheduler:
 
     def _load(self, decoding: int, decoding_context: int, chunks: dict[int, int]) -> Load:
         """The size of a step without drafts, once its prompt chunks are planned."""
-        tokens = rows = decoding
+        tokens = logits = decoding
         context = pairs = decoding_context
         for slot, chunk in chunks.items():
             unfed = int(self._unfed[slot])
             end = int(self._length[slot]) - unfed
-            tokens, rows = tokens + chunk, rows + (unfed == 0)
+            tokens, logits = tokens + chunk, logits + (unfed == 0)
             context, pairs = context + end, pairs + chunk * (end - chunk // 2)
-        return Load(tokens, rows, context, pairs)
+        return Load(tokens, logits, context, pairs)
 
     def _preempt(self, slot: int) -> None:
-        """Send a request back to the queue. It finds again whichever of its pages survive."""
+        """Send a request back to the queue. Its full pages stay in the prefix cache."""
         if self.completions.flush(slot):
             self._finish(slot)
             return
@@ -309,7 +333,7 @@ class Scheduler:
         self._free_slots.append(slot)
         self._allowed -= int(self._limit[slot] - self._length[slot])
         self._admission[slot] = self._length[slot] = self._limit[slot] = self._prompt[slot] = 0
-        self._shared[slot] = self._unfed[slot] = self._behind[slot] = 0
+        self._shared[slot] = self._unfed[slot] = 0
         self._left += 1
         if self._left > FORECAST_TURNOVER * len(self.running):
             self._growth = None

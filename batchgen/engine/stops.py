@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# Stored jobs depend on these three, since they decide where a sample ends.
+# Stored jobs depend on these three limits of a loop, since they decide where a sample ends.
 LONGEST_PERIOD = 256
 FEWEST_REPEATS = 4
 SHORTEST_LOOP = 128
@@ -24,8 +24,8 @@ class StopRules:
     loops: bool = False
 
     @property
-    def reach(self) -> int:
-        """How many earlier tokens a stop string can lie in, with room for split characters."""
+    def overlap(self) -> int:
+        """How many already searched tokens a stop string can begin in, plus a split character."""
         return max(len(string.encode()) for string in self.strings) + 4
 
     def holds_string(self, tokens: list[int], start: int = 0) -> bool:
@@ -45,7 +45,7 @@ class StopRules:
         """A finished sample's text, without its end token or stop string."""
         text = self.decode(tokens[:-1] if tokens and tokens[-1] in self.end_tokens else tokens)
         start = self._start(tokens)
-        found = [place for string in self.strings if (place := text.find(string, start)) >= 0]
+        found = [index for string in self.strings if (index := text.find(string, start)) >= 0]
         return text[: min(found, default=len(text))]
 
     def _start(self, tokens: list[int]) -> int:
@@ -53,8 +53,11 @@ class StopRules:
         return len(self.decode(tokens[: self.min_tokens])) if counted else 0
 
 
+NO_STOPS = StopRules((), (), str)
+
+
 def find_loop(tokens: list[int], checked: int = 0) -> int | None:
-    """The fewest leading tokens that end in a loop. The first `checked` are known not to.
+    """The fewest leading tokens that end in a loop, or None. The first `checked` hold no loop.
 
     A loop is FEWEST_REPEATS or more copies of some tokens, and at least SHORTEST_LOOP long.
     """

@@ -17,17 +17,18 @@ class Entry:
     landmarks: list[bytes] = field(init=False)
 
     def __post_init__(self) -> None:
-        # Each of the first pages, then ever fewer, so a long prompt costs few index entries.
-        self.landmarks, place = [], 0
-        while place < len(self.hashes):
-            self.landmarks.append(self.hashes[place])
-            place += 1 + place // 4
+        # Landmarks are the page hashes by which a request is indexed: each of the first few, then
+        # ever sparser, so that a long prompt costs few index entries.
+        self.landmarks, page = [], 0
+        while page < len(self.hashes):
+            self.landmarks.append(self.hashes[page])
+            page += 1 + page // 4
 
 
 class Waiting:
-    """Next is the request that shares the most pages with the last one taken, else the oldest.
+    """The queue. Its next request is the one that shares most pages with the last one taken.
 
-    The oldest goes first anyway once `patience` others have been taken since it came.
+    The oldest goes first if none shares any, or once `patience` others have overtaken it.
 
     A request is indexed only up to the first landmark that no other waiting request has, which is
     enough to find it. It is indexed further when another one arrives with that landmark.

@@ -99,7 +99,7 @@ class Progress:
             engine_seconds=time.monotonic() - self._started,
             tokens=self._engine.counts.tokens,
             preemptions=self._engine.preemptions,
-            speculation=self._engine.record,
+            speculation=self._engine.draft_stats,
         )
         report.write(self._path)
         return report

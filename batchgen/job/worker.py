@@ -119,10 +119,12 @@ class Worker:
         """Top up the engine's queue. A long run of failing rows must not hold up the loop."""
         engine, started = self._engine, time.monotonic()
         while engine.has_room:
-            if time.monotonic() - started > (FEED_SECONDS if engine.hungry else TOP_UP_SECONDS):
+            if time.monotonic() - started > (
+                FEED_SECONDS if engine.underfilled else TOP_UP_SECONDS
+            ):
                 return
             # Rows that only wait here could be running on another worker.
-            chunk = self._feeding = self._feeding or (self._claim() if engine.hungry else None)
+            chunk = self._feeding = self._feeding or (self._claim() if engine.underfilled else None)
             if chunk is None:
                 return
             try:

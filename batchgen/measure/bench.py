@@ -17,24 +17,22 @@ from torch.profiler import ProfilerActivity, profile
 
 from batchgen.device.backend import Backend
 from batchgen.device.memory import default_slots
-from batchgen.device.runner import DeviceRunner
-from batchgen.distributed.follower import leading
-from batchgen.drafters.registry import open_drafter
+from batchgen.distributed.follower import start_ranks
+from batchgen.drafters.registry import open_drafters
 from batchgen.engine.engine import Engine
-from batchgen.engine.plan import Plan, StepResult
 from batchgen.engine.request import Request
 from batchgen.measure.limit import count_work, measure_machine, wait_for
 from batchgen.measure.workload import random_workload, read_workload
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.process.child import Crash
 from batchgen.process.followers import Loss
-from batchgen.runtime.builder import load_models, prepare_runner
+from batchgen.runtime.builder import build_engine, load_models
 from batchgen.runtime.fit import Planner, Samples, local_gpu
 from batchgen.settings import SpeedSettings, TextSettings
 
 log = logging.getLogger(__name__)
 
-# The first that matches a kernel's name.
+# A kernel is of the first kind whose pattern matches its name. The keys are in `bench --json`.
 KINDS = {
     "attention": r"paged_attention|schedule_kernel",
     "fused layers": r"add_norm|silu_mul|rotate_and_store|rotary_table|write_kv|quantize_kernel",
@@ -51,6 +49,8 @@ CPU_PROFILE_STEPS, GPU_PROFILE_STEPS = 16, 128
 
 
 class Profile:
+    """Where the device's time goes in some steps, by kind of kernel."""
+
     def __init__(self, device: torch.device) -> None:
         # The profiler would log each start and stop.
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -72,30 +72,12 @@ class Profile:
         return {kind: self._microseconds[kind] / total for kind in KINDS if total}
 
 
-class TimedRunner:
-    """Adds up the device's own timings."""
-
-    def __init__(self, runner: DeviceRunner) -> None:
-        self.drafters, self.lead = runner.drafters, runner.lead
-        self.target_seconds = self.drafting_seconds = 0.0
-        self._runner = runner
-
-    def launch(self, plan: Plan) -> None:
-        self._runner.launch(plan)
-
-    def collect(self) -> StepResult:
-        result = self._runner.collect()
-        self.target_seconds += result.timing.target
-        self.drafting_seconds += result.timing.following + result.timing.passes
-        return result
-
-
 def bench(
     inputs: tuple[str, ...], input_len: int, text: TextSettings, speed: SpeedSettings
 ) -> dict[str, Any]:
     """Without `inputs`, the prompts are `input_len` random tokens."""
     started = time.perf_counter()
-    with leading(speed, give_up) as backend:
+    with start_ranks(speed, give_up) as backend:
         return _bench(inputs, input_len, text, speed, backend, started)
 
 
@@ -123,23 +105,22 @@ def _bench(
         longest = max(len(request.prompt) + request.max_tokens for request in workload.requests)
         samples = Samples(prompt, text.max_tokens, longest, workload.context)
         Planner(target, speed, text, gpu, samples).check()
-    drafter, pause = open_drafter(speed, target), time.perf_counter()
+    drafters, pause = open_drafters(speed, target), time.perf_counter()
     machine = measure_machine(backend.device, backend.dtype)
     started += time.perf_counter() - pause
 
-    models = load_models(target, drafter, backend, text)
-    runner = prepare_runner(models, speed, workload.context, workload.rules)
-    # A CPU maps a page when it is first written, which a long job pays for only once.
+    models = load_models(target, drafters, backend, text)
+    engine = build_engine(models, speed, workload.context, workload.rules, workload.stops)
+    # Touch the pool first. Its page faults would count here, though a long job hardly sees them.
     for cache in models.caches if backend.is_cpu else ():
-        for tensor in cache.tensors:
+        for tensor in cache.pages:
             tensor.zero_()
-    timed, requests = TimedRunner(runner), workload.requests
-    engine, start_up = Engine(timed, runner.stage.capacity, workload.stops), time.perf_counter()
+    requests, start_up = workload.requests, time.perf_counter()
     seconds, steps, profile = _drain(engine, requests, backend.device)
 
     tokens = sum(len(request.sample.tokens) for request in requests)
     limit = sum(w.seconds(machine) for w in count_work(models.target, engine.capacity, requests))
-    busy = timed.target_seconds + timed.drafting_seconds
+    busy = engine.target_seconds + engine.drafting_seconds
     return {
         "model": text.model,
         "device": str(backend),
@@ -147,7 +128,7 @@ def _bench(
         "bandwidth_gb_per_s": machine.bytes_per_second / 1e9,
         "matrix_tflops": machine.flops / 1e12,
         "start_up_seconds": start_up - started,
-        "graphs": len(runner.stage.graphs),
+        "graphs": len(engine.runner.ctx.graphs),
         "samples": len(requests),
         "prompt_tokens": sum(len(request.prompt) for request in requests),
         "output_tokens": tokens,
@@ -159,17 +140,17 @@ def _bench(
         "limit_tokens_per_s": tokens / limit,
         "share_of_limit": limit / seconds,
         "busy_share": busy / seconds,
-        "drafting_share": timed.drafting_seconds / seconds,
+        "drafting_share": engine.drafting_seconds / seconds,
         "kernel_shares": profile.shares(),
         "tuning": dict(models.target.kernels.launch_table.summary),
-        "speculation": engine.record.summary(),
+        "speculation": engine.draft_stats.summary(),
     }
 
 
 def _drain(
     engine: Engine, requests: list[Request], device: torch.device
 ) -> tuple[float, int, Profile]:
-    """The seconds, without those that the profiler takes to start and stop, and the steps."""
+    """Run all requests. Return the seconds without the profiler's own, the steps and a profile."""
     every = CPU_PROFILE_STEPS if device.type == "cpu" else GPU_PROFILE_STEPS
     waiting, profile, seconds = deque(requests), Profile(device), 0.0
     for step in count(1):

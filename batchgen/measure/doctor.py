@@ -14,12 +14,11 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from batchgen.device.backend import Backend
-from batchgen.device.sampler import SamplingRules
+from batchgen.drafters.draft_model import draft_model_spec
 from batchgen.engine.engine import Engine
 from batchgen.engine.request import Request
-from batchgen.engine.stops import StopRules
 from batchgen.model.loader.load import make_paged
-from batchgen.runtime.builder import Models, prepare_runner
+from batchgen.runtime.builder import Models, build_engine
 from batchgen.settings import Sampling, SpeedSettings
 from batchgen.tuning import startup
 from batchgen_kernels import REFERENCE
@@ -91,8 +90,8 @@ def list_checks(backend: Backend) -> Iterator[Check]:
         "attention over FP8",
         partial(replace(checks, fp8_cache=True).attention, 8, 2, 128, REQUESTS),
     )
-    yield "FP8 products", partial(checks.matmul_by_sizes, 100, 512, 1024, groups=1)
-    yield "FP8 products in blocks", partial(checks.matmul_by_sizes, 100, 512, 1024, groups=8)
+    yield "FP8 matmuls", partial(checks.matmul_by_sizes, 100, 512, 1024, groups=1)
+    yield "FP8 matmuls in blocks", partial(checks.matmul_by_sizes, 100, 512, 1024, groups=8)
     yield "experts", partial(checks.matmul_by_sizes, 100, 512, 1024, groups=0, experts=8)
     yield "experts in MXFP4", partial(checks.matmul, PACKED_EXPERTS, 100)
     yield "expert routing", partial(checks.routing, 100, 128, 8)
@@ -100,7 +99,7 @@ def list_checks(backend: Backend) -> Iterator[Check]:
     yield "norm into FP8", partial(checks.add_norm_fp8, 20, 4096)
     yield "SiLU into FP8", partial(checks.silu_mul_fp8, 20, 14336)
     yield "fused layers", partial(checks.layers, 20, 4096, 14336, 32, 8, 128)
-    yield "verification", partial(checks.sampling, 200, 32000)
+    yield "sampling", partial(checks.sampling, 200, 32000)
     yield "draft sampling", partial(checks.draft_sampling, 200, 32000, 8000)
     yield "logprobs", partial(checks.logprobs, 28, 32000)
     yield "penalties and masks", partial(checks.logits_processors, 16, 32000, 600)
@@ -138,7 +137,7 @@ def _same_text(backend: Backend, drafts: int, graphs: bool) -> str | None:
     found, engine = _generate(backend, drafts, graphs)
     wrong = sum(ours != theirs for ours, theirs in zip(found, expected, strict=True))
     if wrong > 1:
-        raise AssertionError(f"{wrong} of {ROWS} samples differ from the references'")
+        raise AssertionError(f"{wrong} of {ROWS} samples differ from the reference's")
     # The drafter is the model itself, so a step should give several tokens.
     if drafts and engine.counts.accepted < engine.counts.tokens / 2:
         raise AssertionError(f"too few drafts were accepted: {engine.counts}")
@@ -152,8 +151,8 @@ def _generate(backend: Backend, drafts: int, graphs: bool) -> tuple[list[list[in
         module = AutoModelForCausalLM.from_config(TINY).to(backend.device, backend.dtype)
         copies.append(make_paged(module, backend.kernels, VOCAB))
     speed = replace(SPEED, num_speculative_tokens=drafts, enforce_eager=not graphs)
-    runner = prepare_runner(Models(*copies), speed, TINY.max_position_embeddings, SamplingRules())
-    engine, random = Engine(runner, runner.stage.capacity, StopRules((), (), str)), np.random
+    models = Models(copies[0], [draft_model_spec(copy) for copy in copies[1:]])
+    engine, random = build_engine(models, speed, TINY.max_position_embeddings), np.random
     prompts = [random.default_rng(row).integers(0, 9, 1 + 5 * row, np.int32) for row in range(ROWS)]
     sampling = Sampling(temperature=0.8, top_p=0.9)
     requests = [Request(i, 0, p, NEW_TOKENS, sampling, key=i) for i, p in enumerate(prompts)]
@@ -161,6 +160,6 @@ def _generate(backend: Backend, drafts: int, graphs: bool) -> tuple[list[list[in
         engine.add(request)
     while not engine.idle:
         engine.step()
-    if graphs and not len(runner.stage.graphs):
-        raise AssertionError(f"{runner.stage.graphs.failure}. Runs go on without graphs, slower")
+    if graphs and not len(kept := engine.runner.ctx.graphs):
+        raise AssertionError(f"{kept.failure}. Runs go on without graphs, slower")
     return [request.sample.tokens for request in requests], engine

@@ -9,15 +9,15 @@ import torch
 
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.request import Request
-from batchgen.engine.speculation.cost_model import Floats, woken_share
+from batchgen.engine.speculation.cost_model import Floats, active_share
 from batchgen.model.linear import Linear
 from batchgen.model.paged import PagedModel
 
-# Far beyond any cache.
+# The bytes to move when measuring bandwidth: far more than any cache holds.
 CPU_BYTES, GPU_BYTES = 2**29, 2**31
 # (tokens, inputs, outputs)
-CPU_PRODUCTS = ((128, 1024, 4096), (1024, 1024, 2048))
-GPU_PRODUCTS = ((8192, 8192, 8192), (8192, 4096, 14336))
+CPU_MATMULS = ((128, 1024, 4096), (1024, 1024, 2048))
+GPU_MATMULS = ((8192, 8192, 8192), (8192, 4096, 14336))
 TRIAL_SECONDS, TRIALS = 0.1, 5
 
 
@@ -58,11 +58,11 @@ def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
     bandwidth = size / min(best_seconds(move, device) for move in moves)
 
     def rate(tokens: int, inputs: int, outputs: int) -> float:
-        product = Linear(torch.randn(outputs, inputs, device=device, dtype=dtype))
+        matmul = Linear(torch.randn(outputs, inputs, device=device, dtype=dtype))
         x = torch.randn(tokens, inputs, device=device, dtype=dtype)
-        return 2 * tokens * inputs * outputs / best_seconds(lambda: product(x), device)
+        return 2 * tokens * inputs * outputs / best_seconds(lambda: matmul(x), device)
 
-    return Machine(bandwidth, max(rate(*s) for s in (CPU_PRODUCTS if on_cpu else GPU_PRODUCTS)))
+    return Machine(bandwidth, max(rate(*s) for s in (CPU_MATMULS if on_cpu else GPU_MATMULS)))
 
 
 class Work(NamedTuple):
@@ -76,17 +76,17 @@ class Work(NamedTuple):
 def count_work(
     model: PagedModel, capacity: Capacity, requests: Sequence[Request]
 ) -> tuple[Work, Work]:
-    """Of the prompts, less their shared pages, and of decoding."""
+    """The work of prefill, without what the prefix cache saved, and that of decoding."""
     sizes = [(r.sample.cached_tokens, len(r.prompt), len(r.sample.tokens)) for r in requests]
     cached, prompt, new = np.array(sizes, float).T
     last = prompt + np.maximum(new - 1, 0)
     read, decoded = (prompt - cached).sum(), (last - prompt).sum()
-    weights, size = model.weights, model.cache.dtype.itemsize
+    weights, size = model.weights, (1 if model.cache.is_fp8 else model.dtype.itemsize)
     body, head = weights.body, weights.head
 
     def read_bytes(tokens: float, steps: float) -> float:
-        woken = woken_share(weights.expert_share, tokens / max(steps, 1))
-        return steps * (weights.dense_bytes + float(woken) * weights.expert_bytes)
+        active = active_share(weights.expert_share, tokens / max(steps, 1))
+        return steps * (weights.dense_bytes + float(active) * weights.expert_bytes)
 
     # As many requests at once as the slots and the pool allow, until the longest ends.
     held = (prompt + new / 2 - cached).mean()
@@ -95,11 +95,11 @@ def count_work(
     prefill_flops = 2 * (body * read + head * len(requests))
     decode_bytes, decode_flops = read_bytes(decoded, steps), 2 * (body + head) * decoded
     for shape in model.cache.shapes:
-        cell, pair = 2 * shape.kv_heads * shape.head_dim * size, 4 * shape.heads * shape.head_dim
+        token, pair = 2 * shape.kv_heads * shape.head_dim * size, 4 * shape.heads * shape.head_dim
         before, during, after = (_pairs(end, shape.window) for end in (cached, prompt, last))
-        prefill_bytes += cell * read
+        prefill_bytes += token * read
         prefill_flops += pair * (during - before)
-        decode_bytes += cell * (after - during)
+        decode_bytes += token * (after - during)
         decode_flops += pair * (after - during)
     return Work(prefill_bytes, prefill_flops), Work(decode_bytes, decode_flops)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from batchgen.device.sampler import SamplingRules
 from batchgen.engine.request import Request, Sample
-from batchgen.engine.stops import StopRules
+from batchgen.engine.stops import NO_STOPS, StopRules
 from batchgen.errors import Refusal
 from batchgen.inputs.shards import RowReader
 from batchgen.model.checkpoint import Checkpoint
@@ -58,4 +58,4 @@ def random_workload(length: int, rows: int, text: TextSettings, target: Checkpoi
     random, sampling = np.random.default_rng(0), resolve_sampling(text, target)
     prompts = random.integers(0, target.vocab, (rows, length), np.int32)
     requests = [Request(i, 0, p, text.max_tokens, sampling, key=i) for i, p in enumerate(prompts)]
-    return Workload(requests, context, StopRules((), (), str), SamplingRules())
+    return Workload(requests, context, NO_STOPS, SamplingRules())

@@ -9,23 +9,31 @@ from transformers import AttentionInterface
 ATTENTION_NAME = "batchgen"
 
 
+class LayerShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int  # 0 is none
+    softcap: float = 0.0
+    scale: float = 1.0
+    has_sinks: bool = False
+
+
 class Batch(NamedTuple):
-    """One ragged batch, flattened to a single row of tokens."""
+    """One ragged batch, flattened to a single sequence, with its attention metadata."""
 
     tokens: Tensor  # [tokens] int32
     positions: Tensor  # [tokens] int64
-    slot_mapping: Sequence[
-        Tensor
-    ]  # [tokens] int64 for each group of layers: where keys and values go
+    slot_mapping: Sequence[Tensor]  # [tokens] int64 for each group of layers
     page_tables: Sequence[Tensor]  # [slots, pages a slot] int32 for each group
-    query_start: Tensor  # [slots + 1] int32
-    context: Tensor  # [slots] int32
+    query_start: Tensor  # [slots + 1] int32: where each slot's tokens begin. Padding comes last
+    context: Tensor  # [slots] int32: each slot's length, with these tokens
     # The first layer of each shape leaves its attention schedule here for the others.
     schedules: dict[Any, Any] | None = None
 
 
 class AttentionCall(NamedTuple):
-    """What one layer asks for."""
+    """What one of transformers' layers passes to attention."""
 
     layer: int
     query: Tensor  # [tokens, heads, head_dim]
@@ -51,7 +59,7 @@ def attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:  # [1, tokens, heads, head_dim]
-    """Hand the layer's request to `attend`, which arrives with the model's keyword arguments."""
+    """Pass the call on to `attend`, which the model's caller gave it as a keyword argument."""
     call = AttentionCall(
         layer=getattr(module, "layer_idx", -1),
         query=query[0].transpose(0, 1),

@@ -6,10 +6,13 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from batchgen.distributed.sharding import Sharding
+from batchgen.engine.cache_layout import CacheSpec
+from batchgen.model.attention import LayerShape
+from batchgen.model.cache import CACHE_KINDS, KVCache, layer_types
 from batchgen.model.experts import EXPERT_TYPES
 from batchgen.model.loader.formats import stored_format
 from batchgen.settings import Precision
-from batchgen_kernels import mxfp4
+from batchgen_kernels import REFERENCE, mxfp4
 
 SCALE_BYTES = 4
 
@@ -17,13 +20,8 @@ SCALE_BYTES = 4
 class Footprint(NamedTuple):
     weight_bytes: int
     fp8_weights: bool
-    used_weights: int  # that a token is multiplied by
-    cell_bytes: int  # of one token in one layer's cache
-    windows: tuple[int, ...]  # of each layer; 0 is none
-
-    @property
-    def token_bytes(self) -> int:
-        return self.cell_bytes * len(self.windows)
+    used_weights: int  # how many a token is multiplied by
+    caches: list[CacheSpec]  # one for each layer
 
 
 def measure_footprint(
@@ -68,12 +66,12 @@ def measure_footprint(
             weight_bytes += size * own
 
     head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    window = getattr(text, "sliding_window", None) or 0
-    types = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
-    return Footprint(
-        weight_bytes=weight_bytes,
-        fp8_weights=fp8,
-        used_weights=int(used),
-        cell_bytes=2 * sharding.kv_heads * head_dim * (1 if precision.fp8_cache else size),
-        windows=tuple(window * (kind == "sliding_attention") for kind in types),
-    )
+    window, layers = getattr(text, "sliding_window", None) or 0, []
+    for kind in layer_types(skeleton.config):
+        sizes = (sharding.heads, sharding.kv_heads, head_dim)
+        shape = LayerShape(*sizes, window * (kind == "sliding_attention"))
+        layers.append(CACHE_KINDS[kind](shape, REFERENCE, skeleton.dtype, skeleton.device))
+    cache = KVCache(layers)
+    if precision.fp8_cache:
+        cache.use_fp8()
+    return Footprint(weight_bytes, fp8, int(used), cache.specs)

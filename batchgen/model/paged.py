@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from batchgen.distributed.group import SINGLE_RANK, Ranks
 from batchgen.model.attention import AttentionCall, Batch
-from batchgen.model.cache import KVCache
+from batchgen.model.cache import CACHE_KINDS, KVCache, layer_types
 from batchgen.model.fused import FusedDecoder, can_fuse
 from batchgen.model.linear import pack_linear_layers
 from batchgen.model.support import survey_layers
@@ -36,7 +36,10 @@ class Bypass(nn.Module):
 
 
 class StockDecoder:
-    """The head is the whole model with its layers bypassed, so it keeps any scale or soft cap."""
+    """Runs transformers' own layers, with batchgen's attention.
+
+    Its head is the whole model with the layers bypassed, which keeps any logit scale or soft cap.
+    """
 
     def __init__(self, module: PreTrainedModel, cache: KVCache) -> None:
         self.widths: tuple[int, ...] = (module.get_output_embeddings().in_features,)
@@ -47,40 +50,38 @@ class StockDecoder:
         name = next(name for name, child in module.named_modules() if child is self._body)
         module.set_submodule(name, Bypass())
 
-    def body(self, batch: Batch, taps: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
-        cache = self._cache
-
+    def body(self, batch: Batch, aux_layers: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
         def attend(call: AttentionCall) -> Tensor:
-            cache.kernels.write_kv(call.key, call.value, *cache.destination(call.layer, batch))
-            sinks = None if call.sinks is None else call.sinks.float()
-            return cache.attend(call.layer, call.query, batch, sinks)
+            return self._cache.layers[call.layer].forward(call, batch)
 
         output = self._body(
             input_ids=batch.tokens.long()[None],
             position_ids=batch.positions[None],
             use_cache=False,
-            output_hidden_states=bool(taps),
+            output_hidden_states=bool(aux_layers),
             attend=attend,
         )
-        return [output.last_hidden_state[0]], [output.hidden_states[tap][0] for tap in taps]
+        return [output.last_hidden_state[0]], [
+            output.hidden_states[aux_layer][0] for aux_layer in aux_layers
+        ]
 
-    def head(self, carried: Sequence[Tensor]) -> Tensor:
-        return self._head(inputs_embeds=carried[0][None], use_cache=False).logits[0]
+    def head(self, hidden: Sequence[Tensor]) -> Tensor:
+        return self._head(inputs_embeds=hidden[0][None], use_cache=False).logits[0]
 
 
 class Decoder(Protocol):
     widths: tuple[int, ...]  # of the tensors that pass from the body to the head
     matmuls: list[MatmulShape]  # all that a step launches
 
-    def body(self, batch: Batch, taps: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
-        """The head's inputs, and the inputs of the layers in `taps`. All are [tokens, width]."""
+    def body(self, batch: Batch, aux_layers: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
+        """The head's inputs, and the inputs of `aux_layers`. Each is [tokens, width]."""
 
-    def head(self, carried: Sequence[Tensor]) -> Tensor:
-        """[rows, vocab] logits from some rows of the body's tensors."""
+    def head(self, hidden: Sequence[Tensor]) -> Tensor:
+        """[logit rows, vocab] from the body's outputs for the tokens that are sampled."""
 
 
 class PagedModel:
-    """Takes `module` apart. `vocab` is the number of real tokens; logits past it are dropped."""
+    """It takes over `module`'s weights. Logits past `vocab`, the real tokens, are dropped."""
 
     def __init__(
         self, module: PreTrainedModel, kernels: Kernels, vocab: int, ranks: Ranks = SINGLE_RANK
@@ -90,20 +91,26 @@ class PagedModel:
         self.device, self.dtype = module.device, module.dtype
         self.embedding = module.get_input_embeddings()
         self.vocab: int = min(vocab, self.embedding.num_embeddings)
-        self.cache = KVCache(survey_layers(module), kernels, self.dtype, self.device)
+        self.index = 0  # by which the other ranks know it; the target's is 0
+        layers = zip(layer_types(self.config), survey_layers(module), strict=True)
+        self.cache = KVCache(
+            [CACHE_KINDS[kind](shape, kernels, self.dtype, self.device) for kind, shape in layers]
+        )
         self.weights = count_weights(module)
         self.decoder: Decoder = (
             FusedDecoder(module, self.cache, ranks)
-            if can_fuse(module)
+            if can_fuse(module, self.cache)
             else StockDecoder(module, self.cache)
         )
-        # Each distinct one, as this rank launches it.
         self.matmuls = tuple(dict.fromkeys(self.decoder.matmuls))
 
-    def body(self, batch: Batch, taps: Sequence[int] = ()) -> tuple[list[Tensor], list[Tensor]]:
-        # A drafter's table may lack the last few tokens of the target's.
+    def body(
+        self, batch: Batch, aux_layers: Sequence[int] = ()
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        self.cache.commit(batch)
+        # A draft model's embedding table may lack the target's last few tokens.
         tokens = batch.tokens.clamp(max=self.embedding.num_embeddings - 1)
-        return self.decoder.body(batch._replace(tokens=tokens), taps)
+        return self.decoder.body(batch._replace(tokens=tokens), aux_layers)
 
-    def head(self, carried: Sequence[Tensor]) -> Tensor:  # [rows, vocab]
-        return self.decoder.head(carried)[:, : self.vocab]
+    def head(self, hidden: Sequence[Tensor]) -> Tensor:  # [rows, vocab]
+        return self.decoder.head(hidden)[:, : self.vocab]

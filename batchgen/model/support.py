@@ -1,27 +1,17 @@
 """Which models batchgen would get wrong, found from the config and from a trial pass."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from batchgen.errors import Refusal
-from batchgen.model.attention import AttentionCall
+from batchgen.model.attention import AttentionCall, LayerShape
+from batchgen.model.cache import CACHE_KINDS
 from batchgen.model.loader.formats import stored_format
 
-LAYER_TYPES = {"full_attention", "sliding_attention"}
 LENGTH_DEPENDENT_ROPE = {"dynamic", "longrope"}
-
-
-class LayerShape(NamedTuple):
-    heads: int
-    kv_heads: int
-    head_dim: int
-    window: int
-    softcap: float
-    scale: float
-    has_sinks: bool = False
 
 
 def unsupported(config: PreTrainedConfig, reason: str) -> Refusal:
@@ -34,10 +24,11 @@ def unsupported(config: PreTrainedConfig, reason: str) -> Refusal:
 
 
 def check_config(config: PreTrainedConfig) -> None:
-    """Refuse what can be told without the weights."""
+    """Refuse a model if its config alone shows that batchgen can't run it."""
     if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise unsupported(config, "it is not a decoder-only language model")
-    if others := set(getattr(config.get_text_config(), "layer_types", None) or ()) - LAYER_TYPES:
+    types = getattr(config.get_text_config(), "layer_types", None) or ()
+    if others := set(types) - CACHE_KINDS.keys():
         raise unsupported(config, f"it has {' and '.join(sorted(others))} layers")
     if stored_format(config) not in (None, "fp8", "mxfp4"):
         raise unsupported(config, f"its weights are quantised by {stored_format(config)}, not FP8")
@@ -61,7 +52,7 @@ def context_limit(config: PreTrainedConfig) -> tuple[int, str]:
 
 
 def freeze_rotary(module: PreTrainedModel) -> None:
-    """Keep the rotary tables as loaded. Their update would read positions on the host."""
+    """Turn off length-dependent rotary scaling, which would read positions on the host."""
 
     def frozen(kind: str) -> str:
         return "default" if kind in LENGTH_DEPENDENT_ROPE else kind
@@ -94,20 +85,15 @@ def survey_layers(module: PreTrainedModel) -> list[LayerShape]:
         raise unsupported(config, "not every layer attends exactly once")
     if any(call.key.shape != call.value.shape for call in calls):
         raise unsupported(config, "its keys and values differ in size")
-    # A short comparison would not notice a window that the model applies only through a mask.
+    # A model may apply its window only through the attention mask, which batchgen ignores. The
+    # comparison at load time is too short to notice that.
     if types := getattr(text, "layer_types", None):
         sliding = [kind == "sliding_attention" for kind in types]
         if any(expected and not call.window for expected, call in zip(sliding, calls, strict=True)):
             raise unsupported(config, "it does not pass its sliding window to attention")
-    return [
-        LayerShape(
-            c.query.shape[1],
-            c.key.shape[1],
-            c.key.shape[2],
-            c.window,
-            c.softcap,
-            c.scale,
-            c.sinks is not None,
-        )
-        for c in calls
-    ]
+    return [_shape_of(call) for call in calls]
+
+
+def _shape_of(call: AttentionCall) -> LayerShape:
+    heads, (_, kv_heads, size), sinks = call.query.shape[1], call.key.shape, call.sinks is not None
+    return LayerShape(heads, kv_heads, size, call.window, call.softcap, call.scale, sinks)

@@ -8,8 +8,8 @@ import torch
 from batchgen.cluster.gpus import GIB, GPUS, Gpu
 from batchgen.device.memory import GPU_BATCH
 from batchgen.distributed.sharding import drafter_ranks, why_not_sharded
-from batchgen.drafters.registry import open_drafter
-from batchgen.engine.cache_layout import group_layers
+from batchgen.drafters.registry import open_drafters
+from batchgen.engine.cache_layout import plan_layout
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.footprint import measure_footprint
@@ -17,11 +17,11 @@ from batchgen.model.loader.skeleton import build_skeleton
 from batchgen.settings import Precision, SpeedSettings
 
 SIZES = (1, 2, 4, 8)
-# Activations, logits and graphs, or this share of a small GPU. A run measures them.
+# Memory for activations, logits and graphs: this much, or this share of a small GPU.
 WORKING_BYTES, WORKING_SHARE = 4 * GIB, 1 / 8
 # The shares of a data sheet's figures that kernels are taken to reach.
 BANDWIDTH_SHARE, FLOPS_SHARE = 0.75, 0.5
-EXCHANGE_SECONDS = 20e-6  # for a sum over the ranks, however small
+EXCHANGE_SECONDS = 20e-6  # the latency of an all-reduce
 # More ranks must gain this much to be recommended.
 LEAST_GAIN = 1.05
 
@@ -36,7 +36,7 @@ class Samples(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """On rank 0, which holds the most."""
+    """One choice of -tp. The memory is that of rank 0, which holds the most."""
 
     ranks: int
     weight_bytes: int
@@ -55,7 +55,7 @@ def local_gpu(device: str) -> Gpu | None:
 
 
 class Planner:
-    """A draft model is counted. An EAGLE-3 head is one layer, which the working memory covers."""
+    """Estimates memory and throughput for each -tp, from configs and data sheets alone."""
 
     def __init__(
         self,
@@ -67,14 +67,14 @@ class Planner:
     ) -> None:
         dtype = torch.float32 if speed.dtype == "float32" else torch.bfloat16
         self._target = build_skeleton(target.config, dtype)
-        drafter = open_drafter(speed, target, weights=False)
-        self._drafter = (
-            build_skeleton(drafter.config, dtype) if isinstance(drafter, Checkpoint) else None
-        )
+        drafters = open_drafters(speed, target, weights=False)
+        self._whole_embedding = any(drafter.reads_embedding for drafter in drafters)
+        configs = (drafter.decoder_config for drafter in drafters)
+        self._drafters = [build_skeleton(config, dtype) for config in configs if config is not None]
         self._speed, self._precision, self._gpu, self._samples = speed, precision, gpu, samples
 
     def check(self) -> Fit:
-        """For the -tp that was asked for."""
+        """Refuse the job unless the model fits with the -tp that was asked for."""
         fit = self.fit(self._speed.tensor_parallel_size)
         if not fit.requests:
             raise Refusal(
@@ -113,42 +113,41 @@ class Planner:
 
     def fit(self, ranks: int) -> Fit:
         speed, gpu, (prompt, completion, longest, context) = self._speed, self._gpu, self._samples
-        has_head = speed.draft_model is not None and self._drafter is None
-        target = measure_footprint(self._target, ranks, self._precision, has_head, on_gpu=True)
+        precision, whole_embedding = self._precision, self._whole_embedding
+        target = measure_footprint(self._target, ranks, precision, whole_embedding, on_gpu=True)
         footprints = [target]
-        if self._drafter is not None:
-            sharers = drafter_ranks(self._drafter.config, ranks)
-            precision = self._precision.for_drafter
-            footprints.append(measure_footprint(self._drafter, sharers, precision, on_gpu=True))
+        for drafter in self._drafters:
+            shards = drafter_ranks(drafter.config, ranks)
+            footprints.append(
+                measure_footprint(drafter, shards, precision.for_drafter, on_gpu=True)
+            )
         weights = sum(footprint.weight_bytes for footprint in footprints)
         working = min(WORKING_BYTES, gpu.memory * WORKING_SHARE)
         pool = max(gpu.memory * speed.gpu_memory_utilization - weights - working, 0)
         if speed.kv_cache_memory_bytes is not None:
             pool = max(min(speed.kv_cache_memory_bytes, gpu.memory - weights), 0)
-        drafter_layers = sum(other.token_bytes for other in footprints[1:]) / target.cell_bytes
-        grouping = group_layers(target.windows, context, drafter_layers)
-        tokens = int(pool // (target.cell_bytes * grouping.held(1)))
+        others = [spec for footprint in footprints[1:] for spec in footprint.caches]
+        layout = plan_layout(target.caches, context, others)
+        tokens = int(max(pool - layout.slot_bytes, 0) // layout.request_bytes(1))
         if tokens < longest:
             return Fit(ranks, weights, tokens, 0, 0)
 
-        # A running request is halfway, on average, and each step reads its share of new prompts.
+        # On average a running request is half done, and each step also reads some new prompts.
         length = prompt + completion / 2
-        requests = min(
-            pool / target.cell_bytes / grouping.held(length), speed.max_num_seqs or GPU_BATCH[0]
-        )
+        each = layout.request_bytes(length) + layout.slot_bytes
+        requests = min(pool / each, speed.max_num_seqs or GPU_BATCH[0])
         fed, bandwidth = requests * (1 + prompt / completion), gpu.bandwidth * BANDWIDTH_SHARE
         flops = gpu.flops * FLOPS_SHARE * (2 if target.fp8_weights and gpu.has_fp8 else 1)
         seconds = max(target.weight_bytes / bandwidth, 2 * target.used_weights * fed / flops)
-        read = target.cell_bytes * sum(min(length, window or length) for window in target.windows)
+        read = sum(c.token_bytes * min(length, c.window or length) for c in target.caches)
         seconds += requests * read / bandwidth
-        seconds += 2 * len(target.windows) * self._sum_seconds(ranks, fed)
+        seconds += 2 * len(target.caches) * self._all_reduce_seconds(ranks, fed)
         return Fit(ranks, weights, tokens, requests, requests / seconds / ranks)
 
-    def _sum_seconds(self, ranks: int, tokens: float) -> float:
+    def _all_reduce_seconds(self, ranks: int, tokens: float) -> float:
         if ranks == 1:
             return 0.0
-        size = (
-            tokens * self._target.config.get_text_config().hidden_size * self._target.dtype.itemsize
-        )
+        width = self._target.config.get_text_config().hidden_size
+        size = tokens * width * self._target.dtype.itemsize
         link = self._gpu.link * (ranks - 1 if self._gpu.mesh else 1)
         return EXCHANGE_SECONDS + 2 * (ranks - 1) / ranks * size / link

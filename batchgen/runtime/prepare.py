@@ -15,10 +15,10 @@ from transformers.utils.logging import disable_progress_bar
 
 from batchgen.cluster.gpus import Gpu
 from batchgen.device.sampler import SamplingRules
-from batchgen.distributed.follower import leading
+from batchgen.distributed.follower import start_ranks
 from batchgen.distributed.sharding import check_sharded
-from batchgen.drafters.registry import DraftCheckpoint, open_drafter
-from batchgen.engine.engine import Engine
+from batchgen.drafters.base import DraftCheckpoint
+from batchgen.drafters.registry import open_drafters
 from batchgen.inputs import shards
 from batchgen.inputs.pieces import Splitter
 from batchgen.inputs.sources import find_shards
@@ -28,7 +28,7 @@ from batchgen.job.worker import Worker
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.process.child import Assignment, Link
 from batchgen.prompts.requests import RequestBuilder
-from batchgen.runtime.builder import load_models, prepare_runner
+from batchgen.runtime.builder import build_engine, load_models
 from batchgen.runtime.fit import Planner, Samples, local_gpu
 from batchgen.runtime.recipe import (
     identify,
@@ -46,7 +46,7 @@ from batchgen.store.resume import check_new_output, check_same_job, join_job
 log = logging.getLogger(__name__)
 
 
-# For the advice on -tp. `plan` measures the prompts.
+# The prompt length that the advice on -tp assumes. Only `plan` measures the real ones.
 USUAL_PROMPT = 512
 
 
@@ -60,15 +60,16 @@ class Prepared(NamedTuple):
     folder: OutputFolder
     paths: list[Path]
     target: Checkpoint
-    drafter: DraftCheckpoint | None
+    drafters: list[DraftCheckpoint]
     manifest: Manifest  # as this command describes the job
     rules: SamplingRules
 
 
 def prepare(job: Job, workers: int, gpu: Gpu | None = None) -> Prepared:
-    """Only converted input is written. `workers` sizes the chunks of a new job.
+    """Resolve a job and check it against any earlier run's manifest, without loading weights.
 
-    A model that does not fit `gpu` is refused before its weights are fetched.
+    Nothing is written but converted input. `workers` sizes the chunks of a new job. A model that
+    does not fit `gpu` is refused before its weights are fetched.
     """
     folder, text = OutputFolder(job.output), job.text
     check_new_output(folder)
@@ -114,7 +115,9 @@ def prepare(job: Job, workers: int, gpu: Gpu | None = None) -> Prepared:
     penalties = vars(recipe.penalties).items() - vars(Penalties()).items()
     settings = (*vars(recipe.sampling).items(), *sorted(penalties))
     log.info("Sampling: %s", ", ".join(f"{name} {value}" for name, value in settings))
-    return Prepared(folder, paths, checkpoint, open_drafter(job.speed, checkpoint), manifest, rules)
+    return Prepared(
+        folder, paths, checkpoint, open_drafters(job.speed, checkpoint), manifest, rules
+    )
 
 
 def open_input(
@@ -148,11 +151,11 @@ def _describe(files: list[tuple[Path, shards.Partition]], stored: Manifest | Non
 
 
 def run_job(assignment: Assignment, link: Link) -> None:
-    """Generate until the output is complete or a signal comes."""
+    """A worker process's work: generate until the output is complete or a signal comes."""
     job, seat = assignment.job, link.take_seat(assignment, torch.cuda.device_count())
     if seat.rank or not sys.stderr.isatty():
         disable_progress_bar()
-    folder, paths, target, drafter, wanted, rules = prepare(
+    folder, paths, target, drafters, wanted, rules = prepare(
         job, seat.workers, local_gpu(seat.device)
     )
     if folder.state.exists() and (manifest := join_job(folder, wanted)).is_complete(folder):
@@ -160,12 +163,11 @@ def run_job(assignment: Assignment, link: Link) -> None:
         return
 
     speed, stops = replace(job.speed, device=seat.device), stop_rules(wanted.recipe, target)
-    with leading(speed, link.abandon) as backend:
-        models = load_models(target, drafter, backend, wanted.recipe)
-        runner = prepare_runner(models, speed, wanted.recipe.max_model_len, rules)
-        engine = Engine(runner, runner.stage.capacity, stops)
+    with start_ranks(speed, link.abandon) as backend:
+        models = load_models(target, drafters, backend, wanted.recipe)
+        engine = build_engine(models, speed, wanted.recipe.max_model_len, rules, stops)
         link.stop.defer()
-        # Only now, so that a model that is refused leaves no job behind.
+        # The manifest is written last, so that a model that is refused leaves no job behind.
         manifest = join_job(folder, wanted)
         request_builder = RequestBuilder(
             target.tokenizer, manifest.recipe, manifest.created, target.vocab

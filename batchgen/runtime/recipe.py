@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from batchgen.device.grammar import Grammar
 from batchgen.device.sampler import SamplingRules
 from batchgen.engine.stops import StopRules
 from batchgen.errors import Refusal
@@ -186,12 +187,7 @@ def stop_rules(recipe: Recipe, checkpoint: Checkpoint) -> StopRules:
 
 
 def sampling_rules(recipe: Recipe, checkpoint: Checkpoint) -> SamplingRules:
-    grammar = None
-    if recipe.constrained:
-        # Jobs without a grammar run where llguidance is missing.
-        from batchgen.device.grammar import Grammar
-
-        grammar = Grammar(recipe, checkpoint)
+    grammar = Grammar(recipe, checkpoint) if recipe.constrained else None
     return SamplingRules(
         recipe.end_tokens, recipe.min_tokens, recipe.penalties, grammar, recipe.logprobs
     )

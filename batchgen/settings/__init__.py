@@ -6,7 +6,7 @@ The manifest then records it, and a run that resumes with another value is refus
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self, TypeVar
 

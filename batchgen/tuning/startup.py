@@ -17,6 +17,7 @@ from batchgen.settings import SpeedSettings
 from batchgen.tuning import tunable_op
 from batchgen.tuning.cache import TuningCache
 from batchgen.tuning.search import Clock, Outcome, Tuner
+from batchgen.tuning.trials import list_trials
 from batchgen.tuning.tunable_op import LibraryTuning
 from batchgen_kernels import Kernels
 
@@ -35,6 +36,7 @@ class Tuning(NamedTuple):
         tunable_op.use(self.library)
 
     def with_large_sizes(self, capacity: Capacity) -> Capacity:
+        """Add the sizes that large steps are padded to, if tuned matmuls make that pay."""
         if not capacity.size_classes:
             return capacity
         sizes = {min(size, capacity.step_tokens) for size in self.library.large_sizes}
@@ -42,7 +44,7 @@ class Tuning(NamedTuple):
 
 
 def device_clock(kernels: Kernels, device: torch.device, milliseconds: int) -> Clock | None:
-    """None where there is nothing to tune."""
+    """A clock that times launches on the GPU, or None where there is nothing to tune."""
     if device.type != "cuda" or kernels.name != "triton":
         return None
     from triton.testing import do_bench
@@ -74,14 +76,12 @@ def open_cache(speed: SpeedSettings, device: torch.device) -> TuningCache:
 def tune_kernels(
     models: Sequence[PagedModel], capacity: Capacity, speed: SpeedSettings, thorough: bool = False
 ) -> Tuning:
-    """The target comes first. The result is already in use on this rank."""
+    """Tune the models, of which the target is the first, and apply the result on this rank."""
     target = models[0]
     milliseconds = THOROUGH_MILLISECONDS if thorough else QUICK_MILLISECONDS
     clock = device_clock(target.kernels, target.device, milliseconds)
     if clock is None or not speed.tune_seconds:
         return Tuning()
-    from batchgen.tuning.trials import list_trials
-
     table, cache = target.kernels.launch_table, open_cache(speed, target.device)
     trials = {trial.name: trial for model in models for trial in list_trials(model, capacity)}
     tuner = Tuner(table, cache, clock, speed.tune_seconds)
@@ -101,7 +101,7 @@ def tune_kernels(
 
 
 def cached_summary(cache: TuningCache) -> dict[str, str]:
-    """As a launch table's summary, for every model that has been tuned."""
+    """A line for people to read about each result in the cache."""
     return {
         name: str(LibraryTuning(*r) if name.startswith(tunable_op.PREFIX) else Outcome(**r))
         for name, r in cache

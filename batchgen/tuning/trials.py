@@ -15,11 +15,11 @@ from batchgen_kernels.sampling import SamplingTable
 
 MEAN_CONTEXT, PROMPT, MOST_REQUESTS = 1024, 2048, 1024
 MOST_KV_BYTES = 2**31
-SAMPLER_ROWS = 64  # that are checked
+SAMPLER_ROWS = 64  # logit rows on which a candidate is checked
 
 
 def list_trials(model: PagedModel, capacity: Capacity) -> Iterator[Trial]:
-    """Those that take most of a step's time come first."""
+    """The kernels to tune, with those that take most of a step's time first."""
     checks = Checks(model.kernels, model.device, model.dtype, model.cache.is_fp8)
     dtype = str(model.dtype).removeprefix("torch.")
     requests, prefills = min(capacity.slots, MOST_REQUESTS), []
@@ -30,7 +30,12 @@ def list_trials(model: PagedModel, capacity: Capacity) -> Iterator[Trial]:
         name += f", window {shape.window}" * bool(shape.window)
         check = partial(checks.attention_paths, *sizes, *features)
 
-        token_bytes = 2 * shape.kv_heads * shape.head_dim * model.cache.dtype.itemsize
+        token_bytes = (
+            2
+            * shape.kv_heads
+            * shape.head_dim
+            * (1 if model.cache.is_fp8 else model.dtype.itemsize)
+        )
         count = min(requests, MOST_KV_BYTES // (token_bytes * MEAN_CONTEXT))
         # Contexts vary, and one request in four has four drafts.
         contexts = torch.linspace(0.5 * MEAN_CONTEXT, 1.5 * MEAN_CONTEXT, count).int().tolist()
@@ -59,7 +64,7 @@ def list_trials(model: PagedModel, capacity: Capacity) -> Iterator[Trial]:
         )
         for _, shape, tokens in sorted(matmuls, key=lambda matmul: matmul[0])
     ]
-    # A third of them are near a full batch's size.
+    # Each matmul has three sizes. Those nearest to a full batch matter most.
     yield from (*trials[: len(trials) // 3], *prefills)
     yield Trial(
         f"sampler, vocabulary {model.vocab}, {dtype}, {requests} rows",
@@ -71,7 +76,7 @@ def list_trials(model: PagedModel, capacity: Capacity) -> Iterator[Trial]:
 
 
 def _sampler_launcher(model: PagedModel, rows: int) -> Launch:
-    """Rows take turns with no cut, with top-p, and with top-k too."""
+    """A third of the logit rows are unrestricted, a third use top-p, and a third top-k too."""
     device, width = model.device, model.embedding.num_embeddings
     logits = torch.empty((rows, width), dtype=model.dtype, device=device).normal_(0, 2)
     # A model puts most of its probability on a few tokens.
@@ -87,8 +92,8 @@ def _sampler_launcher(model: PagedModel, rows: int) -> Launch:
     return partial(model.kernels.sample, logits[:, : model.vocab], slots, slots, table)
 
 
-def check_kernels(model: PagedModel, capacity: Capacity, shaped: bool = True) -> None:
-    """A fault in the kernels for penalties and masks only stops a job that is `shaped` by them."""
+def check_kernels(model: PagedModel, capacity: Capacity, with_processors: bool = True) -> None:
+    """Compare the job's kernels with their references. The logits processors' are optional."""
     checks = Checks(model.kernels, model.device, model.dtype, model.cache.is_fp8)
     try:
         for shape in dict.fromkeys(model.cache.shapes):
@@ -105,7 +110,7 @@ def check_kernels(model: PagedModel, capacity: Capacity, shaped: bool = True) ->
         stride = model.embedding.num_embeddings
         checks.sampling(200, model.vocab, stride)
         checks.logprobs(16, model.vocab, stride)
-        if shaped:
+        if with_processors:
             checks.logits_processors(rows=8, vocab=model.vocab, width=600)
         if capacity.drafts:
             checks.draft_sampling(200, model.vocab)

@@ -1,135 +1,189 @@
-"""Decides, step by step, how many drafts are worth verifying and whether a draft model runs."""
+"""The draft budget: how many drafts each step verifies, and which drafters run their passes.
+
+It learns what a step costs (cost_model.py), and the device reports how likely each draft is to be
+accepted. It picks the total of drafts with the least expected time for each new token (pricing.py),
+and the device gives that total to the most confident drafts. A drafter with forward passes of its
+own also has a controller, which decides how many of them pay (depth.py).
+"""
 
 from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchgen.engine.capacity import Capacity
-from batchgen.engine.plan import NO_PASSES, Drafters, Passes, StepResult
-from batchgen.engine.speculation.cost_model import CostModel, Load
+from batchgen.engine.plan import DrafterInfo, Passes, PassTiming, Plan, StepResult
+from batchgen.engine.scheduler import Demand, DraftRoom, Load, Progress, Schedule
+from batchgen.engine.speculation.cost_model import CostModel
 from batchgen.engine.speculation.depth import DepthController
-from batchgen.engine.speculation.pricing import Demand, Outlook, Quote, best_proposals
-from batchgen.engine.speculation.stats import DraftRuns, DraftStats, PlainTime
+from batchgen.engine.speculation.pricing import AcceptanceEstimate, DraftPrices, best_proposals
+from batchgen.engine.speculation.stats import BaselineTime, DraftRuns, DraftStats
 
-# A step that is planned ahead has drafts that the host has yet to see. It expects those of the
-# last few steps.
-OUTLOOK_STEPS = 8
-OUTLOOK_SLOTS = 256
-# Now and then drafts are taken at half price, so that a price that is too high gets corrected.
+# When the host plans ahead, it has not seen the drafts that the step will verify. It assumes that
+# they are like those of this many earlier steps, of which it keeps a sample of this many slots.
+ESTIMATE_STEPS, ESTIMATE_SLOTS = 8, 256
+# In one step of this many, drafts count at half price, so that an overestimate gets corrected.
 EXPLORE_STEPS = 32
+# Long drafts need pages that other requests could use. This is the limit while pages are scarce.
+SHORT_DRAFT_LEN = 4
+# A drafter's first pass reads the drafts that were just accepted. It has room for this many of
+# them, or for one a slot if that is more. Any others wait for its next step.
+CAUGHT_UP_DRAFTS = 64
+PREFILL_REVIEW_STEPS = 16
 
 
-class Order(NamedTuple):
-    drafts: int
-    passes: Passes
+class Launched(NamedTuple):
+    """What the budget must remember of a step until its result comes."""
 
-
-class Planned(NamedTuple):
     demand: Demand
-    order: Order
-    token_seconds: float  # what the layers take for a new token without drafts
+    plan: Plan
+    token_seconds: float  # the layers' estimated time for one new token without drafts
 
 
 class Budget:
-    def __init__(self, capacity: Capacity, drafters: Drafters, lead: int) -> None:
-        self.drafters = drafters
-        self._runs = DraftRuns(drafters.names, capacity.drafts)
+    def __init__(
+        self, capacity: Capacity, drafters: Sequence[DrafterInfo], steps_ahead: int
+    ) -> None:
+        self._capacity, self._drafters, self._steps_ahead = capacity, drafters, steps_ahead
+        self._runs = DraftRuns([drafter.name for drafter in drafters], capacity.drafts)
         self._seconds = 0.0
-        self._capacity = capacity
-        self._lead = lead
-        # A table is quicker than a search. A full step is quoted with up to as many drafts again.
+        # The padded size of every count. Drafts are priced for up to twice a full step.
         self._size_class = capacity.padded(np.arange(2 * capacity.step_tokens + 1))
         self._costs = CostModel(capacity.step_tokens, capacity.expert_share)
-        self._plain = PlainTime(self._costs)
-        self._pacer = None
-        if drafters.model_size is not None and not drafters.fixed:
-            self._pacer = DepthController(capacity, self._costs, drafters.model_size)
-        self._outlook = Outlook(OUTLOOK_STEPS if lead else 1, OUTLOOK_SLOTS * capacity.drafts)
-        self._planned: deque[Planned] = deque()
-        self._proposed = 0
-        self._wanted = 0
-        self._steps = 0
+        self._baseline = BaselineTime(self._costs)
+        self._controllers = {
+            index: DepthController(capacity, self._costs, drafter.relative_cost, index)
+            for index, drafter in enumerate(drafters)
+            if drafter.relative_cost is not None
+        }
+        steps = ESTIMATE_STEPS if steps_ahead else 1
+        self._acceptance = AcceptanceEstimate(steps, ESTIMATE_SLOTS * capacity.drafts)
+        self._behind = np.zeros((len(drafters), capacity.slots), np.int32)
+        self._launched: deque[Launched] = deque()
+        self._steps = self._priced_steps = 0
+        # The drafts that the next step is expected to verify. The scheduler keeps room for them.
+        self._wanted = capacity.step_tokens if capacity.fixed_drafts and steps_ahead else 0
 
     @property
-    def record(self) -> DraftStats:
-        runs = self._runs
-        return DraftStats(runs.by_position(), runs.slot_steps, self._seconds, self._plain.seconds)
+    def stats(self) -> DraftStats:
+        runs, baseline = self._runs, self._baseline.seconds
+        return DraftStats(runs.by_position(), runs.slot_steps, self._seconds, baseline)
 
     def start_over(self, capacity: Capacity) -> None:
-        """The uncollected steps are lost, and later ones are smaller."""
+        """Forget the steps that have not been collected. Later steps are smaller."""
         self._capacity = capacity
-        self._planned.clear()
+        self._launched.clear()
 
-    def appetite(self, decoding: int) -> int:
-        """How many of the next step's tokens to keep for drafts."""
-        most = decoding * self._capacity.drafts
-        if not self.drafters.fixed:
-            return min(self._wanted, most)
-        return most if self._lead else min(self._proposed, most)
+    def room(self) -> DraftRoom:
+        """What the scheduler should keep free for drafts in the next step."""
+        most = self._capacity.drafts
+        short = most if self._capacity.fixed_drafts else min(most, SHORT_DRAFT_LEN)
+        # A drafter's passes write their own KV beyond the drafts that the step accepts.
+        return DraftRoom(self._wanted, most, short, 2 if self._controllers else 1)
 
-    def order(self, demand: Demand, reach: int, behind: NDArray[np.int32], reading: float) -> Order:
-        """No slot gets more than `reach` drafts. `behind` and `reading` are as for the pacer."""
-        capacity, load = self._capacity, demand.load
-        most = min(capacity.step_tokens - load.tokens, capacity.step_logits - load.rows)
-        drafts, token_seconds = 0, 0.0
-        passes = NO_PASSES if self._pacer is None else self._pacer.idle_order()
-        if self.drafters.names and demand.decoding and self._outlook.steps and self._priced(demand):
-            self._steps += 1
+    def add_drafts(self, schedule: Schedule, progress: Callable[[], Progress]) -> Plan:
+        """Complete a step's plan with its total of drafts and its drafters' passes."""
+        plan, demand, capacity = schedule.plan, schedule.demand, self._capacity
+        prices, drafts = None, 0
+        if self._drafters and demand.decoding and self._can_price(demand):
+            self._priced_steps += 1
             spare = min(capacity.step_tokens, capacity.step_logits) - demand.decoding
-            quoted = min(demand.decoding * reach, spare)
-            quote = Quote(self._costs, self._size_class, demand, quoted)
-            token_seconds = quote.token_seconds
-            discount = 1.0 if self._steps % EXPLORE_STEPS else 0.5
-            seconds = quote.per_token(self._outlook, discount=discount)
-            drafts = self._wanted = int(quote.totals[seconds.argmin()])
-            if self._pacer is not None:
-                passes = self._pacer.order(demand, quote, behind, reading)
-        if self.drafters.fixed:
-            drafts = self.appetite(demand.decoding)
-            if self.drafters.model_size is not None:
-                passes = Passes(reach, capacity.slots, int(behind.sum()))
-        depth, backlog = min(passes.depth, reach), min(passes.backlog, capacity.step_tokens)
-        order = Order(min(drafts, most), Passes(depth, passes.slots, backlog))
-        self._planned.append(Planned(demand, order, token_seconds))
-        return order
+            most = min(demand.decoding * plan.max_draft_len, spare)
+            prices = DraftPrices(self._costs, self._size_class, demand, most)
+        if capacity.fixed_drafts:
+            drafts = min(self._wanted, demand.decoding * capacity.drafts)
+        elif prices is not None:
+            discount = 1.0 if self._priced_steps % EXPLORE_STEPS else 0.5
+            seconds = prices.per_token(self._acceptance, discount=discount)
+            drafts = self._wanted = int(prices.totals[seconds.argmin()])
+        load = demand.load
+        drafts = min(drafts, capacity.step_tokens - load.tokens, capacity.step_logits - load.logits)
+        plan = replace(plan, drafts=drafts)
+        if self._controllers:
+            plan = replace(plan, passes=self._plan_passes(plan, schedule, prices, progress))
+        self._launched.append(Launched(demand, plan, prices.token_seconds if prices else 0.0))
+        return plan
 
     def update(
-        self, result: StepResult, sampled: NDArray[np.int64], going_on: NDArray[np.int64]
+        self,
+        result: StepResult,
+        sampled: NDArray[np.int64],  # the slots that got tokens
+        unfinished: NDArray[np.int64],  # those of them that go on
     ) -> None:
-        """Learn from the oldest uncollected step, which gave tokens to the `sampled` slots."""
-        demand, (drafts, passes), token_seconds = self._planned.popleft()
-        if not self.drafters.names:
+        """Learn from the oldest step that had not been collected."""
+        demand, plan, token_seconds = self._launched.popleft()
+        if not self._drafters:
             return
         timing, context = result.timing, demand.decoding_context / max(demand.decoding, 1)
         verified, accepted = result.verified[sampled], result.counts[sampled] - 1
         plain, fed = self._padded(demand.load, 0, 0), int(verified.sum())
-        load = self._padded(demand.load, drafts if self._lead else fed, int(fed * context))
+        # A step that was planned ahead is padded to its plan, however many drafts it found.
+        sized_for = plan.drafts if self._steps_ahead else fed
+        load = self._padded(demand.load, sized_for, int(fed * context))
         self._costs.observe(load, timing.target)
 
         self._runs.add(result.source[sampled], verified, accepted)
-        self._seconds += timing.target + timing.following + timing.passes
-        self._plain.add(timing.target, demand, load, plain, int(accepted.sum()), token_seconds)
+        self._seconds += timing.target + timing.drafting
+        self._baseline.add(timing.target, demand, load, plain, int(accepted.sum()), token_seconds)
 
-        stride = len(going_on) // OUTLOOK_SLOTS + 1
-        confidence = result.confidence.take(going_on[::stride], axis=0)
-        if len(confidence):
-            self._outlook.add(best_proposals(confidence))
-            if self.drafters.fixed and not self._lead:
-                self._proposed = int(np.count_nonzero(best_proposals(result.confidence[going_on])))
-        if self._pacer is not None:
-            if 0 < passes.slots < len(going_on):
-                confidence = result.confidence[going_on]
-            self._pacer.update(passes, timing, context, confidence)
+        sample = result.confidence.take(unfinished[:: len(unfinished) // ESTIMATE_SLOTS + 1], 0)
+        if len(sample):
+            self._acceptance.add(best_proposals(sample))
+            if self._capacity.fixed_drafts and not self._steps_ahead:
+                self._wanted = int(np.count_nonzero(best_proposals(result.confidence[unfinished])))
+        for index, controller in self._controllers.items():
+            self._behind[index, sampled] = result.behind[index, sampled]
+            if (passes := plan.passes.get(index)) and passes.slots < len(unfinished):
+                # The sample could miss the few slots that it drafted for.
+                confidence = result.confidence[unfinished]
+            else:
+                confidence = sample
+            spent, depth = timing.passes.get(index, PassTiming()), passes.depth if passes else 0
+            controller.update(depth, spent, timing.target, context, confidence)
 
-    def _priced(self, demand: Demand) -> bool:
-        """If not, the step runs without drafts, which shows its price."""
-        if demand.crowded or self.drafters.fixed:
-            return True
-        return self._costs.can_price(int(self._size_class[demand.load.tokens]))
+    def _plan_passes(
+        self,
+        plan: Plan,
+        schedule: Schedule,
+        prices: DraftPrices | None,
+        progress: Callable[[], Progress],
+    ) -> dict[int, Passes]:
+        capacity, planned = self._capacity, {}
+        if plan.admissions is not None:
+            self._behind[:, plan.admissions.slots] = 0
+        for index, controller in self._controllers.items():
+            behind = self._behind[index, schedule.decoding]
+            if self._drafters[index].catches_up and self._steps % PREFILL_REVIEW_STEPS == 0:
+                controller.review_prefill(int(behind.sum()), progress())
+            if capacity.fixed_drafts:
+                passes = Passes(plan.max_draft_len, capacity.slots, int(behind.sum()))
+            else:
+                passes = controller.choose(schedule.demand, prices, behind)
+            if depth := min(passes.depth, plan.max_draft_len):
+                tokens = min(passes.backlog + _new_tokens(plan, passes.slots), capacity.step_tokens)
+                planned[index] = passes._replace(depth=depth, tokens=tokens)
+        self._steps += 1
+        return planned
+
+    def _can_price(self, demand: Demand) -> bool:
+        """If not, the step runs without drafts, which shows the cost model what it costs."""
+        tokens = int(self._size_class[demand.load.tokens])
+        known = demand.crowded or self._capacity.fixed_drafts or self._costs.can_price(tokens)
+        return known and self._acceptance.steps > 0
 
     def _padded(self, load: Load, drafts: int, draft_pairs: int) -> Load:
-        tokens, rows = load.tokens + drafts, load.rows + drafts
-        sizes = int(self._size_class[tokens]), int(self._size_class[rows])
+        tokens, logits = load.tokens + drafts, load.logits + drafts
+        sizes = int(self._size_class[tokens]), int(self._size_class[logits])
         return Load(*sizes, load.context, load.pairs + draft_pairs, routed=tokens)
+
+
+def _new_tokens(plan: Plan, slots: int) -> int:
+    """How many tokens of this step a drafter may read, if it works on at most `slots` slots."""
+    tokens = plan.tokens - max(plan.drafts - max(plan.sampling_slots, CAUGHT_UP_DRAFTS), 0)
+    # A prompt that ends in this step gets a new token too. Besides those that were just admitted,
+    # at most one prompt is under way.
+    tokens += len(plan.admissions.slots) + 1 if plan.admissions else int(plan.feed.max() > 1)
+    return min(tokens, slots * (plan.max_draft_len + 1)) if slots < plan.sampling_slots else tokens

@@ -1,43 +1,33 @@
 """What a step costs on this device and model, learned from the steps that have run."""
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from batchgen.engine.scheduler import Load
 
 Floats = NDArray[np.float64]
 
 # A fit takes a fraction of a millisecond, so slow steps can afford one each.
 REFIT_STEPS, REFIT_SECONDS = 16, 0.2
-MEMORY_STEPS = 1000
-# How many steps of evidence it takes to put a sharp bend in the curve of tokens.
+MEMORY_STEPS = 1000  # Older steps fade from the fit at this rate.
+# The weight, in steps of evidence, of the penalty on bends in the curve of tokens.
 STIFFNESS = 0.3
 RIDGE = 1e-5
 # The curve's last point lies this many full steps out, so that it covers any number of tokens.
 FAR_STEPS = 2**20
 
 
-class Load(NamedTuple):
-    """The size of a step."""
-
-    tokens: int
-    rows: int  # of logits
-    context: int  # cached positions that are read
-    pairs: int  # of a query and a key
-    routed: int = 0  # tokens that choose experts of their own, which padding does not
-
-
-def woken_share(expert_share: float, tokens: ArrayLike) -> Floats:
+def active_share(expert_share: float, tokens: ArrayLike) -> Floats:
     """The share of a layer's experts that some tokens use, if each chooses at random."""
     return 1 - (1 - expert_share) ** np.asarray(tokens, float)
 
 
 class CostModel:
-    """Seconds = a constant + a rising curve of the tokens + prices for the rest of a load.
+    """A step's seconds: a constant, a rising curve of its tokens, and linear terms for the rest.
 
-    The curve is piecewise linear, so it can be flat while a step only waits for the weights. The
-    fit is least squares on relative errors, which a stalled step can't pull far. Experts are priced
-    by the share that is woken, so in a small step even a draft that fills padding has a cost.
+    The curve is piecewise linear, so it can be flat where a step is bound by reading the weights.
+    The fit is least squares on relative errors, which one stalled step can't pull far. In a mixture
+    of experts a draft token can activate more experts, so the model counts those too.
     """
 
     def __init__(self, step_tokens: int, expert_share: float = 0.0) -> None:
@@ -45,7 +35,7 @@ class CostModel:
         powers = np.arange(2 * np.log2(max(step_tokens, 2)) + 1) / 2
         self._knots = np.unique(np.minimum(np.ceil(2**powers), max(step_tokens, 2)))
         self._widths = np.diff(self._knots)
-        # The constant, the curve's slopes, and the prices of experts, rows, context and pairs.
+        # The constant, the curve's slopes, and the prices of experts, logits, context and pairs.
         unknowns = len(self._knots) + 4
         self._gram, self._moments = np.zeros((unknowns, unknowns)), np.zeros(unknowns)
         self._slope_changes = np.diff(np.eye(unknowns)[1:-4], axis=0)
@@ -56,12 +46,12 @@ class CostModel:
         self._smallest, self._largest = step_tokens, 0
 
     def can_price(self, tokens: int) -> bool:
-        """Steps of about one size say nothing of what a smaller one would save."""
+        """False for a step below all that were seen, if those had too similar sizes for a slope."""
         return tokens >= self._smallest or self._largest >= 2 * self._smallest
 
     def observe(self, load: Load, seconds: float) -> None:
         covered = np.minimum(np.maximum(load.tokens - self._knots[:-1], 0), self._widths)
-        rest = (self._woken(load.routed), load.rows, load.context, load.pairs)
+        rest = (self._active(load.routed), load.logits, load.context, load.pairs)
         features = np.concatenate([[1.0], covered, np.array(rest)]) / max(seconds, 1e-9)
         self._gram += features[:, None] * features
         self._moments += features
@@ -75,32 +65,33 @@ class CostModel:
             self._fit(seconds)
 
     def of_tokens(self, tokens: ArrayLike) -> Floats:
-        """The constant and the curve. Tokens past a full step take their share of another."""
+        """The constant plus the curve. Each token past a full step costs `token_in_full_step`."""
         return np.interp(np.asarray(tokens, float), self._points, self._curve)
 
     def of_experts(self, tokens: ArrayLike) -> Floats | float:
-        return self._expert_price * self._woken(tokens)
+        return self._expert_price * self._active(tokens)
 
-    def of_rest(self, rows: float, context: float, pairs: float) -> float:
-        return rows * self._row_price + context * self._context_price + pairs * self._pair_price
+    def of_rest(self, logits: float, context: float, pairs: float) -> float:
+        return logits * self._logit_price + context * self._context_price + pairs * self._pair_price
 
     def of_layers(self, load: Load) -> float:
         return float(self.of_tokens(load.tokens) + self.of_experts(load.routed))
 
     def of(self, load: Load) -> float:
-        return self.of_layers(load) + self.of_rest(load.rows, load.context, load.pairs)
+        return self.of_layers(load) + self.of_rest(load.logits, load.context, load.pairs)
 
-    def _woken(self, tokens: ArrayLike) -> Floats | float:
-        """Beyond those of the first token, which are part of the constant."""
+    def _active(self, tokens: ArrayLike) -> Floats | float:
+        """The share of experts activated beyond the first token's, which the constant covers."""
         if not self.expert_share:
             return 0.0
-        return woken_share(self.expert_share, np.maximum(tokens, 1)) - self.expert_share
+        return active_share(self.expert_share, np.maximum(tokens, 1)) - self.expert_share
 
     def _fit(self, latest: float) -> None:
         # A bend is weighed by what it would add over the next doubling, as a share of the step.
         scale = self._knots[1:-1] / np.maximum(self._curve[1:-2], latest / 100)
         bends = self._slope_changes * scale[:, None]
-        # What the steps so far can't tell apart goes to the constant, which invites a trial.
+        # The ridge spares the constant, so it absorbs any cost that the data can't attribute.
+        # Drafts then look cheap, get tried, and supply the missing data.
         ridge = RIDGE * self._gram.diagonal()
         ridge[0] = 0
         matrix = self._gram + np.diag(ridge) + STIFFNESS * bends.T @ bends
@@ -112,12 +103,11 @@ class CostModel:
     def _set_prices(self, prices: Floats) -> None:
         """Prices are read many times a step, and Python's floats are quicker than numpy's."""
         rest: list[float] = prices[-4:].tolist()
-        self._expert_price, self._row_price, self._context_price, self._pair_price = rest
+        self._expert_price, self._logit_price, self._context_price, self._pair_price = rest
         curve = np.concatenate([prices[:1], prices[1:-4] * self._widths, [0.0]]).cumsum()
         full = self._knots[-1]
-        # One token's share of a full step.
-        self.of_share = float((curve[-1] + self.of_experts(full)) / full)
-        curve[-1] += (self._points[-1] - full) * self.of_share
+        self.token_in_full_step = float((curve[-1] + self.of_experts(full)) / full)
+        curve[-1] += (self._points[-1] - full) * self.token_in_full_step
         self._curve = curve
 
 

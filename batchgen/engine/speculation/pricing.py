@@ -1,36 +1,27 @@
 """What one step would cost, and yield, with each number of drafts."""
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import NDArray
 
-from batchgen.engine.speculation.cost_model import CostModel, Floats, Load
+from batchgen.engine.scheduler import Demand
+from batchgen.engine.speculation.cost_model import CostModel, Floats
 
 # The totals of drafts that are compared: every one up to 16, and then steps of a tenth.
 TOTALS = np.unique(np.concatenate([np.arange(16), np.rint(16 * 1.1 ** np.arange(100))])).astype(int)
-# The fit can't tell a very low price from none, so a draft needs this chance to enlarge a step.
+# The fit can't tell a very low price from none. So a draft that enlarges a step costs at least this
+# share of an ordinary token, and needs that chance of acceptance to pay.
 LEAST_CHANCE = 0.01
 
-Padded = NDArray[np.int64]  # at each count of tokens or rows, its size class
+Padded = NDArray[np.int64]  # the size class of each count
 
 
-class Demand(NamedTuple):
-    """A step before its drafts are chosen."""
-
-    load: Load
-    decoding: int  # slots
-    decoding_context: int
-    crowded: bool  # Whether each draft pushes a prompt token into a later step.
-
-
-class Outlook:
-    """How many of the best drafts will be accepted, as a mean over the last few steps' drafts."""
+class AcceptanceEstimate:
+    """Predicts from recent steps how many of the n most confident drafts are accepted."""
 
     def __init__(self, steps: int, most_drafts: int) -> None:
-        # For each step, the sum of its n highest confidences at n, up to its number of drafts.
+        # Entry [step, n] is the sum of that step's n highest confidences.
         self._sums = np.zeros((steps, most_drafts + 2))
-        self._starts = np.arange(steps)[:, None] * self._sums.shape[1]  # of its rows, flattened
+        self._starts = np.arange(steps)[:, None] * self._sums.shape[1]  # in the flattened sums
         self._drafts, self._slots = np.zeros((steps, 1)), np.ones((steps, 1))
         self.steps = 0  # that have been added
 
@@ -38,14 +29,14 @@ class Outlook:
         self,
         confidence: NDArray[np.float32],  # [slots, drafts], of a sample of the slots
     ) -> None:
-        """Take in a step's drafts, in place of the oldest step's."""
+        """Record a step's confidences, in place of the oldest step's."""
         step, ranked = self.steps % len(self._sums), np.sort(confidence[confidence > 0])[::-1]
         ranked.astype(float).cumsum(out=self._sums[step, 1 : len(ranked) + 1])
         self._drafts[step], self._slots[step] = len(ranked), len(confidence)
         self.steps += 1
 
     def accepted(self, totals: NDArray[np.int64], slots: int) -> Floats:
-        """For each total of drafts, given to `slots` slots that are like those seen."""
+        """The accepted drafts for each total, in a batch of `slots` slots like those recorded."""
         share = slots / self._slots
         drafts = np.minimum(totals / share, self._drafts)
         # Interpolate, since a total may come to a fraction of a draft in the sample.
@@ -55,24 +46,28 @@ class Outlook:
         return share[:, 0] @ each_step / min(self.steps, len(self._sums))
 
 
-class Quote:
-    """Seconds of decoding for each total of drafts. Prompt tokens are left out at their margin."""
+class DraftPrices:
+    """What decoding costs in one step: `plain` seconds, plus `extra` for each of `totals` drafts.
+
+    Prompt tokens are not part of that, so their marginal cost is taken off the step's.
+    """
 
     def __init__(self, costs: CostModel, padded: Padded, demand: Demand, most: int) -> None:
         tokens, slots, context = demand.load.tokens, demand.decoding, demand.decoding_context
-        totals, rows = np.minimum(TOTALS[: TOTALS.searchsorted(most) + 1], most), demand.load.rows
-        # What each total of drafts brings the step's tokens and rows to, with their padding.
-        tokens_with, rows_with = padded[tokens:], padded[rows:]
+        totals = np.minimum(TOTALS[: TOTALS.searchsorted(most) + 1], most)
+        logits = demand.load.logits
+        # What each total of drafts brings the step's tokens and logits to, with their padding.
+        tokens_with, logits_with = padded[tokens:], padded[logits:]
         # A step is padded to its size class anyway, so the drafts that fill one are free,
-        # unless they wake experts.
+        # unless they activate more experts.
         if not (demand.crowded or costs.expert_share):
-            filling = np.minimum(tokens_with[totals] - tokens, rows_with[totals] - rows)
+            filling = np.minimum(tokens_with[totals] - tokens, logits_with[totals] - logits)
             totals = np.minimum(filling, most)
         self.totals, self._slots = totals, slots
 
         if demand.crowded:
-            curve = (tokens + totals) * costs.of_share
-            decoding = slots * costs.of_share
+            curve = (tokens + totals) * costs.token_in_full_step
+            decoding = slots * costs.token_in_full_step
         else:
             curve = costs.of_tokens(tokens_with[totals])
             alone, lower, here = costs.of_tokens([padded[slots], 0.8 * tokens, tokens]).tolist()
@@ -83,20 +78,22 @@ class Quote:
                 curve += costs.of_experts(tokens + totals)
         self.token_seconds = float(decoding) / slots  # in the layers alone
         self.plain = float(decoding) + costs.of_rest(slots, context, context)
-        extra = curve - curve[0] + (rows_with[totals] - rows_with[0]) * costs.of_rest(1, 0, 0)
+        extra = curve - curve[0] + (logits_with[totals] - logits_with[0]) * costs.of_rest(1, 0, 0)
         extra += totals * costs.of_rest(0, 0, context / slots)
         self.extra = np.maximum(extra, (totals - totals[0]) * (LEAST_CHANCE * self.plain / slots))
 
-    def per_token(self, outlook: Outlook, drafting: float = 0.0, discount: float = 1.0) -> Floats:
-        """Expected seconds a new token, for each total."""
-        accepted = outlook.accepted(self.totals, self._slots)
+    def per_token(
+        self, acceptance: AcceptanceEstimate, drafting: float = 0.0, discount: float = 1.0
+    ) -> Floats:
+        """The expected seconds for each new token, at each total of drafts."""
+        accepted = acceptance.accepted(self.totals, self._slots)
         return (self.plain + drafting + discount * self.extra) / (self._slots + accepted)
 
 
 def best_proposals(
     confidence: NDArray[np.float32],  # [slots, drafters, drafts]
 ) -> NDArray[np.float32]:  # [slots, drafts]
-    """As the device chooses: the proposal with the most expected tokens."""
+    """Each slot's proposal with the most expected tokens, which the device also chooses."""
     if confidence.shape[1] == 1:
         return confidence[:, 0]
     return confidence[np.arange(len(confidence)), confidence.sum(2).argmax(1)]

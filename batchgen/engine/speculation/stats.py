@@ -7,17 +7,17 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from batchgen.engine.speculation.cost_model import MEMORY_STEPS, CostModel, Load
-from batchgen.engine.speculation.pricing import Demand
+from batchgen.engine.scheduler import Demand, Load
+from batchgen.engine.speculation.cost_model import MEMORY_STEPS, CostModel
 
 
 @dataclass
 class DraftStats:
-    """Counts from the device, so they include the few tokens that are trimmed at a stop string."""
+    """Totals for `status`. They include the few tokens that are later trimmed at a stop string."""
 
     # For each drafter, [verified, accepted] at each position.
     drafts: dict[str, list[list[int]]] = field(default_factory=dict)
-    slot_steps: int = 0
+    slot_steps: int = 0  # how often a request got tokens from a step
     seconds: float = 0.0
     plain_seconds: float = 0.0  # the cost model's estimate for the same tokens without drafts
 
@@ -66,7 +66,7 @@ class DraftRuns:
         self._accepted += np.bincount(first + accepted, minlength=len(self._accepted))
 
     def by_position(self) -> dict[str, list[list[int]]]:
-        """As `DraftStats.drafts`. A run counts at every position that it reaches."""
+        """In the form of `DraftStats.drafts`. A run of n drafts counts at positions 1 to n."""
         runs = np.stack([self._verified, self._accepted], 1).reshape(-1, self._lengths, 2)
         reached = runs[:, :0:-1].cumsum(1)[:, ::-1]
         return dict(zip(self._names, reached.tolist(), strict=True))
@@ -83,16 +83,18 @@ def _named(counts: Sequence[int]) -> dict[str, int]:
     return {"draft_tokens": int(counts[0]), "accepted_tokens": int(counts[1])}
 
 
-class PlainTime:
-    """Rows, context and pairs rise together as a batch fills, so their first prices are poor.
+class BaselineTime:
+    """Estimates how long the same tokens would have taken without drafts.
 
-    What drafts save of them is therefore kept as counts, and priced again as the fit improves.
+    Logit rows, context and pairs rise together as a batch fills, so the cost model's first prices
+    for them are poor. What drafts save of them is therefore kept as counts, and turned into seconds
+    gradually, at later prices.
     """
 
     def __init__(self, costs: CostModel) -> None:
         self._costs = costs
         self._settled = 0.0
-        self._saved = (0.0, 0.0, 0.0)  # rows, context and pairs
+        self._saved = (0.0, 0.0, 0.0)  # logits, context and pairs
 
     @property
     def seconds(self) -> float:
@@ -109,13 +111,13 @@ class PlainTime:
     ) -> None:
         costs, context = self._costs, demand.decoding_context / max(demand.decoding, 1)
         if demand.crowded:
-            spent = (load.tokens - demand.load.tokens) * costs.of_share
+            spent = (load.tokens - demand.load.tokens) * costs.token_in_full_step
         else:
             spent = costs.of_layers(load) - costs.of_layers(plain)
-        rows, read, pairs = self._saved
-        rows += accepted - (load.rows - plain.rows)
+        logits, read, pairs = self._saved
+        logits += accepted - (load.logits - plain.logits)
         read += accepted * context
         pairs += accepted * context - (load.pairs - plain.pairs)
-        settling = rows / MEMORY_STEPS, read / MEMORY_STEPS, pairs / MEMORY_STEPS
-        self._saved = rows - settling[0], read - settling[1], pairs - settling[2]
+        settling = logits / MEMORY_STEPS, read / MEMORY_STEPS, pairs / MEMORY_STEPS
+        self._saved = logits - settling[0], read - settling[1], pairs - settling[2]
         self._settled += seconds - spent + accepted * token_seconds + costs.of_rest(*settling)

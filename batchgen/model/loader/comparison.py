@@ -15,7 +15,7 @@ PAGE_TABLE = ((3, 1), (2, 4))
 
 # The error allowed, as a share of the logits' spread. Rounding alone stays well below it.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
-# Where rounding can pick another expert, or another FP8 number for an activation.
+# For models in which rounding can pick another expert, or another FP8 number for an activation.
 ROUGH_TOLERANCE = 0.5
 
 
@@ -31,14 +31,14 @@ def stock_logits(
 @torch.inference_mode()
 def paged_logits(model: PagedModel, tokens: Tensor) -> Tensor:
     """As `stock_logits`, but with the requests side by side in ragged steps."""
-    model.cache.allocate(5)
+    model.cache.allocate(pages=5, slots=2)
     table = tokens.new_tensor(PAGE_TABLE)
     logits = tokens.new_zeros((*tokens.shape, model.vocab), dtype=torch.float32)
-    places = torch.arange(LENGTH, device=tokens.device)
+    indices = torch.arange(LENGTH, device=tokens.device)
     context = tokens.new_zeros(2)
     for chunk in CHUNKS:
         cached, context = context, context + tokens.new_tensor(chunk)
-        slots, positions = ((places >= cached[:, None]) & (places < context[:, None])).nonzero().T
+        slots, positions = ((indices >= cached[:, None]) & (indices < context[:, None])).nonzero().T
         batch = Batch(
             tokens=tokens[slots, positions].int(),
             positions=positions,

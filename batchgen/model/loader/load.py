@@ -36,7 +36,7 @@ def load_weights(
     quantize: bool = False,
     whole_embedding: bool = False,
 ) -> PreTrainedModel:
-    """transformers' loader knows every architecture, but only takes a plain model whole."""
+    """transformers loads a whole dense model. A shard, FP8 or experts need batchgen's loader."""
     config, stored = checkpoint.config, stored_format(checkpoint.config)
     if ranks.size == 1 and not (quantize or stored or config.model_type in EXPERT_TYPES):
         return _load_whole(checkpoint, dtype, device)
@@ -47,7 +47,7 @@ def load_weights(
         quantize |= stored == "fp8"
     else:
         tensors = StoredTensors(checkpoint.folder, checkpoint.safetensors_files, device)
-        # What an FP8 checkpoint leaves plain, its makers left so on purpose.
+        # If an FP8 checkpoint has unquantised layers, they were left so on purpose.
         quantize &= stored != "fp8"
     reader = MatrixReader(tensors, device, dtype, kernels.fp8_dtype(device), quantize)
     fill(module, reader, kernels, ranks, whole_embedding)
@@ -85,7 +85,7 @@ def _load_whole(
             f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}. "
             "Download or save it again."
         )
-    # transformers would take FP8 weights at face value.
+    # transformers would load the FP8 weights without their scales.
     if scales := sorted(key for key in report["unexpected_keys"] if "weight_scale" in key):
         raise Refusal(f"{folder} has {scales[0]}, but its config.json has no quantization_config.")
     return module.to(device)
@@ -94,7 +94,7 @@ def _load_whole(
 def make_paged(
     module: PreTrainedModel, kernels: Kernels, vocab: int, ranks: Ranks = SINGLE_RANK
 ) -> PagedModel:
-    """Take a stock model apart, and refuse it unless the result gives the same logits."""
+    """Give a transformers model a paged cache. Refuse it unless its logits stay the same."""
     check_config(module.config)
     module.eval().requires_grad_(False).set_attn_implementation("eager")
     rows = min(vocab, module.get_input_embeddings().num_embeddings)

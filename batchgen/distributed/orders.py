@@ -1,0 +1,62 @@
+"""The orders that rank 0 sends to the other ranks, down a pipe. follower.py carries them out."""
+
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from batchgen.device.context import Launching
+    from batchgen.device.graphs import Mode
+    from batchgen.engine.capacity import Capacity
+    from batchgen.settings import Precision
+    from batchgen.tuning.startup import Tuning
+
+Part = Literal["body", "head"]
+
+
+class LoadModel(NamedTuple):
+    """Load a shard of model number `model`. Loading the target, 0, drops any earlier models."""
+
+    model: int
+    folder: str
+    dummy: bool
+    vocab: int
+    precision: "Precision"
+    whole_embedding: bool
+
+
+class UseTuning(NamedTuple):
+    tuning: "Tuning"
+
+
+class Allocate(NamedTuple):
+    """Replace the caches, the step's buffers and the graphs with empty ones."""
+
+    capacity: "Capacity"
+    pages: int
+    launching: "Launching | None"
+
+
+class MeasureMemory(NamedTuple):
+    """Join the collective that finds the least free memory of any rank."""
+
+
+class SwitchGraphs(NamedTuple):
+    mode: "Mode"
+
+
+class AddPages(NamedTuple):
+    new_pages: "NDArray[np.int32]"  # as in a Plan
+
+
+class RunPhase(NamedTuple):
+    """Run a model's body or head at a padded size. The inputs then come by broadcast."""
+
+    model: int
+    part: Part
+    size: int
+    capturing: bool
+
+
+Order = LoadModel | UseTuning | Allocate | MeasureMemory | SwitchGraphs | AddPages | RunPhase
