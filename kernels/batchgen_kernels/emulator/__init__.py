@@ -5,8 +5,8 @@
     emulator.take_counts()["kernel"]["vector"]
 
 Unlike Triton's interpreter, it executes the assembly that the GPU would, with its bfloat16, FP8 and
-matrix instructions. It checks bounds and races in shared memory, and registers and shared memory
-start out as NaNs, so that a read of one that was never written shows in the result.
+matrix instructions. It checks memory bounds, and races in LDS (shared memory). Registers and LDS
+start out as NaNs, so that an uninitialised read shows in the result.
 
 It does not model time, the matrix unit's inner rounding, the error of approximate instructions
 such as `v_exp_f32`, or races between workgroups. It has not been compared with hardware.

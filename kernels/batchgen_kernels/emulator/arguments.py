@@ -1,4 +1,4 @@
-"""Packs a launch's arguments into the block of memory from which the kernel reads them."""
+"""Packs a launch's arguments into the kernarg segment, from which the kernel reads them."""
 
 import re
 from collections.abc import Iterator
@@ -28,18 +28,18 @@ class ArgumentLayout:
     """Where each argument goes, according to the metadata at the end of a kernel's assembly."""
 
     def __init__(self, assembly: str) -> None:
-        slots = re.findall(r"\.offset:\s+(\d+)\s+\.size:\s+(\d+)\s+\.value_kind:\s+(\w+)", assembly)
+        args = re.findall(r"\.offset:\s+(\d+)\s+\.size:\s+(\d+)\s+\.value_kind:\s+(\w+)", assembly)
         self.size = int(re.findall(r"\.kernarg_segment_size:\s+(\d+)", assembly)[0])
-        self.explicit = [(int(at), int(n)) for at, n, kind in slots if "hidden" not in kind]
-        self.hidden = {kind: (int(at), int(n)) for at, n, kind in slots if "hidden" in kind}
+        self.explicit = [(int(at), int(n)) for at, n, kind in args if "hidden" not in kind]
+        self.hidden = {kind: (int(at), int(n)) for at, n, kind in args if "hidden" in kind}
 
     def pack(self, passed: list[tuple[str, Any]], grid: tuple[int, ...], warps: int) -> Array:
         # Triton appends pointers to its global and profiling scratch memory, which stay null.
         fields = list(zip(self.explicit[:-2], passed, strict=True))
         for axis, groups, lanes in zip("xyz", grid, (64 * warps, 1, 1), strict=True):
             for name, value in (("block_count", groups), ("group_size", lanes)):
-                if slot := self.hidden.get(f"hidden_{name}_{axis}"):
-                    fields.append((slot, ("u32", value)))
+                if entry := self.hidden.get(f"hidden_{name}_{axis}"):
+                    fields.append((entry, ("u32", value)))
         block = np.zeros(self.size + PADDING, u8)
         for (offset, size), (kind, value) in fields:
             block[offset : offset + size] = _to_bytes(kind, value, size)

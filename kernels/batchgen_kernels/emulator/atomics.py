@@ -1,4 +1,4 @@
-"""Atomic updates, which global memory and LDS share."""
+"""Atomic operations, for both global memory and LDS."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchgen_kernels.emulator.formats import TYPES, Array, f16, from_bf16, to_bf16, u8, u16
-from batchgen_kernels.emulator.machine import Cells, Fault
+from batchgen_kernels.emulator.machine import Fault, LaneMemory
 from batchgen_kernels.emulator.operands import require
 
-# The new value, from the old one and the instruction's data.
+# Each computes the new value from the old one and the instruction's data.
 UPDATES: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -35,14 +35,14 @@ class Atomic(NamedTuple):
     dtype: Any
     size: int  # in bytes
 
-    def apply(self, cells: Cells, addresses: Array, data: Array) -> Array:
-        """Update the cells in the order of the lanes, and return the bytes that each lane found.
+    def apply(self, memory: LaneMemory, addresses: Array, data: Array) -> Array:
+        """Update memory in lane order, and return the old bytes that each lane saw.
 
         `data` is [lanes, size] uint8, or twice as wide for compare-and-swap.
         """
         if (addresses % self.size).any():
             raise Fault("misaligned atomic")
-        # Lanes with different addresses can take their turn together.
+        # Lanes with different addresses run together. Lanes that share an address take turns.
         seen: Counter[int] = Counter()
         turns = np.empty(len(addresses), int)
         for lane, address in enumerate(addresses.tolist()):
@@ -51,10 +51,10 @@ class Atomic(NamedTuple):
         found = np.empty((len(addresses), self.size), u8)
         for turn in range(max(seen.values(), default=0)):
             lanes = np.flatnonzero(turns == turn)
-            found[lanes] = old = cells.read(addresses[lanes], self.size)
+            found[lanes] = old = memory.read(addresses[lanes], self.size)
             values = data[lanes].view(self.dtype).T.copy()
             new = self.update(old.view(self.dtype)[:, 0], *values).astype(self.dtype)
-            cells.write(addresses[lanes], new.view(u8).reshape(-1, self.size))
+            memory.write(addresses[lanes], new.view(u8).reshape(-1, self.size))
         return found
 
 

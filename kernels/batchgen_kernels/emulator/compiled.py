@@ -1,4 +1,4 @@
-"""Compiles kernels for a GPU that isn't here, and describes what each takes of it."""
+"""Compiles kernels for a GPU that isn't present, and reports their registers and occupancy."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-# Taken at import, so that an emulator inside another doesn't compile through the outer one.
+# Saved at import, so that a nested emulator doesn't compile through the outer one's patch.
 TRITON_RUN = JITFunction.run
 TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
@@ -21,7 +21,7 @@ class Target(NamedTuple):
     triton: GPUTarget
     shared_bytes: int  # of a compute unit, or of NVIDIA's multiprocessor
     shared_granule: int  # shared memory is allocated in multiples of this
-    max_waves: int  # on a SIMD
+    max_waves: int  # per SIMD
     shared_overhead: int = 0  # bytes that the system takes for each workgroup
 
 
@@ -31,7 +31,7 @@ TARGETS = {
     "gfx950": Target(GPUTarget("hip", "gfx950", 64), 160 * 1024, 1280, 8),
     "sm_90": Target(GPUTarget("cuda", 90, 32), 228 * 1024, 128, 16, shared_overhead=1024),
 }
-# On all of them a compute unit has four SIMDs, with 512 registers a lane, allocated in eights.
+# On every target a compute unit has four SIMDs, with 512 registers per lane, allocated 8 at a time.
 SIMDS, REGISTERS, REGISTER_GRANULE = 4, 512, 8
 
 
@@ -40,23 +40,23 @@ class Compiled:
     """One specialization of a kernel."""
 
     name: str
-    # With the arguments that Triton made constant: None, and integers equal to 1.
+    # This includes the arguments that Triton specialized to constants: None, and integers of 1.
     constexprs: dict[str, Any]
     warps: int
     shared_bytes: int
-    registers: int  # vector and accumulation registers of a lane
-    # Spilled vector registers, or else dwords of scratch memory. On sm_90, bytes of stack.
+    registers: int  # VGPRs and AGPRs per lane
+    # Spilled VGPRs, or else dwords of scratch memory. On sm_90, bytes of stack.
     spills: int
-    # As many whole workgroups as registers and shared memory allow, averaged over the SIMDs.
+    # The occupancy: the waves of as many whole workgroups as registers and LDS allow, per SIMD.
     waves_per_simd: float
     assembly: str = field(repr=False)  # PTX on sm_90
 
 
 def compile_launch(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """Triton's CompiledKernel for a launch of a JITFunction, on the active driver's target."""
+    """Compile a launch of a JITFunction for the active driver's target, without running it."""
     if TRITON_VERSION >= (3, 9):
         return TRITON_RUN(function, *args, grid=None, warmup=True, **options)
-    # A function's first use on a device sets its `compile`, so that must come before the swap.
+    # Triton sets `function.compile` on first use of a device, so trigger that before replacing it.
     function.device_caches[triton.runtime.driver.active.get_current_device()]
     function.compile = _compile_in_child
     try:
@@ -78,7 +78,7 @@ def _compile_in_child(source: Any, **options: Any) -> Any:
             triton.compile(source, **options)
             status = 0
         except triton.CompilationError:
-            status = 0  # It comes before any lowering, so the parent can safely meet it too.
+            status = 0  # This precedes lowering, so the parent can safely raise it again itself.
         except Exception:
             traceback.print_exc()
         finally:
@@ -89,7 +89,7 @@ def _compile_in_child(source: Any, **options: Any) -> Any:
 
 
 def describe(kernel: Any, target: Target) -> Compiled:
-    """`kernel` is Triton's CompiledKernel."""
+    """Read the resource usage of Triton's CompiledKernel, and work out its occupancy."""
     if target.triton.backend == "hip":
         assembly = kernel.asm["amdgcn"]
         registers = _number(r"\.vgpr_count:", assembly)

@@ -1,4 +1,4 @@
-"""Conversions to and from FP8 and FP4, and to 16 bits, whose overflow the MODE register governs."""
+"""Conversions to and from FP8 and FP4, and to 16 bits. The MODE register decides on overflow."""
 
 import re
 from collections.abc import Callable
@@ -81,7 +81,7 @@ def _scale_reader(instruction: Instruction) -> Callable[[Wave], Array | float]:
 
 
 def _widen(instruction: Instruction, wide: str, small: str) -> Step:
-    """One value or a pair, from the part of the source that `op_sel` or SDWA picks."""
+    """Convert one or two FP8 or FP4 values, from the source bits that `op_sel` or SDWA picks."""
     instruction.allow("op_sel", "src0_sel")
     name, operands, modifiers, target = instruction
     count, bits = 2 if "_pk_" in name else 1, int(small[-1])
@@ -105,7 +105,7 @@ def _widen(instruction: Instruction, wide: str, small: str) -> Step:
 
 
 def _narrow(instruction: Instruction, wide: str, small: str) -> Step:
-    """A pair, into the part of the destination that `op_sel` picks. The rest is kept."""
+    """Convert a pair to FP8 or FP4, into the bits that `op_sel` picks. The other bits are kept."""
     instruction.allow("op_sel")
     _, operands, modifiers, target = instruction
     if wide == "f32":

@@ -38,7 +38,7 @@ PERMUTES = ("ds_bpermute_b32", "ds_permute_b32", "ds_swizzle_b32")
 
 
 def data_parallel(read: Reader, modifiers: dict[str, Any]) -> tuple[Reader, Reader]:
-    """A reader of the first source from other lanes, and one of the lanes that get a result."""
+    """Apply DPP. Return a reader of the permuted source, and one of the mask of lanes to write."""
     (pattern,) = modifiers.keys() & SOURCE_LANES.keys()
     lanes = SOURCE_LANES[pattern](modifiers[pattern])
     exists = lanes >= 0

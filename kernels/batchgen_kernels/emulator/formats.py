@@ -10,7 +10,7 @@ Array = NDArray[Any]
 u8, u16, u32, u64 = np.uint8, np.uint16, np.uint32, np.uint64
 i8, i16, i32, i64 = np.int8, np.int16, np.int32, np.int64
 f16, f32, f64 = np.float16, np.float32, np.float64
-# By the suffix that an instruction's name ends in. "b" stands for untyped bits.
+# numpy's types by the suffix of an instruction's name. "b" stands for untyped bits.
 TYPES: dict[str, Any] = {
     f"{kind}{bits}": np.dtype(f"{kind.replace('b', 'u')}{bits // 8}").type
     for kind in "buif"
@@ -51,7 +51,7 @@ class SmallFloat(NamedTuple):
     """A float of 8 or 4 bits."""
 
     values: Array  # [codes] float32
-    midpoints: Array  # between neighbouring magnitudes. Past the last, a value overflows
+    midpoints: Array  # between neighbouring magnitudes; a value past the last overflows
     overflow: int  # the code, without its sign, that an overflow gives
     nan: int
 

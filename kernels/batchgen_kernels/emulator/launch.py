@@ -19,17 +19,17 @@ from batchgen_kernels.emulator.program import Program
 
 
 class Reads(NamedTuple):
-    bytes: int  # summed over the live lanes
-    loads: int  # instructions that a wave ran with at least one live lane
+    bytes: int  # summed over the active lanes
+    loads: int  # load instructions that a wave ran with at least one active lane
 
 
 def without_barriers(assembly: str) -> str:
-    """An `edit` that shows whether the check for races sees a kernel's use of shared memory."""
+    """An `edit` that removes all barriers, to test that the race check then reports a fault."""
     return re.sub(r"(?m)^\s*s_barrier\b.*$", "", assembly)
 
 
 class AbsentDriver:
-    """As much of a Triton driver as compiling needs."""
+    """The part of a Triton driver that compiling needs, for a GPU that isn't present."""
 
     def __init__(self, target: str) -> None:
         self.target = target
@@ -46,7 +46,7 @@ class AbsentDriver:
 
 
 class Emulator:
-    """While it is entered, Triton launches compile for `target` and run on CPU tensors.
+    """A context manager in which Triton launches compile for `target` and run on CPU tensors.
 
     A launch with a meta tensor is only compiled, which is all that "sm_90" allows. `backwards`
     reverses the order of workgroups and of their waves, on which no result should depend. `edit`
@@ -59,8 +59,8 @@ class Emulator:
         if target not in TARGETS:
             raise ValueError(f"Unknown target {target!r}. Choose from {', '.join(TARGETS)}.")
         self.target, self.backwards, self.edit = target, backwards, edit
-        self.launches: list[str] = []  # kernel names in order, with the launches on meta tensors
-        self._kernels: dict[str, Any] = {}  # these three by the kernel's hash
+        self.launches: list[str] = []  # kernel names in order, including launches on meta tensors
+        self._kernels: dict[str, Any] = {}  # this and the next two are keyed by kernel hash
         self._described: dict[str, Compiled] = {}
         self._programs: dict[str, tuple[Program, ArgumentLayout]] = {}
         self._reads: dict[StorageWeakRef, Reads] = {}
@@ -98,11 +98,11 @@ class Emulator:
         return [self._described[key] for key in self._kernels]
 
     def take_counts(self) -> dict[str, Counter[str]]:
-        """For each kernel name, what all its waves have run since the last call.
+        """Return, for each kernel name, what all its waves have executed since the last call.
 
         "vector", "scalar" (with waits and branches), "memory" and "shared memory" are instructions.
         Matrix instructions count as their "matrix multiply-adds". "loads" are the loads among
-        "memory", and "bytes loaded" is what their live lanes fetched.
+        "memory", and "bytes loaded" is what their active lanes fetched.
         """
         counts: dict[str, Counter[str]] = defaultdict(Counter)
         for program, _ in self._programs.values():
@@ -110,7 +110,7 @@ class Emulator:
         return {name: count for name, count in counts.items() if count}
 
     def reads(self, tensor: torch.Tensor) -> Reads:
-        """What all launches so far have read of the tensor's storage, scalar loads aside."""
+        """How much of the tensor's storage all vector loads so far have read."""
         return self._reads.get(StorageWeakRef(tensor.untyped_storage()), Reads(0, 0))
 
     def _launch(
@@ -169,6 +169,6 @@ class Emulator:
 
 
 def _allocation(storage: torch.UntypedStorage) -> Allocation:
-    """The storage's bytes in place, neither copied nor touched."""
+    """Wrap the storage's bytes without copying or touching them."""
     data = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
     return Allocation(np.frombuffer(memoryview(data), np.uint8))

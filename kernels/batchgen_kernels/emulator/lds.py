@@ -1,4 +1,4 @@
-"""Instructions on shared memory (`ds_*`): reads, writes and atomics."""
+"""Instructions on LDS, the shared memory (`ds_*`): reads, writes and atomics."""
 
 import re
 
@@ -31,7 +31,7 @@ def decode(instruction: Instruction) -> Step:
 def _transfer(instruction: Instruction, match: re.Match[str]) -> Step:
     name, operands, modifiers, _ = instruction
     size, is_read = int(match["bits"]) // 8, match["access"] == "read"
-    if match["twice"]:  # two accesses for each lane, whose offsets count elements or 64s of them
+    if match["twice"]:  # two accesses per lane, with offsets in units of 1 or 64 elements
         instruction.allow("offset0", "offset1")
         unit = size * (64 if match["twice"] == "2st64" else 1)
         offsets = np.array([modifiers.get(key, 0) * unit for key in ("offset0", "offset1")], u32)
@@ -64,7 +64,7 @@ def _transfer(instruction: Instruction, match: re.Match[str]) -> Step:
 
 
 def _transpose(data: Array, bits: int) -> Array:
-    """What 16 lanes read is a matrix of 16 columns, and each of them gets one column."""
+    """A transposing read: the data of 16 lanes is a matrix, and each lane gets one column."""
     elements = nibbles(data) if bits == 4 else data.view(u16 if bits == 16 else u8)
     columns = np.ascontiguousarray(elements.reshape(4, -1, 16).transpose(0, 2, 1)).reshape(64, -1)
     return columns[:, ::2] | columns[:, 1::2] << 4 if bits == 4 else columns.view(u8)

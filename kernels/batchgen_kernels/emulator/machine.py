@@ -1,4 +1,4 @@
-"""The state that instructions act on: a wave's registers, shared memory (LDS) and global memory."""
+"""The state that instructions act on: a wavefront's registers, LDS and global memory."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -10,13 +10,13 @@ import numpy as np
 from batchgen_kernels.emulator.formats import MASK32, MASK64, Array, f32, i32, u8, u16, u32
 
 LANES: Array = np.arange(64)
-# Scalar registers with a role, at their numbers in the instruction encoding.
+# The special SGPRs, at their numbers in the instruction encoding.
 VCC, M0, EXEC = 106, 124, 126
-# Accumulation register a0 is kept as the vector register of this number.
-FIRST_ACCUMULATOR = 256
-# A NaN as a float, and far out of bounds as an offset.
+# AGPRs (accumulation registers) are stored after the VGPRs, so a0 has this index.
+FIRST_AGPR = 256
+# The initial value of registers. It is NaN as a float, and far out of bounds as an offset.
 POISON = 0xFFFFBAD1
-# The bit of the MODE register under which an overflow of float16 or FP8 gives the largest value.
+# When this bit of the MODE register is set, float16 and FP8 overflows saturate.
 FP16_OVERFLOW = 1 << 23
 
 
@@ -36,11 +36,11 @@ def lane_mask(flags: Array) -> int:
     return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
 
 
-class Cells:
-    """An array from which each lane reads or writes a run of cells, at any address.
+class LaneMemory:
+    """An array in which each lane reads or writes a run of consecutive elements, at any address.
 
-    A view whose items are whole, overlapping runs makes that one index for each lane, not one for
-    each byte. Only the cells that are accessed are touched, so the array may be huge and unmapped.
+    It is indexed through a view whose items are whole, overlapping runs, so an access takes one
+    index per lane. Nothing else is touched, so the array may be huge and mostly unmapped.
     """
 
     def __init__(self, data: Array) -> None:
@@ -61,7 +61,7 @@ class Cells:
         return self._views[size]
 
 
-class Allocation(Cells):
+class Allocation(LaneMemory):
     """The bytes of one tensor's storage, and how much vector loads have read of them."""
 
     def __init__(self, data: Array) -> None:
@@ -84,7 +84,7 @@ class GlobalMemory:
         raise Fault(f"{size} bytes at {address:#x} are out of bounds of every argument")
 
     def locate(self, addresses: Array, size: int) -> Iterator[tuple[Allocation, Any, Array]]:
-        """Each allocation that is accessed, an index of the lanes that do, and their offsets."""
+        """Yield each accessed allocation, an index of the lanes that access it, and offsets."""
         if not len(addresses):
             return
         listed = addresses.tolist()
@@ -98,17 +98,19 @@ class GlobalMemory:
 
 
 class SharedMemory:
-    """A workgroup's LDS. For each byte it knows which waves have used it since the last barrier."""
+    """A workgroup's LDS. To find races, it tracks who used each byte since the last barrier."""
 
     def __init__(self, size: int, waves: int, races: Counter[tuple[str, int]]) -> None:
-        self.bytes = Cells(np.full(size, 0xFF, u8))
+        self.bytes = LaneMemory(np.full(size, 0xFF, u8))
         self.races = races  # by kind and instruction
         self.alone = waves == 1
-        # A bit for each wave.
-        self.readers, self.writers, self.updaters = (Cells(np.zeros(size, u16)) for _ in range(3))
-        # The same over all bytes, which lets most accesses skip most checks.
+        # For each byte, a bitmask of the waves that have read, written or atomically updated it.
+        self.readers, self.writers, self.updaters = (
+            LaneMemory(np.zeros(size, u16)) for _ in range(3)
+        )
+        # The union of those masks over all bytes, which lets most accesses skip most checks.
         self.any_readers = self.any_writers = self.any_updaters = 0
-        self.in_flight = Cells(np.zeros(size, bool))
+        self.in_flight = LaneMemory(np.zeros(size, bool))
         self.loads_in_flight = 0
 
     def load(self, wave: "Wave", addresses: Array, size: int) -> Array:
@@ -126,7 +128,7 @@ class SharedMemory:
         self._check(wave, addresses, size, "write")
         if (self.any_readers | self.any_writers) & ~wave.bit:
             contested = self._used_by_others(wave, addresses, size)
-            # Waves that hold copies of a value may all store it.
+            # Storing the value that is already there is no race: several waves may hold a copy.
             if contested.any() and (contested & (self.bytes.read(addresses, size) != data)).any():
                 self.races["write after access", wave.pc - 1] += 1
         self._check_atomics(wave, addresses, size)
@@ -141,7 +143,7 @@ class SharedMemory:
         self.any_updaters |= self._mark(self.updaters, wave, addresses, size)
 
     def begin_load(self, wave: "Wave", addresses: Array, data: Array) -> Callable[[], None]:
-        """Start a load from global memory straight into LDS. Returns what completes it."""
+        """Start a load from global memory directly into LDS. Return its completion callback."""
         self.store(wave, addresses, np.full_like(data, 0xFF))
         self.in_flight.write(addresses, np.ones(data.shape, bool))
         self.loads_in_flight += 1
@@ -173,7 +175,7 @@ class SharedMemory:
         users = self.readers.read(addresses, size) | self.writers.read(addresses, size)
         return users & (0xFFFF ^ wave.bit) != 0
 
-    def _mark(self, waves: Cells, wave: "Wave", addresses: Array, size: int) -> int:
+    def _mark(self, waves: LaneMemory, wave: "Wave", addresses: Array, size: int) -> int:
         if self.alone:
             return 0
         waves.write(addresses, waves.read(addresses, size) | wave.bit)
@@ -181,24 +183,24 @@ class SharedMemory:
 
 
 class Wave:
-    """The registers of 64 lanes that run in lockstep. One object serves each workgroup in turn."""
+    """A wavefront: 64 lanes that run in lockstep. The object is reused for every workgroup."""
 
     def __init__(self, index: int, memory: GlobalMemory) -> None:
         self.bit = 1 << index
         self.memory = memory
-        self.vgprs: Array = np.empty((2 * FIRST_ACCUMULATOR, 64), u32)
-        # Each register as each 32-bit type, since making a view costs as much as an addition.
+        self.vgprs: Array = np.empty((2 * FIRST_AGPR, 64), u32)
+        # Cached views of each VGPR in each 32-bit type. Making a view costs as much as an add.
         self.views: dict[Any, list[Array]] = {t: list(self.vgprs.view(t)) for t in (u32, i32, f32)}
 
     def start(self, lds: SharedMemory, scratch_bytes: int, mode: int) -> None:
         self.lds = lds
-        self.scratch = Cells(np.full(64 * scratch_bytes, 0xFF, u8))  # lane after lane
+        self.scratch = LaneMemory(np.full(64 * scratch_bytes, 0xFF, u8))  # lane after lane
         self.vgprs.fill(POISON)
         self.sgprs = [POISON] * 128
         self.pc = self.scc = 0
         self.mode = mode
-        # The vector memory instructions that s_waitcnt has not waited for, oldest first. All but
-        # loads into LDS take effect at once, and are None here.
+        # The vector memory instructions that s_waitcnt has not yet waited for, oldest first. A load
+        # into LDS has a callback here. The others take effect at once, and have None.
         self.outstanding: deque[Callable[[], None] | None] = deque()
         self.set_scalar(EXEC, 2, MASK64)
 
@@ -210,7 +212,7 @@ class Wave:
             self.live, self.all_live = lane_flags(self.exec), self.exec == MASK64
 
     def set_vector(self, register: int | slice, bits: Array) -> None:
-        """Write the live lanes. `bits` is uint32."""
+        """Write the lanes that are active in the EXEC mask (`live`). `bits` is uint32."""
         if self.all_live:
             self.vgprs[register] = bits
         else:
@@ -224,6 +226,6 @@ class Wave:
         self.set_vector(slice(first, first + data.shape[1] // 4), data.view(u32).T)
 
 
-# A decoded instruction. It returns None, unless the wave stops there.
+# A decoded instruction. It returns AT_BARRIER or ENDED if the wave stops there, else None.
 Step = Callable[[Wave], int | None]
 AT_BARRIER, ENDED = 1, 2

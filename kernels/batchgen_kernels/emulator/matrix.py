@@ -1,9 +1,9 @@
 """Matrix instructions (`v_mfma_*`), which compute D = A @ B + C with all 64 lanes together.
 
 With a result of n x n, the lanes form 64 / n groups. Lane i of a group holds a part of row i of A,
-and of column i of B, C and D. Each group has a run of the inner dimension of A and B, and the
-groups take turns with four rows each of C and D. In the 4 x 4 instructions, each group is a matmul
-of its own. The sum is taken in float64 and rounded once, and every lane is written, live or not.
+and of column i of B, C and D. Each group holds a slice of the K dimension of A and B. The rows of C
+and D go round-robin to the groups, four at a time. In the 4 x 4 instructions, each group is a
+separate matmul. The emulator sums in float64 and rounds once. The EXEC mask is ignored.
 """
 
 import re
@@ -41,7 +41,7 @@ NAME = re.compile(
     r"v_mfma_(?:scale_)?(?P<result>f32|i32)_(?P<n>4|16|32)x(?P=n)x(?P<k>\d+)(?:_16b)?_?"
     r"(?P<inputs>bf16|f16|x?f32|i8|(?:fp8|bf8)_(?:fp8|bf8)|f8f6f4)(?:_1k)?"
 )
-# From a lane's bytes to its values.
+# Each converts a lane's bytes to its values.
 DECODERS: dict[str, Callable[[Array], Array]] = {
     "bf16": lambda data: from_bf16(data.view(u16)),
     "f16": lambda data: data.view(f16),
@@ -76,7 +76,7 @@ def decode(instruction: Instruction) -> Step:
         kinds = match["inputs"].split("_")
         read_a = _lane_reader(instruction.operands[1], kinds[0], instruction.target)
         read_b = _lane_reader(instruction.operands[2], kinds[-1], instruction.target)
-    # Each run of 2 ** cbsz groups takes A from the one among them that `abid` names.
+    # Every 2 ** cbsz consecutive groups share the A of the one among them that `abid` names.
     a_groups = np.arange(16) & -(1 << modifiers.get("cbsz", 0)) | modifiers.get("abid", 0)
     dtype = TYPES[result]
     read_c = _accumulator_reader(instruction.operands[3], result)
@@ -130,7 +130,7 @@ def _mx_reader(instruction: Instruction, side: int, n: int) -> Reader:
     def blocks(wave: Wave) -> Array:
         values = read(wave)
         if FORMAT_CODES[code] != "fp4":
-            # Of 8-bit values, a lane has 16 from each half of the inner dimension.
+            # With 8-bit values, a lane holds 16 from each half of the K dimension.
             runs = values.reshape(64 // n, n, 2, 16).transpose(1, 2, 0, 3)
             values = runs.reshape(n, 64 // n, 32).transpose(1, 0, 2).reshape(64, 32)
         return values * from_e8m0(scales(wave))[:, None] if scales else values

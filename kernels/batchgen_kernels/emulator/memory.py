@@ -8,7 +8,7 @@ import numpy as np
 
 from batchgen_kernels.emulator.atomics import atomic
 from batchgen_kernels.emulator.formats import Array, i64, u8, u32
-from batchgen_kernels.emulator.machine import LANES, M0, Allocation, Cells, Fault, Step, Wave
+from batchgen_kernels.emulator.machine import LANES, M0, Allocation, Fault, LaneMemory, Step, Wave
 from batchgen_kernels.emulator.operands import (
     CACHE_HINTS,
     Instruction,
@@ -35,8 +35,8 @@ ATOMIC = re.compile(
     r"(?:global|buffer)_atomic_(?:(?P<sign>[su])(?=min|max))?"
     r"(?P<update>\w+?)(?:_(?P<float>f32|f64)|(?P<wide>_x2))?"
 )
-# Each memory that an instruction accesses, with an index of the lanes and their offsets in it.
-Places = Iterable[tuple[Cells, Any, Array]]
+# For each memory that an instruction accesses: an index of the lanes, and their offsets in it.
+Accesses = Iterable[tuple[LaneMemory, Any, Array]]
 
 
 def decode(instruction: Instruction) -> Step:
@@ -56,7 +56,7 @@ def decode(instruction: Instruction) -> Step:
 
 
 def register_writer(name: str, first: int, size: int) -> Callable[[Wave, Array], None]:
-    """Puts what the load `name` fetched, [64, size] uint8, in registers."""
+    """Return a function that puts the data of the load `name`, [64, size] uint8, in VGPRs."""
     if size >= 4:
         return lambda wave, data: wave.set_bytes(first, data)
     dtype = f"{'i' if re.search('_(sbyte|sshort|i8|i16)', name) else 'u'}{size}"
@@ -72,13 +72,15 @@ def register_writer(name: str, first: int, size: int) -> Callable[[Wave, Array],
 
 
 def register_reader(name: str, first: int, size: int) -> Callable[[Wave], Array]:
-    """Takes what the store `name` writes, [64, size] uint8, from registers."""
+    """Return a function that takes the data of the store `name`, [64, size] uint8, from VGPRs."""
     start, count = 2 if "d16_hi" in name else 0, (size + 3) // 4
     return lambda wave: wave.get_bytes(first, count)[:, start : start + size]
 
 
-def _locator(instruction: Instruction, operands: list[str], size: int) -> Callable[[Wave], Places]:
-    """Finds where each live lane's access goes, from the operands that make up the address."""
+def _locator(
+    instruction: Instruction, operands: list[str], size: int
+) -> Callable[[Wave], Accesses]:
+    """Return a function that resolves each active lane's address from the address operands."""
     offset, per_lane = instruction.modifiers.get("offset", 0), operands[0]
     is_wide = per_lane != "off" and registers(per_lane).size == 2
     read_lanes = vector_reader(per_lane.replace("off", "0"), "i64" if is_wide else "u32")
@@ -87,12 +89,12 @@ def _locator(instruction: Instruction, operands: list[str], size: int) -> Callab
     def addresses(wave: Wave) -> Array:
         return read_lanes(wave).astype(i64, copy=False) + (read_base(wave) + offset)
 
-    def in_global(wave: Wave, at: Array, live: Array) -> Places:
+    def in_global(wave: Wave, at: Array, live: Array) -> Accesses:
         lanes = live.nonzero()[0]
         for allocation, part, offsets in wave.memory.locate(at[lanes], size):
             yield allocation, lanes[part], offsets
 
-    def in_scratch(wave: Wave, at: Array) -> Places:
+    def in_scratch(wave: Wave, at: Array) -> Accesses:
         at, lane_bytes = at[wave.live], len(wave.scratch.data) // 64
         if ((at < 0) | (at + size > lane_bytes)).any():
             raise Fault("scratch access out of bounds")
@@ -104,13 +106,13 @@ def _locator(instruction: Instruction, operands: list[str], size: int) -> Callab
         return lambda wave: in_global(wave, addresses(wave), wave.live)
     descriptor = registers(operands[1]).first
 
-    def in_buffer(wave: Wave) -> Places:
+    def in_buffer(wave: Wave) -> Accesses:
         low, high, limit = wave.sgprs[descriptor : descriptor + 3]
         base = low | (high & 0xFFFF) << 32
         if base >> 24 == SCRATCH_BASE >> 24:
             # Here the scalar offset counts the bytes of all 64 lanes.
             return in_scratch(wave, read_lanes(wave).astype(i64) + read_base(wave) // 64 + offset)
-        # Past the descriptor's limit, a load gives zero and a store is dropped. Triton masks so.
+        # Past the limit a load gives zero and a store is dropped, which is how Triton masks lanes.
         at = addresses(wave)
         return in_global(wave, at + base, wave.live & (at < limit))
 
@@ -123,11 +125,11 @@ def _load(instruction: Instruction, size: int, to_lds: bool) -> Step:
 
     def fetch(wave: Wave) -> Array:
         data = np.zeros((64, size), u8)
-        for cells, lanes, offsets in locate(wave):
-            data[lanes] = cells.read(offsets, size)
-            if isinstance(cells, Allocation):
-                cells.loads += 1
-                cells.bytes_loaded += size * len(offsets)
+        for memory, lanes, offsets in locate(wave):
+            data[lanes] = memory.read(offsets, size)
+            if isinstance(memory, Allocation):
+                memory.loads += 1
+                memory.bytes_loaded += size * len(offsets)
         return data
 
     def load_to_lds(wave: Wave) -> None:
@@ -154,8 +156,8 @@ def _store(instruction: Instruction, size: int) -> Step:
 
     def step(wave: Wave) -> None:
         data = read(wave)
-        for cells, lanes, offsets in locate(wave):
-            cells.write(offsets, data[lanes])
+        for memory, lanes, offsets in locate(wave):
+            memory.write(offsets, data[lanes])
         wave.outstanding.append(None)
 
     return step
@@ -176,8 +178,8 @@ def _atomic(instruction: Instruction, match: re.Match[str]) -> Step:
 
     def step(wave: Wave) -> None:
         data, found = wave.get_bytes(source.first, source.size), np.zeros((64, operation.size), u8)
-        for cells, lanes, offsets in locate(wave):
-            found[lanes] = operation.apply(cells, offsets, data[lanes])
+        for memory, lanes, offsets in locate(wave):
+            found[lanes] = operation.apply(memory, offsets, data[lanes])
         if returns:
             wave.set_bytes(destination.first, found)
         wave.outstanding.append(None)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchgen_kernels.emulator.formats import MASK32, MASK64, TYPES, Array, i32, u16, u32, u64
-from batchgen_kernels.emulator.machine import EXEC, FIRST_ACCUMULATOR, M0, VCC, Wave, lane_flags
+from batchgen_kernels.emulator.machine import EXEC, FIRST_AGPR, M0, VCC, Wave, lane_flags
 
 Reader = Callable[[Wave], Array]
 # Modifiers that are a bare word. The others are `name:value`.
@@ -26,7 +26,7 @@ class Instruction(NamedTuple):
     target: str
 
     def allow(self, *modifiers: str) -> None:
-        """Refuse every other modifier, since to ignore one would give a wrong result."""
+        """Refuse every other modifier, because ignoring one would give a wrong result."""
         require(self.modifiers.keys() <= set(modifiers), "a modifier")
 
 
@@ -68,12 +68,12 @@ NAMED_REGISTERS = {"m0": Registers("s", M0, 1)} | {
 
 @cache
 def find_registers(operand: str) -> Registers | None:
-    """What `v3`, `s[4:7]`, `a0` or `vcc` names. None for a constant."""
+    """Parse an operand such as `v3`, `s[4:7]`, `a0` or `vcc`. Return None for a constant."""
     match = re.fullmatch(r"([vsa])(?:(\d+)|\[(\d+):(\d+)\])", operand)
     if not match:
         return NAMED_REGISTERS.get(operand)
     first, last = int(match[2] or match[3]), int(match[2] or match[4])
-    base = FIRST_ACCUMULATOR if match[1] == "a" else 0
+    base = FIRST_AGPR if match[1] == "a" else 0
     return Registers("s" if match[1] == "s" else "v", base + first, last - first + 1)
 
 
@@ -98,7 +98,7 @@ def constant(operand: str, kind: str) -> int:
 
 @cache
 def scalar_reader(operand: str, kind: str = "b32") -> Callable[[Wave], int]:
-    """Reads the bits of a scalar register, of a pair of them, or of a constant."""
+    """Return a function that reads the bits of an SGPR, an SGPR pair or a constant."""
     if operand in ("scc", "src_scc"):
         return lambda wave: wave.scc
     found = find_registers(operand)
@@ -169,7 +169,7 @@ def vector_reader(operand: str, kind: str = "b32", field: str = "DWORD") -> Read
 
 
 def bind(function: Callable[..., Any], readers: list[Any]) -> Callable[[Wave], Any]:
-    """Calls `function` on what the readers read. The usual counts are spelled out for speed."""
+    """Calls `function` on what the readers read. Common arities are unrolled for speed."""
     match readers:
         case [a]:
             return lambda wave: function(a(wave))

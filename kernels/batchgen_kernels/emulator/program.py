@@ -21,7 +21,7 @@ from batchgen_kernels.emulator.machine import (
 )
 from batchgen_kernels.emulator.operands import parse
 
-# By the start of an instruction's name. The first that matches counts.
+# Decoders by the prefix of an instruction's name. The first match is used.
 DECODERS = (
     ("s_", scalar.decode),
     ("v_mfma", matrix.decode),
@@ -37,7 +37,7 @@ MODE_FIELDS = {
     "ieee_mode": 9,
     "fp16_overflow": FP16_OVERFLOW.bit_length() - 1,
 }
-# A jump of over 128 KiB, which adds the distance of its label to the program counter.
+# Matches the sequence for a jump of over 128 KiB, which adds a label's distance to the PC.
 LONG_JUMP = re.compile(r"s_getpc_b64.*\n.*:\n.*\((\.\w+)-\.Lpost_getpc.*\n.*\n\s*s_setpc_b64.*")
 
 
@@ -52,7 +52,7 @@ def _decode(line: str, target: str) -> Step:
 
 
 def _work(name: str) -> dict[str, int]:
-    """What one wave adds to the counts by running an instruction."""
+    """What one execution of an instruction by one wave adds to `take_counts`."""
     if name.startswith("v_mfma"):
         return {"matrix multiply-adds": matrix.multiply_adds(name.removesuffix("_e64"))}
     if name.startswith(("global_", "buffer_")):
@@ -104,7 +104,7 @@ class Program:
         tensors: list[Allocation],
         backwards: bool,
     ) -> None:
-        """Run the workgroups one after another, and in each the waves from barrier to barrier."""
+        """Run the workgroups in turn. Within one, each wave runs to the next barrier in turn."""
         races: Counter[tuple[str, int]] = Counter()
         global_memory = GlobalMemory([*tensors, arguments])
         waves = [Wave(index, global_memory) for index in range(warps)]
@@ -146,13 +146,13 @@ class Program:
         first += 2 * settings["user_sgpr_dispatch_ptr"] + 2 * settings["user_sgpr_queue_ptr"]
         wave.set_scalar(first, 2, arguments)
         ids = [group[i] for i in range(3) if settings[f"system_sgpr_workgroup_id_{'xyz'[i]}"]]
-        # The wave's offset in scratch memory follows them.
+        # The SGPR after the workgroup ids is the wave's offset in scratch memory.
         for register, value in enumerate([*ids, 0], settings["user_sgpr_count"]):
             wave.sgprs[register] = value
         wave.vgprs[0] = 64 * index + LANES
 
     def _run(self, wave: Wave, group: tuple[int, ...]) -> int:
-        """Run a wave to its next barrier or its end, and say which."""
+        """Run a wave to its next barrier or its end, and return AT_BARRIER or ENDED."""
         steps, hits, stop, pc = self.steps, self._hits, None, wave.pc
         try:
             while stop is None:
@@ -161,11 +161,11 @@ class Program:
                 wave.pc = pc + 1
                 stop = steps[pc](wave)
         except Exception as error:
-            place = f"{self.name}, workgroup {group}, at `{self.lines[pc]}`"
+            where = f"{self.name}, workgroup {group}, at `{self.lines[pc]}`"
             if isinstance(error, Fault):
-                raise Fault(f"{place}: {error}") from None
+                raise Fault(f"{where}: {error}") from None
             if isinstance(error, NotImplementedError):
-                raise UnknownInstruction(f"{place}: {error}") from None
-            error.add_note(f"While emulating {place}")
+                raise UnknownInstruction(f"{where}: {error}") from None
+            error.add_note(f"While emulating {where}")
             raise
         return stop

@@ -40,7 +40,7 @@ BRANCHES: dict[str, Callable[[Wave], object]] = {
 
 
 def _operations(bits: int, is_signed: bool) -> tuple[Table, Table, Table]:
-    """The operations on a type, in three tables by what they do with the condition code, SCC."""
+    """Return a type's operations in three tables, by how they treat SCC, the condition code."""
     last = bits - 1
 
     def extract(a: int, b: int) -> int:
@@ -208,7 +208,7 @@ def _load(instruction: Instruction) -> Step:
 
 
 def _wait(instruction: Instruction) -> Step:
-    """Loads into LDS complete as late as the waits allow, so that a missing wait shows."""
+    """Loads into LDS complete as late as s_waitcnt allows, so a missing wait causes a fault."""
     counters = dict(re.findall(r"(\w+)\((\d+)\)", " ".join(instruction.operands)))
     require(counters, "a wait given as a number")
     if "vmcnt" not in counters:

@@ -6,14 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchgen_kernels.emulator import conversions, cross_lane
-from batchgen_kernels.emulator.formats import (
-    MASK32,
-    TYPES,
-    Array,
-    f32,
-    i64,
-    u32,
-)
+from batchgen_kernels.emulator.formats import MASK32, TYPES, Array, f32, i64, u32
 from batchgen_kernels.emulator.machine import Step, Wave, lane_mask
 from batchgen_kernels.emulator.operands import (
     FIELDS,
@@ -28,7 +21,7 @@ from batchgen_kernels.emulator.operands import (
 )
 from batchgen_kernels.emulator.vector_table import OPERATIONS, Function, Operation, fma
 
-# Parts of the names of instructions that write a carry, and of those that add to their destination.
+# Substrings that mark instructions which write a carry, and those which add to their destination.
 WITH_CARRY = ("_co_", "div_scale", "mad_u64", "mad_i64")
 ACCUMULATING = ("mac_", "dot2c", "dot4c")
 SDWA = ("src0_sel", "src1_sel", "dst_sel", "dst_unused")
@@ -64,7 +57,7 @@ def _bit_op(table: int) -> Function:
 
 
 def _compute(instruction: Instruction, operation: Operation, readers: list[Reader]) -> Reader:
-    """Applies the function, and the two ways in which a result can be limited."""
+    """Apply the operation, with the `clamp` modifier or with MODE's float16 saturation."""
     result, _, function = operation
     if "clamp" not in instruction.modifiers:
         if result == "f16":
@@ -125,7 +118,7 @@ def _with_carry(compute: Callable[[Wave], Any], carry: int) -> Reader:
 
 
 def _in_field(compute: Reader, dtype: Any, register: int, field: str, keeps_rest: bool) -> Reader:
-    """The register's new bits, when the result goes to a part of it."""
+    """Return a reader of a VGPR's new bits, for a result that goes to only one field of it."""
     (shift, width), unsigned = FIELDS[field], f"u{np.dtype(dtype).itemsize}"
     mask = (1 << width) - 1 << shift
 

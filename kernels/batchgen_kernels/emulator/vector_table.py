@@ -1,7 +1,7 @@
 """What each element-wise vector instruction computes, as a function of arrays of 64 lanes.
 
-To add one, give `define` its types and a line. The result is cast to the first type, so a function
-may compute in a wider one. An instruction with a carry returns it after its result.
+To add an instruction, call `define` with its types and a function. The result is cast to the first
+type, so the function may compute in a wider one. One with a carry returns (result, carry).
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ Function = Callable[..., Any]
 
 
 class Operation(NamedTuple):
-    result: str  # a key of TYPES, or "mask" for one bit a lane
+    result: str  # a key of TYPES, or "mask" for one bit per lane
     sources: list[str]
     function: Function
 
@@ -42,7 +42,7 @@ NO_LANES = LANES < 0
 
 
 def define(types: str, suffix: str = "", /, **functions: Function) -> None:
-    """`types` names the result's type and then each source's. A name gets `v_` and the suffix."""
+    """Register `v_<name><suffix>` for each function. `types` lists the result, then sources."""
     result, *sources = types.split()
     for name, function in functions.items():
         OPERATIONS[f"v_{name.rstrip('_')}{suffix}"] = Operation(result, sources, function)
@@ -93,7 +93,7 @@ def _flush(a: Array) -> Array:
 
 
 def _transcendental(function: Function) -> Function:
-    """That unit flushes float32 denormals. Its error in the last place is not modelled."""
+    """The transcendental unit flushes float32 denormals. Its rounding error is not modelled."""
     return lambda a: _flush(function(_flush(a.astype(f64))))
 
 
@@ -202,7 +202,7 @@ def _define_for_floats(t: str) -> None:
         f"_{t}",
         maximum3=lambda a, b, c: np.maximum(np.maximum(a, b), c),
         minimum3=lambda a, b, c: np.minimum(np.minimum(a, b), c),
-        # The steps of a division are trusted: the last one gives the rounded quotient.
+        # The steps of a division are not emulated: div_fixup just returns the rounded quotient.
         div_scale=lambda a, b, c: (a, NO_LANES),
         div_fmas=fma,
         div_fixup=lambda a, b, c: c / b,
