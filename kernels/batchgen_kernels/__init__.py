@@ -1,6 +1,7 @@
-"""batchgen's kernels, as three interchangeable sets: Triton, C for CPUs, and the torch references.
+"""batchgen's kernels in three interchangeable sets: Triton, C for CPUs, and plain torch.
 
-A reference is its kernel's specification and test oracle. Importing this package needs no Triton.
+The plain torch version of a kernel is its reference: its specification and its test oracle. The
+shapes and the meaning of the arguments are documented there. Importing this needs no Triton.
 """
 
 import os
@@ -66,7 +67,7 @@ class Kernels:
     expert_matmul: Callable[..., Tensor] = expert_matmul
     choose_experts: Callable[..., tuple[Routing, Tensor]] = choose_experts
     combine: Callable[..., Tensor] = combine
-    # In the order of a step.
+    # The bookkeeping of a step, in the order in which the step calls it.
     allot_drafts: Callable[..., None] = allot_drafts
     prefix_sums: Callable[..., Tensor] = prefix_sums
     pack: Callable[..., Packed] = pack
@@ -84,9 +85,9 @@ class Kernels:
     begin_catch_up: Callable[..., None] = begin_catch_up
     begin_head: Callable[..., Tensor] = begin_head
     extend_chains: Callable[..., None] = extend_chains
-    # The dtype in which `matmul` wants FP8 weights on a device.
+    # The dtype in which `matmul` expects FP8 weights on a given device.
     fp8_dtype: Callable[[torch.device], torch.dtype] = lambda device: torch.uint8
-    # Whether MXFP4 weights stay packed on a device. A CPU would spend its steps widening them.
+    # Whether MXFP4 weights stay packed. On a CPU, unpacking them in every step would be too slow.
     packs_mxfp4: Callable[[torch.device], bool] = lambda device: device.type != "cpu"
     launch_table: LaunchTable = field(default_factory=LaunchTable)
 
@@ -95,8 +96,8 @@ REFERENCE = Kernels()
 
 
 def triton_kernels(chip: "Chip | None" = None) -> Kernels:
-    """Import the Triton kernels. `TRITON_INTERPRET=1` counts only if it is set before this."""
-    # Fused multiply-adds, which Triton 3.10 turns off by default and 3.9 warns about.
+    """Import the Triton kernels. `TRITON_INTERPRET=1` only has an effect if it is set first."""
+    # Keep fused multiply-adds on. Triton 3.10 turns them off by default, and 3.9 warns of that.
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     from batchgen_kernels import (
         acceptance_triton,

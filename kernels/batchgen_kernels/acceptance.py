@@ -7,27 +7,27 @@ from torch import Tensor
 
 from batchgen_kernels.step_state import Chosen, Proposed, Report, Sequences, StepPlan, Work
 
-# Past this many tries of a bucket, older ones fade, so a table that learns is trusted more.
-MEMORY = 4000.0
+# A bucket's counts decay once it has this many tries, so that they track a drafter that improves.
+MAX_TRIES = 4000.0
 
 
 def allot_drafts(
     plan: StepPlan, sequences: Sequences, chosen: Chosen, work: Work, report: Report
 ) -> None:
-    """Set `first`, `fed` and `rows` of the work, and report the drafts among the fed tokens.
+    """Begin a step: decide what each slot feeds, and allot the draft budget among the slots.
 
-    `computed` gains the known tokens that are fed. Only a slot that reaches the last of them
-    samples, and may have drafts.
+    It sets `first`, `fed` and `num_logits` of `work`, and `verified` and `source` of `report`, and
+    advances `computed`. Only a slot that feeds its last known token samples and can get drafts.
     """
     _, length, computed, limit = sequences
-    # A slot that finished in a step that the host has yet to collect sits this one out.
+    # The host plans ahead, so its plan may include a slot that has finished. That feeds nothing.
     feed = plan.feed * (length < limit)
     work.first.copy_(computed)
     computed += feed
     sampling = (feed > 0) & (computed == length)
-    if most := chosen.confidence.shape[1]:
-        reached = torch.arange(most, device=feed.device) < plan.max_draft_len
-        eligible = chosen.confidence * sampling[:, None] * reached
+    if max_drafts := chosen.confidence.shape[1]:
+        allowed = torch.arange(max_drafts, device=feed.device) < plan.max_draft_len
+        eligible = chosen.confidence * sampling[:, None] * allowed
         report.verified.copy_(_most_confident(eligible, plan.drafts))
         report.source.copy_(chosen.source)
         feed, sampling = feed + report.verified, sampling + report.verified
@@ -39,42 +39,42 @@ def _most_confident(
     confidence: Tensor,  # [slots, drafts]
     total: Tensor,  # []
 ) -> Tensor:  # [slots] int32
-    """Share `total` among the most confident drafts. Ties go to the first slot and draft."""
+    """Count each slot's drafts among the `total` most confident. Ties go to the earlier draft."""
     flat = confidence.flatten()
     within = torch.arange(len(flat), device=flat.device) < total
-    granted = torch.empty_like(within).scatter_(
+    allotted = torch.empty_like(within).scatter_(
         0, flat.argsort(descending=True, stable=True), within
     )
-    return (granted & (flat > 0)).view_as(confidence).sum(1, dtype=torch.int32)
+    return (allotted & (flat > 0)).view_as(confidence).sum(1, dtype=torch.int32)
 
 
 def accept(
-    sampled: Tensor,  # [rows] int32: the target's tokens
-    logprobs: Tensor | None,  # [rows] float32, if the report has room for them
-    logit_start: Tensor,  # [slots + 1] int32: a slot has one row, and one more for each draft
+    sampled: Tensor,  # [rows] int32: the token that the target model sampled from each logit row
+    logprobs: Tensor | None,  # [rows] float32, if `report.logprobs` is set
+    logit_start: Tensor,  # [slots + 1] int32: the prefix sums of `work.num_logits`
     end_tokens: Tensor,  # [ends] int32
     sequences: Sequences,
     work: Work,
     report: Report,
 ) -> None:
-    """Append the target's tokens to each slot for as long as its drafts foretold them.
+    """Append each slot's sampled tokens, up to and including the first that is not its draft.
 
-    An end token or the limit cuts the run short and finishes the slot. `computed` loses the
-    rejected drafts. The new tokens are reported, and the work gets `counts` and `decoding`.
+    An end token or the length limit stops sooner and finishes the slot. `computed` is rolled back
+    over rejected drafts. The new tokens go to `report`, and `work` gets `counts` and `decoding`.
     """
     tokens, length, computed, limit = sequences
     rows = logit_start.diff()[:, None]
-    steps = torch.arange(report.tokens.shape[1], device=sampled.device)
-    own_rows = (logit_start[:-1, None] + steps).clamp(max=len(sampled) - 1)
+    depth = torch.arange(report.tokens.shape[1], device=sampled.device)
+    own_rows = (logit_start[:-1, None] + depth).clamp(max=len(sampled) - 1)
     picked = sampled[own_rows]
-    places = length[:, None] + steps
-    drafts = tokens.gather(1, places.clamp(max=tokens.shape[1] - 1))
+    positions = length[:, None] + depth
+    drafts = tokens.gather(1, positions.clamp(max=tokens.shape[1] - 1))
     ended = torch.isin(picked, end_tokens)
-    goes_on = (picked == drafts) & ~ended & (steps + 1 < rows) & (places + 1 < limit[:, None])
+    goes_on = (picked == drafts) & ~ended & (depth + 1 < rows) & (positions + 1 < limit[:, None])
     count = torch.minimum(goes_on.cumprod(1).sum(1) + 1, rows[:, 0]).int()
-    kept, advanced = steps < count[:, None], count > 0
+    kept, advanced = depth < count[:, None], count > 0
 
-    tokens[kept.nonzero()[:, 0], places[kept]] = picked[kept]
+    tokens[kept.nonzero()[:, 0], positions[kept]] = picked[kept]
     length += count
     computed.copy_(torch.where(advanced, length - 1, computed))
     limit.copy_(torch.where((ended & kept).any(1), length, limit))
@@ -87,28 +87,28 @@ def accept(
 
 
 class Tallies(NamedTuple):
-    """One drafter's record with each bucket of draft. The tensors are [buckets] float32."""
+    """How often one drafter's drafts were right, by confidence bucket. All [buckets] float32."""
 
     tries: Tensor
     hits: Tensor
-    chance: Tensor  # how often a draft is right when those before it are
-    prior_hits: Tensor  # of `prior_tries` imagined ones, which stand in until there are real ones
+    chance: Tensor  # the estimated chance that a draft is right, if those before it are
+    prior_hits: Tensor  # the prior, as pseudo-counts: this many hits in `prior_tries` tries
     prior_tries: float
 
 
 def calibrate(proposed: Proposed, tallies: Tallies, report: Report) -> None:
-    """Count the drafts against the step's new tokens, update `chance`, and clear their buckets.
+    """Score the last drafts against the step's new tokens, update `tallies`, and clear the drafts.
 
-    A draft need not have been verified, so a drafter that gets no budget is still measured.
+    Drafts that were not verified count too, so a drafter that gets no budget is still measured.
     """
     tries, hits, chance, prior_hits, prior_tries = tallies
-    steps = torch.arange(proposed.tokens.shape[1], device=tries.device)
+    depth = torch.arange(proposed.tokens.shape[1], device=tries.device)
     right = proposed.tokens == report.tokens[:, :-1]
-    reached = steps <= right.cumprod(1).sum(1, keepdim=True)
-    tried = reached & (steps < report.counts[:, None]) & (proposed.buckets > 0)
-    fading = MEMORY / tries.clamp(min=MEMORY)
+    reached = depth <= right.cumprod(1).sum(1, keepdim=True)
+    tried = reached & (depth < report.counts[:, None]) & (proposed.buckets > 0)
+    decay = MAX_TRIES / tries.clamp(min=MAX_TRIES)
     for tally, events in ((tries, tried), (hits, tried & right)):
-        tally.mul_(fading).index_add_(0, proposed.buckets.flatten(), events.flatten().float())
+        tally.mul_(decay).index_add_(0, proposed.buckets.flatten(), events.flatten().float())
     torch.div(hits + prior_hits, tries + prior_tries, out=chance)
     proposed.buckets.zero_()
 
@@ -122,23 +122,23 @@ def choose_drafts(
     chosen: Chosen,
     report: Report,
 ) -> None:
-    """Report a drafter's confidence, and put its drafts after each slot's known tokens.
+    """Report a drafter's confidences, and write its drafts after each slot's known tokens.
 
-    Drafter 0 must come first. A later one replaces a slot's drafts only if it expects more of its
-    own to be accepted.
+    Call it for drafter 0 first. A later drafter replaces a slot's drafts only if its own have a
+    higher sum of confidences, which is the expected number of accepted drafts.
     """
     tokens, length, _, limit = sequences
-    places = length[:, None] + torch.arange(proposed.tokens.shape[1], device=length.device)
-    # The target adds a token of its own, so a draft of the last allowed token would save nothing.
-    useful = work.decoding[:, None] & (places + 1 < limit[:, None])
+    positions = length[:, None] + torch.arange(proposed.tokens.shape[1], device=length.device)
+    # The target always samples one token itself, so drafting the last allowed token saves nothing.
+    useful = work.decoding[:, None] & (positions + 1 < limit[:, None])
     drafts, confidence = proposed.tokens, chance[proposed.buckets].cumprod(1) * useful
     report.confidence[:, drafter] = confidence
     if drafter:
         better = confidence.sum(1, keepdim=True) > chosen.confidence.sum(1, keepdim=True)
-        drafts = drafts.where(better, tokens.gather(1, places))
+        drafts = drafts.where(better, tokens.gather(1, positions))
         confidence = confidence.where(better, chosen.confidence)
         chosen.source.masked_fill_(better[:, 0], drafter)
     else:
         chosen.source.zero_()
-    tokens.scatter_(1, places, drafts)
+    tokens.scatter_(1, positions, drafts)
     chosen.confidence.copy_(confidence)

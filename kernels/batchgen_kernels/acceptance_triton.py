@@ -9,18 +9,19 @@ from batchgen_kernels.acceptance import Tallies
 from batchgen_kernels.batching_triton import ONE_WAVE, WAVE, one_workgroup
 from batchgen_kernels.step_state import Chosen, Proposed, Report, Sequences, StepPlan, Work
 
-# The bits of 2.0 in float32. Numbers that aren't negative rank as their bits do.
+# Drafts are ranked without a sort, by searching for a threshold on their keys. A key is the bits of
+# a confidence: non-negative floats order as their bits do. All keys are below the bits of 2.0.
 KEY_LIMIT = tl.constexpr(1 << 30)
-KEYS_A_LANE = tl.constexpr(16)
+KEYS_PER_LANE = tl.constexpr(16)
 
-MEMORY = tl.constexpr(acceptance.MEMORY)
+MAX_TRIES = tl.constexpr(acceptance.MAX_TRIES)
 
 
 @triton.jit
 def feed_kernel(
     firsts: tl.tensor,
     fed: tl.tensor,
-    rows: tl.tensor,
+    num_logits: tl.tensor,
     keys: tl.tensor,
     feeds: tl.tensor,
     max_draft_len: tl.tensor,
@@ -33,9 +34,9 @@ def feed_kernel(
     BLOCK: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """One program gives BLOCK slots their known tokens, and each of their drafts a key.
+    """One program sets how many known tokens BLOCK slots feed, and writes their drafts' keys.
 
-    A key is the bits of the draft's confidence, or 0 if it can't be verified in this step.
+    A draft that can't be verified in this step gets key 0.
     """
     slots = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     real = slots < slot_count
@@ -45,14 +46,14 @@ def feed_kernel(
     feed = tl.where(length < tl.load(limits + slots, real, other=0), feed, 0)
     sampling = (feed > 0) & (first + feed == length)
     if DRAFTS > 0:
-        steps = tl.arange(0, BLOCK_D)[None, :]
-        offsets, inside = slots[:, None] * DRAFTS + steps, real[:, None] & (steps < DRAFTS)
+        depth = tl.arange(0, BLOCK_D)[None, :]
+        offsets, inside = slots[:, None] * DRAFTS + depth, real[:, None] & (depth < DRAFTS)
         bits = tl.load(confidence + offsets, inside, other=0.0).to(tl.int32, bitcast=True)
-        eligible = sampling[:, None] & (steps < tl.load(max_draft_len))
+        eligible = sampling[:, None] & (depth < tl.load(max_draft_len))
         tl.store(keys + offsets, tl.where(eligible, bits, 0), inside)
     tl.store(firsts + slots, first, real)
     tl.store(fed + slots, feed, real)
-    tl.store(rows + slots, sampling.to(tl.int32), real)
+    tl.store(num_logits + slots, sampling.to(tl.int32), real)
     tl.store(computed + slots, first + feed, real)
 
 
@@ -60,24 +61,24 @@ def feed_kernel(
 def threshold_kernel(
     cutoff: tl.tensor, keys: tl.tensor, drafts: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """The one program finds the lowest key that is granted, a bit at a time.
+    """A single program finds the lowest key that fits the draft budget, one bit at a time.
 
-    It stores that key, and how many drafts are left to grant once all those above it are.
+    `cutoff` gets that threshold, and the budget that is left for the drafts that tie with it.
     """
     total = tl.load(drafts)
-    # Without a total there is nothing to search for, and no key reaches the limit.
+    # With a budget of 0 the search is skipped, and the threshold is above every key.
     threshold = tl.where(total > 0, 0, KEY_LIMIT)
     bit = tl.where(total > 0, KEY_LIMIT // 2, 0)
     left = total
     while bit > 0:
         probe, count = threshold | bit, 0
-        for base in range(0, size, BLOCK * KEYS_A_LANE):
-            offsets = base + tl.arange(0, BLOCK * KEYS_A_LANE)
+        for base in range(0, size, BLOCK * KEYS_PER_LANE):
+            offsets = base + tl.arange(0, BLOCK * KEYS_PER_LANE)
             count += tl.sum(
                 (tl.load(keys + offsets, offsets < size, other=0) >= probe).to(tl.int32)
             )
         threshold = tl.where(count >= total, probe, threshold)
-        # The last probe to fall short is the threshold plus one.
+        # The last probe that fails is threshold + 1, so it counts the keys above the threshold.
         left = tl.where(count >= total, left, total - count)
         bit >>= 1
     tl.store(cutoff, threshold)
@@ -87,7 +88,7 @@ def threshold_kernel(
 @triton.jit
 def allot_drafts_kernel(
     fed: tl.tensor,
-    rows: tl.tensor,
+    num_logits: tl.tensor,
     verified: tl.tensor,
     reported_sources: tl.tensor,
     cutoff: tl.tensor,
@@ -99,24 +100,24 @@ def allot_drafts_kernel(
     BLOCK: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """The one program grants the drafts above the threshold, and the first of those at it."""
+    """A single program allots every draft above the threshold, and ties in order of slot."""
     threshold, left = tl.load(cutoff), tl.load(cutoff + 1)
-    steps = tl.arange(0, BLOCK_D)[None, :]
+    depth = tl.arange(0, BLOCK_D)[None, :]
     for base in range(0, slot_count, BLOCK):
         slots = base + tl.arange(0, BLOCK)
         real = slots < slot_count
-        inside = real[:, None] & (steps < DRAFTS)
-        key = tl.load(keys + slots[:, None] * DRAFTS + steps, inside, other=0)
-        # One sum counts both. With a sum for each, the kernel spills on sm_90.
+        inside = real[:, None] & (depth < DRAFTS)
+        key = tl.load(keys + slots[:, None] * DRAFTS + depth, inside, other=0)
+        # Both counts are packed into one sum, because two sums spill registers on sm_90.
         both = tl.sum(tl.where(key == threshold, 1 << 16, (key > threshold).to(tl.int32)), 1)
         ties, above = both >> 16, both & 0xFFFF
-        share = tl.maximum(tl.minimum(left - (tl.cumsum(ties, 0) - ties), ties), 0)
-        drafts = above + share
+        won = tl.maximum(tl.minimum(left - (tl.cumsum(ties, 0) - ties), ties), 0)
+        drafts = above + won
         left -= tl.sum(ties)
         tl.store(verified + slots, drafts, real)
         tl.store(reported_sources + slots, tl.load(sources + slots, real), real)
         tl.store(fed + slots, tl.load(feeds + slots, real) + drafts, drafts > 0)
-        tl.store(rows + slots, 1 + drafts, drafts > 0)
+        tl.store(num_logits + slots, 1 + drafts, drafts > 0)
 
 
 def allot_drafts(
@@ -162,27 +163,27 @@ def accept_kernel(
     limits: tl.tensor,
     tokens_stride: tl.tensor,
     ENDS: tl.constexpr,
-    MOST: tl.constexpr,
+    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program settles one slot, with a lane for each of its rows."""
+    """One program accepts the tokens of one slot, with a lane for each of its logit rows."""
     slot = tl.program_id(0).to(tl.int64)
     start = tl.load(logit_start + slot)
     rows = tl.load(logit_start + slot + 1) - start
     length = tl.load(lengths + slot)
     limit = tl.load(limits + slot)
-    steps = tl.arange(0, BLOCK)
-    tail = tokens + slot * tokens_stride + length + steps
+    depth = tl.arange(0, BLOCK)
+    tail = tokens + slot * tokens_stride + length + depth
 
-    picked = tl.load(sampled + start + steps, steps < rows, other=0)
-    checked = (steps + 1 < rows) & (length + steps + 1 < limit)
+    picked = tl.load(sampled + start + depth, depth < rows, other=0)
+    checked = (depth + 1 < rows) & (length + depth + 1 < limit)
     drafts = tl.load(tail, checked, other=0)
-    ended = steps < 0
+    ended = depth < 0
     for end in tl.static_range(ENDS):
         ended |= picked == tl.load(end_tokens + end)
     goes_on = checked & (picked == drafts) & ~ended
-    count = tl.minimum(tl.min(tl.where(goes_on, BLOCK, steps)) + 1, rows)
-    kept = steps < count
+    count = tl.minimum(tl.min(tl.where(goes_on, BLOCK, depth)) + 1, rows)
+    kept = depth < count
     finished = tl.max((ended & kept).to(tl.int32)) > 0
 
     tl.store(tail, picked, kept)
@@ -192,10 +193,10 @@ def accept_kernel(
     tl.store(counts + slot, count)
     tl.store(decoding + slot, (count > 0) & (length + count < limit) & ~finished)
     tl.store(reported_counts + slot, count)
-    tl.store(reported_tokens + slot * MOST + steps, tl.where(kept, picked, 0), steps < MOST)
+    tl.store(reported_tokens + slot * WIDTH + depth, tl.where(kept, picked, 0), depth < WIDTH)
     if logprobs is not None:
-        drawn = tl.load(logprobs + start + steps, kept, other=0.0)
-        tl.store(reported_logprobs + slot * MOST + steps, drawn, steps < MOST)
+        drawn = tl.load(logprobs + start + depth, kept, other=0.0)
+        tl.store(reported_logprobs + slot * WIDTH + depth, drawn, depth < WIDTH)
 
 
 def accept(
@@ -207,14 +208,14 @@ def accept(
     work: Work,
     report: Report,
 ) -> None:
-    slots, most = report.tokens.shape
-    # One warp, so that no thread stores a length while another has yet to load it.
+    slots, width = report.tokens.shape
+    # One wave, so that no thread stores a length before another has loaded it.
     accept_kernel[(slots,)](
         *(report.counts, report.tokens, report.logprobs, work.counts, work.decoding),
         *(sampled, logprobs, logit_start, end_tokens, *sequences, sequences.tokens.stride(0)),
         ENDS=len(end_tokens),
-        MOST=most,
-        BLOCK=triton.next_power_of_2(most),
+        WIDTH=width,
+        BLOCK=triton.next_power_of_2(width),
         num_warps=1,
     )
 
@@ -225,7 +226,7 @@ def count_hits_kernel(
     drafts: tl.tensor,
     buckets: tl.tensor,
     counts: tl.tensor,
-    came: tl.tensor,
+    new_tokens: tl.tensor,
     slot_count: tl.tensor,
     DRAFTS: tl.constexpr,
     BLOCK_S: tl.constexpr,
@@ -233,16 +234,16 @@ def count_hits_kernel(
 ) -> None:
     """One program counts the misses and hits of BLOCK_S slots, with a lane for each draft.
 
-    The counts are integers, so the order in which the programs add to them can't matter.
+    The counts are integers, so the result doesn't depend on the order of the atomic adds.
     """
     slots = tl.program_id(0) * BLOCK_S + tl.arange(0, BLOCK_S)[:, None]
-    steps = tl.arange(0, BLOCK_D)[None, :]
-    offsets, inside = slots * DRAFTS + steps, (slots < slot_count) & (steps < DRAFTS)
+    depth = tl.arange(0, BLOCK_D)[None, :]
+    offsets, inside = slots * DRAFTS + depth, (slots < slot_count) & (depth < DRAFTS)
     bucket = tl.load(buckets + offsets, inside, other=0)
-    token = tl.load(came + slots * (DRAFTS + 1) + steps, inside, other=0)
+    token = tl.load(new_tokens + slots * (DRAFTS + 1) + depth, inside, other=0)
     right = tl.load(drafts + offsets, inside, other=0) == token
-    reached = steps <= tl.min(tl.where(right, BLOCK_D, steps), 1)[:, None]
-    tried = reached & (steps < tl.load(counts + slots, slots < slot_count, other=0)) & (bucket > 0)
+    reached = depth <= tl.min(tl.where(right, BLOCK_D, depth), 1)[:, None]
+    tried = reached & (depth < tl.load(counts + slots, slots < slot_count, other=0)) & (bucket > 0)
     tl.atomic_add(events + 2 * bucket + right.to(tl.int32), 1, tried, sem="relaxed")
     tl.store(buckets + offsets, 0, inside)
 
@@ -264,10 +265,10 @@ def calibrate_kernel(
     new_misses = tl.load(events + 2 * buckets, real, other=0)
     new_hits = tl.load(events + 2 * buckets + 1, real, other=0)
     tries = tl.load(all_tries + buckets, real, other=0.0)
-    # torch divides a number by a tensor in these two roundings.
-    fading = tl.div_rn(tl.full((BLOCK,), 1, tl.float32), tl.maximum(tries, MEMORY)) * MEMORY
-    tries = tries * fading + (new_misses + new_hits).to(tl.float32)
-    hits = tl.load(all_hits + buckets, real, other=0.0) * fading + new_hits.to(tl.float32)
+    # torch computes number / tensor as a reciprocal and a multiply, so this rounds the same way.
+    decay = tl.div_rn(tl.full((BLOCK,), 1, tl.float32), tl.maximum(tries, MAX_TRIES)) * MAX_TRIES
+    tries = tries * decay + (new_misses + new_hits).to(tl.float32)
+    hits = tl.load(all_hits + buckets, real, other=0.0) * decay + new_hits.to(tl.float32)
     tl.store(all_tries + buckets, tries, real)
     tl.store(all_hits + buckets, hits, real)
     hits += tl.load(prior_hits + buckets, real, other=0.0)
@@ -294,26 +295,26 @@ def choose_kernel(
     BLOCK_S: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """One program weighs a drafter's drafts for BLOCK_S slots, with a lane for each draft."""
+    """One program scores and writes one drafter's drafts for BLOCK_S slots, one lane per draft."""
     slots = tl.program_id(0) * BLOCK_S + tl.arange(0, BLOCK_S)[:, None]
-    steps = tl.arange(0, BLOCK_D)[None, :]
+    depth = tl.arange(0, BLOCK_D)[None, :]
     real = slots < slot_count
-    offsets, inside = slots * DRAFTS + steps, real & (steps < DRAFTS)
-    places = tl.load(lengths + slots, real, other=0) + steps
-    useful = inside & (places + 1 < tl.load(limits + slots, real, other=0))
+    offsets, inside = slots * DRAFTS + depth, real & (depth < DRAFTS)
+    positions = tl.load(lengths + slots, real, other=0) + depth
+    useful = inside & (positions + 1 < tl.load(limits + slots, real, other=0))
     useful &= tl.load(decoding + slots, real, other=0) != 0
-    # In float64, as torch does on a CPU. In float32 the order of a parallel scan would show, and
-    # equal products of the same chances would no longer tie.
-    each = tl.load(chance + tl.load(buckets + offsets, inside, other=0)).to(tl.float64)
-    confidence = tl.where(useful, tl.cumprod(each, 1).to(tl.float32), 0.0)
-    tl.store(reported + (slots * DRAFTERS + DRAFTER) * DRAFTS + steps, confidence, inside)
+    # The running product is in float64, as torch's is on a CPU. In float32 its rounding would
+    # depend on the order of the parallel scan, and confidences that should tie would not.
+    chances = tl.load(chance + tl.load(buckets + offsets, inside, other=0)).to(tl.float64)
+    confidence = tl.where(useful, tl.cumprod(chances, 1).to(tl.float32), 0.0)
+    tl.store(reported + (slots * DRAFTERS + DRAFTER) * DRAFTS + depth, confidence, inside)
 
     if DRAFTER > 0:
         best = tl.sum(tl.load(chosen + offsets, inside, other=0.0), 1)
         real &= (tl.sum(confidence, 1) > best)[:, None]
         inside &= real
     draft = tl.load(drafts + offsets, inside, other=0)
-    tl.store(tokens + slots.to(tl.int64) * tokens_stride + places, draft, inside)
+    tl.store(tokens + slots.to(tl.int64) * tokens_stride + positions, draft, inside)
     tl.store(chosen + offsets, confidence, inside)
     tl.store(sources + slots, DRAFTER, real)
 
@@ -350,7 +351,7 @@ def choose_drafts(
 
 
 def _tiles(slots: int, drafts: int) -> tuple[tuple[int], dict[str, int]]:
-    """One wave a program, since both kernels store where they have loaded."""
+    """The grid and the tile sizes. A program is one wave, since both kernels update in place."""
     width = triton.next_power_of_2(drafts)
     height = max(4 * WAVE // width, 1)
     tile = {"DRAFTS": drafts, "BLOCK_S": height, "BLOCK_D": width, "num_warps": 1}

@@ -7,18 +7,18 @@ import triton
 from batchgen_kernels.chips import Chip
 from batchgen_kernels.kv_cache import PAGE_SIZE
 
-# The height of the smallest matrix instruction.
-LEAST_ROWS = 16
+# The number of rows of the smallest matrix (MFMA) instruction.
+MIN_ROWS = 16
 
 
 class Tiling(NamedTuple):
-    """A tile's rows are (query, head of the group) pairs. A half-empty tile runs at half height."""
+    """One launch config. The rows of a tile are the (query, query head) pairs of one KV head."""
 
     rows: int
-    keys: int  # in a block
+    keys: int  # per iteration of the loop over the context
     warps: int
     stages: int
-    # On AMD: the waves a SIMD that registers must allow, and the matrix instruction's height.
+    # AMD only: the occupancy to compile for, in waves per SIMD, and the MFMA instruction's rows.
     waves: int = 2
     mfma: int = 16
 
@@ -29,20 +29,20 @@ class Tiling(NamedTuple):
 
 
 def decode_tilings(chip: Chip, group: int, width: int, itemsize: int) -> list[Tiling]:
-    """`width` is the head's size as a power of two, and `itemsize` is that of the queries."""
-    # Up to 32 rows, a tile holds a token and four drafts.
+    """`width` is head_dim rounded up to a power of two, and `itemsize` is that of the queries."""
+    # Make room for a token and four drafts, as long as that takes no more than 32 rows.
     rows = max(min(triton.next_power_of_2(5 * group), 32), triton.next_power_of_2(group), 16)
     keys = _keys(8192, width, itemsize)
     if not chip.is_amd:
         stages = 3 if chip.has_deep_pipelines else 1
         tiling = Tiling(rows, _keys(16384, width, itemsize), warps=4, stages=stages)
         return _distinct(tiling, tiling._replace(keys=keys), tiling._replace(keys=keys, warps=2))
-    # More waves than one would each compute the same scores, unless they have rows of their own.
+    # Extra waves would repeat the same scores, so they are added only when there are many rows.
     tiling = Tiling(rows, keys, warps=_warps(rows, width), stages=1)
     return _distinct(
         tiling,
-        # These hide the wait for memory in other ways: by prefetching, by more bytes in flight for
-        # each wave, or by more waves.
+        # The alternatives hide memory latency in other ways: by prefetching, by more bytes in
+        # flight for each wave, or by more waves.
         tiling._replace(stages=2, waves=1),
         tiling._replace(keys=2 * keys, waves=1),
         tiling._replace(keys=2 * keys, warps=2 * tiling.warps),
@@ -53,7 +53,7 @@ def prefill_tilings(chip: Chip, group: int, width: int, itemsize: int) -> list[T
     rows = max(min(2**15 // (width * itemsize), 128), triton.next_power_of_2(group), 32)
     keys, more_keys = _keys(8192, width, itemsize), _keys(16384, width, itemsize)
     if not chip.is_amd:
-        # A warp has half the lanes of a wave, so a large tile needs twice as many.
+        # An NVIDIA warp has half the lanes of an AMD wave, so a large tile needs twice as many.
         warps, stages = (8, 3) if chip.has_deep_pipelines else (4, 1)
         tiling = Tiling(rows, more_keys, warps, stages)
         return _distinct(tiling, tiling._replace(keys=keys), tiling._replace(stages=2))
@@ -70,7 +70,7 @@ def _keys(block_bytes: int, width: int, itemsize: int) -> int:
 
 
 def _warps(rows: int, width: int) -> int:
-    """A wave's share of the sums takes at most 64 registers."""
+    """Enough waves that the accumulator takes at most 64 registers in each lane."""
     return max(rows * width // 4096, 1)
 
 

@@ -1,7 +1,7 @@
-"""Deals a step's attention out to programs, on the device and once for all layers of one shape.
+"""Builds the work list of paged attention on the device, once for all layers of one shape.
 
-A work item is a tile of one slot's queries, with all of its keys or one split of them. Each item
-is run by one program for each KV head.
+A work item is a tile of one slot's queries, with either all of its keys or one split of them
+(split-KV, as in Flash-Decoding). Each item is run by one program for each KV head.
 """
 
 from typing import NamedTuple
@@ -10,23 +10,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# The lists of items: decode tiles that are split, decode tiles that are not, and prefill tiles.
+# The three lists of items: split decode tiles, unsplit decode tiles, and prefill tiles.
 SPLIT, WHOLE, PREFILL = map(tl.constexpr, range(3))
-LEAST_SPLIT = tl.constexpr(128)  # keys
-MOST_SPLITS = tl.constexpr(32)
-# Several for each wave that a compute unit holds, so that the last to end are a small share.
-SPLITS_A_UNIT = 16
+MIN_SPLIT = tl.constexpr(128)  # the fewest keys in a split
+MAX_SPLITS = tl.constexpr(32)
+# Several splits for each wave that a compute unit holds, so that the launch has a short tail.
+SPLITS_PER_CU = 16
 
 
 class Schedule(NamedTuple):
-    counts: Tensor  # [3] int32: the items in each list
-    owners: Tensor  # [3, most items] int32: each item's slot
-    firsts: Tensor  # [slots] int32: the slot's first item in its list
-    splits: Tensor  # [slots] int32: of each of the slot's tiles
+    counts: Tensor  # [3] int32: how many items each list has
+    owners: Tensor  # [3, max items] int32: each item's slot
+    firsts: Tensor  # [slots] int32: the index of the slot's first item in its list
+    splits: Tensor  # [slots] int32: how many splits each of the slot's tiles has
 
 
 class Limits(NamedTuple):
-    """Upper bounds that follow from shapes alone, so that a graph can fix its grids."""
+    """Bounds on the lengths of the lists. They depend on shapes only, as a graph's grids must."""
 
     split_items: int
     whole_items: int
@@ -41,18 +41,18 @@ def measure_slots(
     SLOTS: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each slot's queries, and the keys that one of them reads, in units of LEAST_SPLIT."""
+    """Return each slot's number of queries, and the keys that one reads, in units of MIN_SPLIT."""
     fed = tl.load(query_start + slots + 1, slots < SLOTS, other=0)
     fed -= tl.load(query_start + slots, slots < SLOTS, other=0)
     keys = tl.load(context + slots, slots < SLOTS, other=0)
-    return fed, (tl.minimum(keys, WINDOW) if WINDOW else keys) // LEAST_SPLIT
+    return fed, (tl.minimum(keys, WINDOW) if WINDOW else keys) // MIN_SPLIT
 
 
 @triton.jit
 def append_items(
     owners: tl.tensor, firsts: tl.tensor, count: tl.tensor, slots: tl.tensor, items: tl.tensor
 ) -> tl.tensor:
-    """Add `items` for each slot to a list that has `count`. Return its new count."""
+    """Append `items` entries for each slot to a list of length `count`. Return the new length."""
     first = count + tl.cumsum(items) - items
     tl.store(firsts + slots, first, items > 0)
     for item in range(tl.max(items)):
@@ -73,11 +73,11 @@ def schedule_kernel(
     WINDOW: tl.constexpr,
     DECODE_TILE: tl.constexpr,
     PREFILL_TILE: tl.constexpr,
-    LEAST_PREFILL_ITEMS: tl.constexpr,
+    MIN_PREFILL_ITEMS: tl.constexpr,
     SPLIT_ITEMS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The one program goes through the slots twice: to total their work, and to list it."""
+    """A single program loops over the slots twice: to total their work, then to list the items."""
     prefill_tiles, short_work, long_work = 0, 0, 0
     for start in range(0, SLOTS, BLOCK):
         slots = start + tl.arange(0, BLOCK)
@@ -86,8 +86,8 @@ def schedule_kernel(
         prefill_tiles += tl.sum(tl.where(fed > DECODE_TILE, tl.cdiv(fed, PREFILL_TILE), 0))
         short_work += tl.sum(tl.where(fed > DECODE_TILE, 0, work))
         long_work += tl.sum(tl.where(fed > DECODE_TILE, work, 0))
-    # Prefill tiles that are too few to fill the chip run as decode tiles, which can be split.
-    prefills = prefill_tiles >= LEAST_PREFILL_ITEMS
+    # If there are too few prefill tiles to fill the chip, they run as splittable decode tiles.
+    prefills = prefill_tiles >= MIN_PREFILL_ITEMS
     decode_work = short_work + tl.where(prefills, 0, long_work)
 
     split_count, whole_count, prefill_count = 0, 0, 0
@@ -95,16 +95,16 @@ def schedule_kernel(
         slots = start + tl.arange(0, BLOCK)
         fed, keys = measure_slots(query_start, context, slots, SLOTS, WINDOW)
         is_prefill = prefills & (fed > DECODE_TILE)
-        # A split is at least a SPLIT_ITEMS-th of all the work, so there are at most that many.
-        shares = (
+        # Each split gets at least 1 / SPLIT_ITEMS of the work, which bounds the number of splits.
+        parts = (
             keys // tl.maximum(tl.cdiv(decode_work, SPLIT_ITEMS), 1) if SPLIT_ITEMS else 0 * keys
         )
-        shares = tl.where(is_prefill, 1, tl.minimum(tl.maximum(shares, 1), MOST_SPLITS))
-        tl.store(splits + slots, shares, slots < SLOTS)
+        parts = tl.where(is_prefill, 1, tl.minimum(tl.maximum(parts, 1), MAX_SPLITS))
+        tl.store(splits + slots, parts, slots < SLOTS)
         tiles = tl.where(is_prefill, 0, tl.cdiv(fed, DECODE_TILE))
-        items = tl.where(shares > 1, tiles * shares, 0)
+        items = tl.where(parts > 1, tiles * parts, 0)
         split_count = append_items(owners + SPLIT * stride, firsts, split_count, slots, items)
-        items = tl.where(shares > 1, 0, tiles)
+        items = tl.where(parts > 1, 0, tiles)
         whole_count = append_items(owners + WHOLE * stride, firsts, whole_count, slots, items)
         items = tl.where(is_prefill, tl.cdiv(fed, PREFILL_TILE), 0)
         prefill_count = append_items(owners + PREFILL * stride, firsts, prefill_count, slots, items)
@@ -124,17 +124,17 @@ def schedule(
     prefill_tile: int,
     units: float,
 ) -> tuple[Schedule, Limits]:
-    """The tiles are in queries, `longest` bounds the contexts, and `units` is a KV head's share of
-    the chip's compute units.
+    """Build the lists. A small batch is split throughout, a full one only at very long contexts.
 
-    Few requests are all split, and a full batch only where a context is far above the mean.
+    `decode_tile` and `prefill_tile` are queries per tile, `longest` is an upper bound on the
+    context lengths, and `units` is the chip's compute units divided by the KV heads.
     """
-    slots, wanted_splits, least_prefill = len(context), int(SPLITS_A_UNIT * units), int(units / 2)
+    slots, wanted_splits, min_prefill = len(context), int(SPLITS_PER_CU * units), int(units / 2)
     short = min(slots, tokens)
-    demoted = min(tokens // decode_tile, least_prefill * triton.cdiv(prefill_tile, decode_tile))
-    most_splits = min(min(longest, window or longest) // LEAST_SPLIT.value, MOST_SPLITS.value)
+    demoted = min(tokens // decode_tile, min_prefill * triton.cdiv(prefill_tile, decode_tile))
+    max_splits = min(min(longest, window or longest) // MIN_SPLIT.value, MAX_SPLITS.value)
     limits = Limits(
-        split_items=min(wanted_splits, (short + demoted) * most_splits * (most_splits > 1)),
+        split_items=min(wanted_splits, (short + demoted) * max_splits * (max_splits > 1)),
         whole_items=min(short + demoted, tokens),
         prefill_items=min(slots, tokens // (decode_tile + 1)) + tokens // prefill_tile,
     )
@@ -146,7 +146,7 @@ def schedule(
         WINDOW=window,
         DECODE_TILE=decode_tile,
         PREFILL_TILE=prefill_tile,
-        LEAST_PREFILL_ITEMS=least_prefill,
+        MIN_PREFILL_ITEMS=min_prefill,
         SPLIT_ITEMS=wanted_splits,
         BLOCK=min(triton.next_power_of_2(slots), 1024),
     )

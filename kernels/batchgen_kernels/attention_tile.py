@@ -1,7 +1,7 @@
 """The inner loop of paged attention in Triton: one tile of queries over a range of keys.
 
-An FP8 cache arrives as int32 words of four numbers, if the head size allows. FP8 names the chip's
-own format, if it has one.
+An FP8 cache is passed as int32 words of four values, if head_dim is a multiple of 4. The `FP8`
+argument names the chip's native format, "fn" or "fnuz", and is "" if there is none to use.
 """
 
 import triton
@@ -10,13 +10,13 @@ import triton.language as tl
 from batchgen_kernels.fp8_triton import widen
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-# gfx90a's matrix unit flushes float16 below 2**-14, so softmax weights are held 2**14 times larger.
+# gfx90a's matrix unit flushes float16 below 2**-14 to zero, so softmax weights are scaled by 2**14.
 FLOAT16_HEADROOM = tl.constexpr(14)
 
 
 @triton.jit
 def load_rows(pointers: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """With zeros in the columns past WIDTH."""
+    """Load a 2D tile, with zeros in the columns from WIDTH on."""
     if pointers.shape[1] == WIDTH:
         return tl.load(pointers)
     else:
@@ -38,7 +38,7 @@ def load_block(
 
 @triton.jit
 def load_pages(table: tl.tensor, block: tl.tensor, end: tl.tensor, PAGES: tl.constexpr) -> tl.tuple:
-    """A block's page numbers, as scalars. The table is not read from block `end` on."""
+    """Load the page numbers of a block of keys as scalars. `block` is clamped to below `end`."""
     pages: tl.tuple = ()
     for i in tl.static_range(PAGES):
         pages += (tl.load(table + tl.maximum(tl.minimum(block, end - 1) * PAGES + i, 0)),)
@@ -50,14 +50,14 @@ def widen_words(
     words: tl.tensor,  # [keys, words] int32
     DTYPE: tl.constexpr,
     FP8: tl.constexpr,
-) -> tl.tensor:  # [keys, words, 2, 2], at half the value if FP8 is fnuz
+) -> tl.tensor:  # [keys, words, 2, 2]: the FP8 values as DTYPE, halved if FP8 is "fnuz"
     if FP8 != "":
         even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
         odd = tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8))
         return widen(tl.join(even, odd), DTYPE, FP8)
     else:
-        # Two numbers at a time, the fields move to their places in float16, where they mean 2**-8
-        # as much. The multiplication also leaves none subnormal.
+        # Shift the sign, exponent and mantissa of two values at a time into float16's fields. That
+        # gives 2**-8 times the value. Multiplying by 256 corrects it, and leaves no subnormals.
         even = ((words & 0x00FF00FF) + (words & 0x00800080)) << 7
         odd = ((words >> 1) & 0x3F803F80) | (words & (0x80008000 - 2**32))
         even = tl.join(even.to(tl.int16), (even >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
@@ -67,9 +67,10 @@ def widen_words(
 
 @triton.jit
 def round_weights(weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Cast the softmax weights to the dtype of V, for the second matmul."""
     if DTYPE == tl.bfloat16:  # noqa: SIM300
-        # Before gfx950 a cast takes five instructions, to mind ties and NaN. Ties don't matter
-        # here, and a NaN reaches the output through the total.
+        # Round by hand: before gfx950 a cast takes five instructions, to handle ties and NaN. Ties
+        # don't matter here, and a NaN still reaches the output through the softmax denominator.
         bits = weights.to(tl.uint32, bitcast=True) + 0x8000
         return (bits >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
     else:
@@ -78,20 +79,20 @@ def round_weights(weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def attend_block(
-    state: tl.tuple,  # each row's peak score, total weight and weighted sum of values
+    state: tl.tuple,  # each row's running max, softmax denominator and accumulator
     q: tl.tensor,  # [rows, BLOCK_D]
     key_cache: tl.tensor,
     value_cache: tl.tensor,
-    starts: tl.tensor,  # [keys] int64: where each key and value is
-    visible: tl.tensor,  # [rows, keys], or None if all are
+    starts: tl.tensor,  # [keys] int64: the offset of each key and value in its cache
+    visible: tl.tensor,  # [rows, keys], or None if every key is visible
     scale: tl.tensor,
     SOFTCAP: tl.constexpr,
     FP8: tl.constexpr,
     PACKED: tl.constexpr,
     HEAD_DIM: tl.constexpr,
 ) -> tl.tuple:
-    """One step of the online softmax."""
-    peak, total, mixed = state
+    """Add one block of keys to the online softmax. The running max is in log2 units."""
+    row_max, row_sum, acc = state
     KEYS: tl.constexpr = starts.shape[0]
     BLOCK_D: tl.constexpr = q.shape[1]
     k = load_block(key_cache, starts, HEAD_DIM // PACKED, BLOCK_D // PACKED)
@@ -99,8 +100,8 @@ def attend_block(
     if PACKED > 1:
         k = widen_words(k, q.dtype, FP8).reshape(KEYS, BLOCK_D)
         v = widen_words(v, q.dtype, FP8)
-        # With its columns ordered by byte and then by word, V crosses shared memory as words. The
-        # chips with the "fn" format transpose as they read shared memory, which is cheaper still.
+        # Ordering V's columns by byte and then by word lets V go through shared memory as whole
+        # words. Chips with the "fn" format transpose as they read shared memory, which is cheaper.
         v = (v if FP8 == "fn" else v.permute(0, 2, 3, 1)).reshape(KEYS, BLOCK_D)
     else:
         k, v = widen(k, q.dtype, FP8), widen(v, q.dtype, FP8)
@@ -112,19 +113,19 @@ def attend_block(
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
     HEADROOM: tl.constexpr = FLOAT16_HEADROOM if q.dtype == tl.float16 else 0
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale - HEADROOM)
-    weights = tl.exp2(scores * scale - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    mixed *= decay[:, None]
-    mixed = tl.dot(round_weights(weights, v.dtype), v, mixed, input_precision="ieee")
-    return new_peak, total * decay + tl.sum(weights, 1), mixed
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale - HEADROOM)
+    weights = tl.exp2(scores * scale - new_max[:, None])
+    rescale = tl.exp2(row_max - new_max)
+    acc *= rescale[:, None]
+    acc = tl.dot(round_weights(weights, v.dtype), v, acc, input_precision="ieee")
+    return new_max, row_sum * rescale + tl.sum(weights, 1), acc
 
 
 @triton.jit
 def attend_tile(
     output: tl.tensor,
     partials: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     query: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
@@ -151,13 +152,13 @@ def attend_tile(
     ROWS: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Attend from `queries` tokens, the first of which is `token` of the batch, at `position`.
+    """Attend from `queries` tokens. The first is the batch's token `token`, at `position`.
 
-    A row is one head of a query, so a key is read once for the whole group. One of several splits
-    writes to `partials` and `log_totals`, and otherwise the result goes to `output`.
+    A row is one head of one query, so each key is read once for the whole GQA group. A split writes
+    its result to `partials` and its log-sum-exp (base 2) to `lse`. An unsplit tile writes `output`.
     """
     PACKED: tl.constexpr = 4 if key_cache.dtype.element_ty == tl.int32 else 1
-    GAIN: tl.constexpr = 2 if FP8 == "fnuz" else 1
+    GAIN: tl.constexpr = 2 if FP8 == "fnuz" else 1  # fnuz reads the cache at half its value
     KEY_STRIDE: tl.constexpr = HEAD_DIM // PACKED
     PAGE_STRIDE: tl.constexpr = KV_HEADS * PAGE_SIZE * KEY_STRIDE
     PAGES: tl.constexpr = BLOCK_N // PAGE_SIZE
@@ -165,13 +166,13 @@ def attend_tile(
     value_cache += kv_head * (PAGE_SIZE * KEY_STRIDE)
 
     rows, dims, lanes = tl.arange(0, ROWS), tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_N)
-    # Spare rows repeat the last query.
-    steps, heads = tl.minimum(rows // GROUP, queries - 1), kv_head * GROUP + rows % GROUP
+    # Unused rows repeat the last query, so that the load needs no mask.
+    q_index, heads = tl.minimum(rows // GROUP, queries - 1), kv_head * GROUP + rows % GROUP
     query += token.to(tl.int64) * query_token_stride
-    sources = steps * query_token_stride + heads * query_head_stride
+    sources = q_index * query_token_stride + heads * query_head_stride
     q = load_rows(query + sources[:, None] + dims[None, :], HEAD_DIM)
     if PACKED > 1 and FP8 == "" and q.dtype == tl.bfloat16:
-        # Without the chip's help, FP8 becomes float16 far more cheaply than bfloat16.
+        # Without FP8 instructions, converting FP8 to float16 is far cheaper than to bfloat16.
         q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
 
     end = position + queries
@@ -180,23 +181,23 @@ def attend_tile(
     if MAY_SPLIT:
         blocks = last - first
         first, last = first + blocks * split // splits, first + blocks * (split + 1) // splits
-    # Every row sees every key of the blocks from `low` to `high`.
+    # Blocks `low` to `high` are visible to every row, so only the others need their scores masked.
     low = tl.cdiv(tl.maximum(end - WINDOW, 0), BLOCK_N) if WINDOW else 0
     low = tl.minimum(tl.maximum(low, first), last)
     high = tl.minimum(tl.maximum((position + 1) // BLOCK_N, low), last)
 
-    # A finite start keeps a row that sees nothing of a block free of NaN.
-    peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    # The running max starts finite, so that a fully masked block doesn't give a row NaN.
+    row_max, row_sum = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     if sinks is not None:
         HEADROOM: tl.constexpr = FLOAT16_HEADROOM if q.dtype == tl.float16 else 0
-        peak = tl.where(split == 0, tl.load(sinks + heads) * LOG2_E - HEADROOM, peak)
-        total += tl.where(split == 0, 2.0**HEADROOM, 0.0)
-    state = (peak, total, tl.zeros((ROWS, BLOCK_D), tl.float32))
+        row_max = tl.where(split == 0, tl.load(sinks + heads) * LOG2_E - HEADROOM, row_max)
+        row_sum += tl.where(split == 0, 2.0**HEADROOM, 0.0)
+    state = (row_max, row_sum, tl.zeros((ROWS, BLOCK_D), tl.float32))
 
-    # No load of KV has a mask, which AMD compiles to a branch. Page numbers come a block early.
-    following = load_pages(table, low, high, PAGES)
+    # KV loads have no mask, which on AMD would be a branch. Page numbers are loaded a block ahead.
+    prefetched = load_pages(table, low, high, PAGES)
     for block in range(low, high):
-        pages, following = following, load_pages(table, block + 1, high, PAGES)
+        pages, prefetched = prefetched, load_pages(table, block + 1, high, PAGES)
         starts = tl.zeros((BLOCK_N,), tl.int64)
         for i in tl.static_range(PAGES):
             starts = tl.where(lanes // PAGE_SIZE == i, pages[i].to(tl.int64) * PAGE_STRIDE, starts)
@@ -206,9 +207,9 @@ def attend_tile(
         )  # fmt: skip
     for edge in tl.range(first, last - (high - low), num_stages=1):
         keys = tl.where(edge < low, edge, edge + high - low) * BLOCK_N + lanes
-        behind = (position + steps)[:, None] - keys[None, :]
-        visible = (behind >= 0) & (behind < WINDOW) if WINDOW else behind >= 0
-        # Cells outside the range may hold NaN, so a key inside it is read in their place.
+        distance = (position + q_index)[:, None] - keys[None, :]
+        visible = (distance >= 0) & (distance < WINDOW) if WINDOW else distance >= 0
+        # KV slots outside [begin, end) may hold NaN, so a valid key is read instead, and masked.
         keys = tl.minimum(tl.maximum(keys, begin), end - 1)
         starts = tl.load(table + keys // PAGE_SIZE).to(tl.int64) * PAGE_STRIDE
         state = attend_block(
@@ -216,18 +217,18 @@ def attend_tile(
             scale * GAIN, SOFTCAP, FP8, PACKED, HEAD_DIM,
         )  # fmt: skip
 
-    peak, total, mixed = state
-    total = tl.maximum(total, 1e-30, tl.PropagateNan.ALL)
-    mixed *= (GAIN / total)[:, None]
+    row_max, row_sum, acc = state
+    row_sum = tl.maximum(row_sum, 1e-30, tl.PropagateNan.ALL)
+    acc *= (GAIN / row_sum)[:, None]
     if PACKED > 1 and FP8 != "fn":
-        mixed = mixed.reshape(ROWS, PACKED, BLOCK_D // PACKED).permute(0, 2, 1)
-        mixed = mixed.reshape(ROWS, BLOCK_D)
+        acc = acc.reshape(ROWS, PACKED, BLOCK_D // PACKED).permute(0, 2, 1)
+        acc = acc.reshape(ROWS, BLOCK_D)
     real = rows < queries * GROUP
     mask = real[:, None] & (dims < HEAD_DIM)[None, :]
     if MAY_SPLIT and splits > 1:
-        tl.store(partials + rows[:, None] * HEAD_DIM + dims[None, :], mixed, mask)
-        tl.store(log_totals + rows, peak + tl.log2(total), real)
+        tl.store(partials + rows[:, None] * HEAD_DIM + dims[None, :], acc, mask)
+        tl.store(lse + rows, row_max + tl.log2(row_sum), real)
     else:
         output += token.to(tl.int64) * (KV_HEADS * GROUP * HEAD_DIM)
-        targets = (steps * (KV_HEADS * GROUP) + heads) * HEAD_DIM
-        tl.store(output + targets[:, None] + dims[None, :], mixed, mask)
+        targets = (q_index * (KV_HEADS * GROUP) + heads) * HEAD_DIM
+        tl.store(output + targets[:, None] + dims[None, :], acc, mask)

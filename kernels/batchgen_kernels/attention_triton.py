@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels.attention_configs import LEAST_ROWS, Tiling, decode_tilings, prefill_tilings
+from batchgen_kernels.attention_configs import MIN_ROWS, Tiling, decode_tilings, prefill_tilings
 from batchgen_kernels.attention_schedule import (
-    MOST_SPLITS,
+    MAX_SPLITS,
     PREFILL,
     SPLIT,
     WHOLE,
@@ -24,7 +24,7 @@ from batchgen_kernels.launch_table import LaunchTable
 def merge_splits(
     output: tl.tensor,
     partials: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     query_start: tl.tensor,
     owners: tl.tensor,
     firsts: tl.tensor,
@@ -36,27 +36,27 @@ def merge_splits(
     BLOCK_D: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Join the splits of some of a decode tile's rows. Of n splits, the i-th takes every n-th."""
+    """Merge split-KV results by their log-sum-exp. Item i of a tile's n merges every n-th row."""
     TILE: tl.constexpr = ROWS // GROUP
     item, kv_head = work // KV_HEADS, work % KV_HEADS
     slot = tl.load(owners + item)
     count, within = tl.load(splits + slot), item - tl.load(firsts + slot)
     token = tl.load(query_start + slot) + within // count * TILE
     queries = tl.minimum(tl.load(query_start + slot + 1) - token, TILE)
-    each, dims = tl.arange(0, MOST_SPLITS), tl.arange(0, BLOCK_D)
-    sources = ((item - within % count + each) * KV_HEADS + kv_head) * ROWS
-    mask = (each < count)[:, None] & (dims < HEAD_DIM)[None, :]
+    split_ids, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, BLOCK_D)
+    sources = ((item - within % count + split_ids) * KV_HEADS + kv_head) * ROWS
+    mask = (split_ids < count)[:, None] & (dims < HEAD_DIM)[None, :]
     for row in range(within % count, queries * GROUP, count):
-        logs = tl.load(log_totals + sources + row, each < count, other=float("-inf"))
+        lses = tl.load(lse + sources + row, split_ids < count, other=float("-inf"))
         parts = tl.load(partials + (sources + row)[:, None] * HEAD_DIM + dims, mask, other=0.0)
-        weights = tl.exp2(logs - tl.max(logs))
-        mixed = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
+        weights = tl.exp2(lses - tl.max(lses))
+        merged = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
         head = ((token + row // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
-        tl.store(output + head * HEAD_DIM + dims, mixed, dims < HEAD_DIM)
+        tl.store(output + head * HEAD_DIM + dims, merged, dims < HEAD_DIM)
 
 
-# Triton would compile other kernels for a cache under 2 GiB, or for other sizes and alignments of
-# the batch. This way, the kernel that is checked and tuned is the one that runs.
+# Triton would otherwise specialize on a cache under 2 GiB, and on the batch's sizes and alignments.
+# This way, the kernel that is checked and tuned at start-up is the one that runs.
 @triton.jit(
     do_not_specialize=[
         *("key_cache", "value_cache", "page_table", "query_start", "context"),
@@ -66,7 +66,7 @@ def merge_splits(
 def paged_attention_kernel(
     output: tl.tensor,
     partials: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     query: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
@@ -101,8 +101,8 @@ def paged_attention_kernel(
 ) -> None:
     """One program runs one item of the schedule for one KV head.
 
-    The decode launch comes first. The prefill launch also shares out what is left to do: merging
-    the splits, and zeroing the padding's output.
+    The decode launch comes first. The programs of the prefill launch also merge the decode
+    launch's splits and zero the output of padding tokens, which saves two more launches.
     """
     TILE: tl.constexpr = ROWS // GROUP
     program, programs = tl.program_id(0), tl.num_programs(0)
@@ -129,10 +129,11 @@ def paged_attention_kernel(
         queries = tl.minimum(stop - token, TILE)
         position = tl.load(context + slot) - (stop - token)
         table = page_table + slot.to(tl.int64) * table_stride
+        # A tile that is at most half full runs a copy of the loop with half the rows.
         for height in tl.static_range(HALF_ROWS, ROWS + 1, HALF_ROWS):
             if (queries * GROUP <= height) & (queries * GROUP > height - HALF_ROWS):
                 attend_tile(
-                    output, partials + program * (ROWS * HEAD_DIM), log_totals + program * ROWS,
+                    output, partials + program * (ROWS * HEAD_DIM), lse + program * ROWS,
                     query, key_cache, value_cache, table, sinks,
                     query_token_stride, query_head_stride, scale,
                     kv_head, token, queries, position, split, count,
@@ -143,7 +144,7 @@ def paged_attention_kernel(
     if IS_PREFILL:
         for work in range(program, split_items * KV_HEADS, programs):
             merge_splits(
-                output, partials, log_totals, query_start, owners + SPLIT * owners_stride,
+                output, partials, lse, query_start, owners + SPLIT * owners_stride,
                 firsts, splits, work, KV_HEADS, GROUP, HEAD_DIM, BLOCK_D, DECODE_ROWS,
             )  # fmt: skip
         WIDTH: tl.constexpr = KV_HEADS * GROUP * HEAD_DIM
@@ -170,7 +171,7 @@ def paged_attention(
 ) -> Tensor:
     """Launch twice: small tiles for decoding and verification, large ones for prompt chunks.
 
-    The layers of one pass share `schedules`, so that only the first of each shape makes one.
+    The layers of a pass share `schedules`, so only the first layer of each shape builds one.
     """
     tokens, heads, head_dim = query.shape
     _, kv_heads, page_size, _ = key_cache.shape
@@ -184,7 +185,7 @@ def paged_attention(
     prefill = launches.pick(f"prefill attention, {shape}", prefill_tilings(*sizes))
 
     if is_fp8 and head_dim % 4 == 0:
-        # The kernel converts four numbers at a time.
+        # The kernel converts four FP8 values at a time.
         key_cache, value_cache = key_cache.view(torch.int32), value_cache.view(torch.int32)
     schedules = {} if schedules is None else schedules
     if shape not in schedules:
@@ -202,11 +203,11 @@ def paged_attention(
     output = query.new_empty(query.shape)
     split_rows = max(limits.split_items, 1) * kv_heads * decode.rows
     partials = query.new_empty((split_rows, head_dim), dtype=torch.float32)
-    log_totals = partials.new_empty(split_rows)
+    lse = partials.new_empty(split_rows)
 
     def launch(tiling: Tiling, programs: int, is_prefill: bool) -> None:
         paged_attention_kernel[(programs,)](
-            *(output, partials, log_totals, query, key_cache, value_cache, page_table),
+            *(output, partials, lse, query, key_cache, value_cache, page_table),
             *(query_start, context, sinks, *items, items.owners.stride(0)),
             *(*query.stride()[:2], page_table.stride(0), len(context), tokens, scale),
             IS_PREFILL=is_prefill,
@@ -220,7 +221,7 @@ def paged_attention(
             BLOCK_D=block_d,
             DECODE_ROWS=decode.rows,
             ROWS=tiling.rows,
-            HALF_ROWS=max(tiling.rows // 2, LEAST_ROWS),
+            HALF_ROWS=max(tiling.rows // 2, MIN_ROWS),
             BLOCK_N=tiling.keys,
             **tiling.options(chip),
         )

@@ -12,15 +12,15 @@ from batchgen_kernels.batching import LogitRows, Packed
 
 PAGE_SIZE = tl.constexpr(kv_cache.PAGE_SIZE)
 WAVE, MOST_WAVES = 64, 16
-# For a kernel that stores where it has loaded. With more waves, the compiler may give one element
-# to several of them, and one could store it before another has loaded it.
+# Launch options for a kernel that updates a tensor in place. With several waves, the compiler may
+# give one element to more than one wave, and one could store it before another has loaded it.
 ONE_WAVE: dict[str, Any] = {"BLOCK": WAVE, "num_warps": 1}
 
 
 def one_workgroup(slots: int) -> dict[str, Any]:
-    """For a kernel whose one program walks all slots, a block at a time, with a lane for each.
+    """Launch options for a kernel whose single program loops over all slots, one lane per slot.
 
-    A running total needs no second launch that way, and no workgroup waits for another.
+    That way a running total needs no second launch, and no workgroup waits for another.
     """
     block = min(max(triton.next_power_of_2(slots), WAVE), MOST_WAVES * WAVE)
     return {"BLOCK": block, "num_warps": block // WAVE}
@@ -30,7 +30,7 @@ def one_workgroup(slots: int) -> dict[str, Any]:
 def prefix_sums_kernel(
     start: tl.tensor, counts: tl.tensor, slot_count: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """The one program sums all slots."""
+    """A single program scans the counts of all slots, BLOCK at a time."""
     total = 0
     for base in range(0, slot_count, BLOCK):
         slots = base + tl.arange(0, BLOCK)
@@ -44,7 +44,7 @@ def prefix_sums_kernel(
 def find_slots(
     start: tl.tensor, items: tl.tensor, real: tl.tensor, slot_count: tl.tensor, BITS: tl.constexpr
 ) -> tl.tensor:
-    """A binary search for the last slot that starts at or before each item."""
+    """Binary-search `start` for the slot that owns each item. Padding items get slot 0."""
     slots = tl.zeros_like(items)
     for bit in tl.static_range(BITS - 1, -1, -1):
         probe = tl.minimum(slots + (1 << bit), slot_count)
@@ -71,7 +71,7 @@ def pack_kernel(
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program packs BLOCK tokens, and gives the BLOCK slots of the same numbers a context."""
+    """One program packs BLOCK tokens, and also writes the context lengths of BLOCK slots."""
     items = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     own = tl.minimum(items, slot_count - 1)
     count = tl.load(query_start + own + 1) - tl.load(query_start + own)
@@ -105,7 +105,7 @@ def logit_rows_kernel(
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program describes BLOCK rows."""
+    """One program finds the slot, token index and position of BLOCK logit rows."""
     rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     real = rows < tl.load(logit_start + slot_count)
     slots = find_slots(logit_start, rows, real, slot_count, BITS)

@@ -10,8 +10,8 @@ import triton
 class Chip(NamedTuple):
     name: str
     compute_units: int
-    shared_memory: int  # bytes for one program
-    fp8: torch.dtype = torch.uint8  # the format that it computes in, if any
+    shared_memory: int  # the most bytes that one program can use
+    fp8: torch.dtype = torch.uint8  # its native FP8 format, or uint8 if it has none
 
     @property
     def is_amd(self) -> bool:
@@ -19,7 +19,7 @@ class Chip(NamedTuple):
 
     @property
     def has_deep_pipelines(self) -> bool:
-        """Whether its shared memory holds three stages of a large tile."""
+        """Whether its shared memory holds three pipeline stages of a large tile."""
         return self.shared_memory >= 192 * 1024
 
 
@@ -42,6 +42,6 @@ def chip_for(device: torch.device) -> Chip:
 
 @cache
 def chip_name() -> str:
-    """A process uses one GPU."""
+    """The GPU's architecture, such as "gfx942". It is cached because a process uses one GPU."""
     target = triton.runtime.driver.active.get_current_target()
     return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)

@@ -1,4 +1,8 @@
-"""References for the bookkeeping around the passes of a draft model or an EAGLE-3 head."""
+"""References for the bookkeeping around the passes of a draft model or an EAGLE-3 head.
+
+Each pass adds one draft to a slot's chain. `max_context` is the longest sequence that the drafter
+can read. A draft model fills its KV cache lazily: its first pass catches up on the known tokens.
+"""
 
 from typing import NamedTuple
 
@@ -8,25 +12,29 @@ from torch import Tensor
 from batchgen_kernels.kv_cache import PAGE_SIZE
 from batchgen_kernels.step_state import ChainState, Proposed, Sequences, StepPlan, Work
 
-# A draft's bucket is its depth, and the level of the probability that the drafter itself gave it.
+# A draft's bucket combines its depth with the drafter's own probability for it, in LEVELS bins.
 DEPTHS, LEVELS = 4, 8
 
 
-def has_room(sequences: Sequences, depth: Tensor | int, context: int) -> Tensor:  # [slots] bool
-    """Whether a slot with `depth` drafts could use another."""
-    places = sequences.length + depth
-    return (places <= context) & (places + 1 < sequences.limit)
+def has_room(
+    sequences: Sequences,
+    depth: Tensor | int,  # [slots] int32, or one number for all
+    max_context: int,
+) -> Tensor:  # [slots] bool
+    """Whether a draft after `depth` others fits the drafter's context and the length limit."""
+    positions = sequences.length + depth
+    return (positions <= max_context) & (positions + 1 < sequences.limit)
 
 
 def begin_head(
-    chain: ChainState, sequences: Sequences, work: Work, plan: StepPlan, context: int
+    chain: ChainState, sequences: Sequences, work: Work, plan: StepPlan, max_context: int
 ) -> Tensor:  # [slots] int64
-    """Begin an EAGLE-3 head's chains, in the first `pass_slots` of the slots that are decoding.
+    """Start an EAGLE-3 head's chains for the first `plan.pass_slots` decoding slots.
 
-    Return where each decoding slot's last accepted token was in the target's batch, or else 0.
+    Return the index of each decoding slot's last accepted token in the target's batch, else 0.
     """
     wanted = work.decoding & (work.decoding.cumsum(0) <= plan.pass_slots)
-    chain.going.copy_(wanted & has_room(sequences, 0, context))
+    chain.going.copy_(wanted & has_room(sequences, 0, max_context))
     chain.fed.copy_(chain.going)
     torch.sub(sequences.length, 2, out=chain.first)
     chain.depth.zero_()
@@ -34,36 +42,33 @@ def begin_head(
 
 
 def extend_chains(
-    drawn: Tensor,  # [rows] int32: a draft for each slot that is going, then padding
-    probability: Tensor,  # [rows] float32
-    logit_start: Tensor,  # [slots + 1] int32
+    drawn: Tensor,  # [rows] int32: a draft for each slot with `chain.going` set, then padding
+    probability: Tensor,  # [rows] float32: the drafter's probability for each draft
+    logit_start: Tensor,  # [slots + 1] int32: the prefix sums of `chain.going`
     chain: ChainState,
     proposed: Proposed,
     sequences: Sequences,
-    context: int,
-    shift: int = 0,
+    max_context: int,
+    shift: int = 0,  # as in `pack`
 ) -> None:
-    """Propose each draft, put it after its slot's tokens, and have the next pass feed it.
-
-    `shift` is as in `pack`.
-    """
+    """Add each new draft to `proposed` and to its slot's tokens, and set up the next pass."""
     (slots,) = chain.going.nonzero(as_tuple=True)
     rows, depth = logit_start[slots], chain.depth[slots]
-    places, drafts = sequences.length[slots] + depth, drawn[rows]
+    positions, drafts = sequences.length[slots] + depth, drawn[rows]
     level = (probability[rows] * LEVELS).int().clamp(max=LEVELS - 1)
-    proposed.tokens[slots, depth] = sequences.tokens[slots, places] = drafts
+    proposed.tokens[slots, depth] = sequences.tokens[slots, positions] = drafts
     proposed.buckets[slots, depth] = 1 + depth.clamp(max=DEPTHS - 1) * LEVELS + level
-    chain.first[slots] = places - shift
+    chain.first[slots] = positions - shift
     chain.depth.add_(chain.going)
-    chain.going.mul_(has_room(sequences, chain.depth, context))
+    chain.going.mul_(has_room(sequences, chain.depth, max_context))
     chain.fed.copy_(chain.going)
 
 
 class DraftCache(NamedTuple):
-    """What a draft model's KV cache holds. It uses the target's page numbers."""
+    """What a draft model's KV cache holds. It is indexed by the target model's page table."""
 
-    page_table: Tensor  # [slots, pages a slot] int32
-    filled: Tensor  # [pages] bool: a page that the target has filled may still be empty here
+    page_table: Tensor  # [slots, pages per slot] int32
+    filled: Tensor  # [pages] bool: the page is full in this cache, and not just in the target's
     computed: Tensor  # [slots] int32: positions whose keys and values it holds
 
 
@@ -72,7 +77,7 @@ def skip_cached(
     sequences: Sequences,
     slots: Tensor,  # [some slots] int64
 ) -> None:
-    """Move these slots' `computed` past their first run of filled pages, if it isn't already."""
+    """Advance `cache.computed` of these slots over leading pages that both caches already hold."""
     run = cache.filled[cache.page_table[slots]].cumprod(1, dtype=torch.int32)
     pages = torch.minimum(run.sum(1, dtype=torch.int32), sequences.computed[slots] // PAGE_SIZE)
     cache.computed[slots] = torch.maximum(cache.computed[slots], pages * PAGE_SIZE)
@@ -81,10 +86,10 @@ def skip_cached(
 def keep_right_drafts(
     cache: DraftCache, chain: ChainState, proposed: Proposed, sequences: Sequences
 ) -> None:
-    """End the chains. The model read all its drafts but the last, and keeps the right ones."""
-    steps = torch.arange(proposed.tokens.shape[1], device=chain.depth.device)
-    right = sequences.tokens.gather(1, cache.computed[:, None] + steps) == proposed.tokens
-    kept = (right & (steps + 1 < chain.depth[:, None])).cumprod(1).sum(1, dtype=torch.int32)
+    """End the chains, and keep the KV of the drafts that were right. The last draft has no KV."""
+    depth = torch.arange(proposed.tokens.shape[1], device=chain.depth.device)
+    right = sequences.tokens.gather(1, cache.computed[:, None] + depth) == proposed.tokens
+    kept = (right & (depth + 1 < chain.depth[:, None])).cumprod(1).sum(1, dtype=torch.int32)
     torch.minimum(cache.computed + kept, sequences.computed, out=cache.computed)
     chain.depth.zero_()
 
@@ -95,30 +100,30 @@ def begin_catch_up(
     sequences: Sequences,
     work: Work,
     plan: StepPlan,
-    context: int,
+    max_context: int,
 ) -> None:
-    """Plan the model's first pass, and count what that reads as cached.
+    """Plan the draft model's first pass, and mark the tokens that it will read as cached.
 
-    Slots that lag least come first, within `pass_slots` and `pass_tokens`. Those that catch up
-    wholly go on to draft.
+    A slot's lag is its known tokens that the cache lacks. Slots are served from the smallest lag
+    up, within the plan's `pass_slots` and `pass_tokens`. Only those that catch up fully draft.
     """
     table, filled, computed = cache
-    numbers = torch.arange(len(computed), device=computed.device)
-    skip_cached(cache, sequences, numbers)
-    wanted = work.decoding & (sequences.length <= context)
+    all_slots = torch.arange(len(computed), device=computed.device)
+    skip_cached(cache, sequences, all_slots)
+    wanted = work.decoding & (sequences.length <= max_context)
     # Of the slots that need the same shared page, one fills it and the others wait a step.
-    place = (computed // PAGE_SIZE).clamp(max=table.shape[1] - 1)
-    page = table[numbers, place].long()
-    filler = numbers.new_full(filled.shape, len(numbers))
-    filler.scatter_reduce_(0, page, numbers.where(wanted, len(numbers)), "amin")
-    wanted &= filler[page] == numbers
+    logical = (computed // PAGE_SIZE).clamp(max=table.shape[1] - 1)
+    page = table[all_slots, logical].long()
+    writer = all_slots.new_full(filled.shape, len(all_slots))
+    writer.scatter_reduce_(0, page, all_slots.where(wanted, len(all_slots)), "amin")
+    wanted &= writer[page] == all_slots
 
     lag = (sequences.length - computed) * wanted
     order = lag.where(wanted, 2**30).argsort(stable=True)
-    queue = lag[order] * (numbers < plan.pass_slots)
+    queue = lag[order] * (all_slots < plan.pass_slots)
     left = plan.pass_tokens - (queue.cumsum(0) - queue)
     chain.fed.scatter_(0, order, torch.minimum(queue, left).clamp(min=0).int())
-    chain.going.copy_(wanted & (chain.fed == lag) & has_room(sequences, 0, context))
+    chain.going.copy_(wanted & (chain.fed == lag) & has_room(sequences, 0, max_context))
     chain.first.copy_(computed)
     chain.depth.zero_()
     computed += chain.fed

@@ -15,8 +15,8 @@ LEVELS = tl.constexpr(draft_model.LEVELS)
 
 
 @triton.jit
-def has_room(place: tl.tensor, limit: tl.tensor, context: tl.tensor) -> tl.tensor:
-    return (place <= context) & (place + 1 < limit)
+def has_room(position: tl.tensor, limit: tl.tensor, max_context: tl.tensor) -> tl.tensor:
+    return (position <= max_context) & (position + 1 < limit)
 
 
 @triton.jit
@@ -34,10 +34,10 @@ def begin_head_kernel(
     decoding: tl.tensor,
     pass_slots: tl.tensor,
     slot_count: tl.tensor,
-    context: tl.tensor,
+    max_context: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The one program walks all slots, with running totals of fed tokens and of decoding slots."""
+    """A single program loops over the slots, counting fed tokens and decoding slots as it goes."""
     slots_left = tl.load(pass_slots)
     start = 0
     for base in range(0, slot_count, BLOCK):
@@ -45,7 +45,7 @@ def begin_head_kernel(
         real = slots < slot_count
         wanted = (tl.load(decoding + slots, real, other=0) != 0).to(tl.int32)
         length = tl.load(lengths + slots, real, other=0)
-        room = has_room(length, tl.load(limits + slots, real, other=0), context)
+        room = has_room(length, tl.load(limits + slots, real, other=0), max_context)
         goes = tl.where(room & (tl.cumsum(wanted, 0) <= slots_left), wanted, 0)
         tl.store(going + slots, goes, real)
         tl.store(pass_fed + slots, goes, real)
@@ -76,40 +76,40 @@ def extend_chains_kernel(
     limits: tl.tensor,
     slot_count: tl.tensor,
     tokens_stride: tl.tensor,
-    context: tl.tensor,
+    max_context: tl.tensor,
     DRAFTS: tl.constexpr,
     SHIFT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program takes BLOCK slots."""
+    """One program appends the new draft of BLOCK slots, and sets up their next pass."""
     slots = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     real = slots < slot_count
     drew = tl.load(going + slots, real, other=0) != 0
     row = tl.load(logit_start + slots, real, other=0)
     depth = tl.load(depths + slots, real, other=0)
-    place = tl.load(lengths + slots, real, other=0) + depth
-    goes_on = drew & has_room(place + 1, tl.load(limits + slots, real, other=0), context)
+    position = tl.load(lengths + slots, real, other=0) + depth
+    goes_on = drew & has_room(position + 1, tl.load(limits + slots, real, other=0), max_context)
     draft = tl.load(drawn + row, drew, other=0)
     level = (tl.load(probability + row, drew, other=0.0) * LEVELS).to(tl.int32)
     bucket = 1 + tl.minimum(depth, DEPTHS - 1) * LEVELS + tl.minimum(level, LEVELS - 1)
 
     tl.store(drafts + slots * DRAFTS + depth, draft, drew)
     tl.store(buckets + slots * DRAFTS + depth, bucket, drew)
-    tl.store(tokens + slots.to(tl.int64) * tokens_stride + place, draft, drew)
-    tl.store(firsts + slots, place - SHIFT, drew)
+    tl.store(tokens + slots.to(tl.int64) * tokens_stride + position, draft, drew)
+    tl.store(firsts + slots, position - SHIFT, drew)
     tl.store(depths + slots, depth + 1, drew)
     tl.store(going + slots, goes_on.to(tl.int32), real)
     tl.store(fed + slots, goes_on.to(tl.int32), real)
 
 
 def begin_head(
-    chain: ChainState, sequences: Sequences, work: Work, plan: StepPlan, context: int
+    chain: ChainState, sequences: Sequences, work: Work, plan: StepPlan, max_context: int
 ) -> Tensor:
     slots = len(work.fed)
     last_accepted = work.fed.new_empty(slots, dtype=torch.int64)
     begin_head_kernel[(1,)](
         *(last_accepted, *chain, sequences.length, sequences.computed, sequences.limit),
-        *(work.first, work.fed, work.decoding, plan.pass_slots, slots, context),
+        *(work.first, work.fed, work.decoding, plan.pass_slots, slots, max_context),
         **one_workgroup(slots),
     )
     return last_accepted
@@ -122,14 +122,14 @@ def extend_chains(
     chain: ChainState,
     proposed: Proposed,
     sequences: Sequences,
-    context: int,
+    max_context: int,
     shift: int = 0,
 ) -> None:
     slots, drafts = proposed.tokens.shape
     tokens, length, _, limit = sequences
     extend_chains_kernel[(triton.cdiv(slots, WAVE),)](
         *(drawn, probability, logit_start, *chain, *proposed, tokens, length, limit),
-        *(slots, tokens.stride(0), context),
+        *(slots, tokens.stride(0), max_context),
         DRAFTS=drafts,
         SHIFT=shift,
         **ONE_WAVE,
@@ -146,16 +146,16 @@ def skip_cached_kernel(
     table_stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program walks one slot's pages, up to the first empty one. Without `slots`, all do."""
+    """One program skips one slot's leading filled pages. `slots=None` means all slots."""
     slot = tl.program_id(0).to(tl.int64)
     if slots is not None:
         slot = tl.load(slots + slot)
     run = tl.load(computed + slot) // PAGE_SIZE
     base = 0
     while base < run:
-        places = base + tl.arange(0, BLOCK)
-        pages = tl.load(page_table + slot * table_stride + places, places < run, other=0)
-        run = tl.minimum(run, tl.min(tl.where(tl.load(filled + pages) != 0, run, places)))
+        logical = base + tl.arange(0, BLOCK)
+        pages = tl.load(page_table + slot * table_stride + logical, logical < run, other=0)
+        run = tl.minimum(run, tl.min(tl.where(tl.load(filled + pages) != 0, run, logical)))
         base += BLOCK
     tl.store(cached + slot, tl.maximum(tl.load(cached + slot), run * PAGE_SIZE))
 
@@ -171,21 +171,21 @@ def keep_right_drafts_kernel(
     DRAFTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program takes one slot, with a lane for each draft."""
+    """One program counts one slot's leading right drafts as cached, with a lane for each draft."""
     slot = tl.program_id(0).to(tl.int64)
-    steps = tl.arange(0, BLOCK)
+    depth = tl.arange(0, BLOCK)
     start = tl.load(cached + slot)
-    read = steps + 1 < tl.load(depths + slot)
-    came = tl.load(tokens + slot * tokens_stride + start + steps, read, other=0)
-    right = read & (came == tl.load(drafts + slot * DRAFTS + steps, read, other=0))
-    kept = tl.min(tl.where(right, BLOCK, steps))
+    read = depth + 1 < tl.load(depths + slot)
+    actual = tl.load(tokens + slot * tokens_stride + start + depth, read, other=0)
+    right = read & (actual == tl.load(drafts + slot * DRAFTS + depth, read, other=0))
+    kept = tl.min(tl.where(right, BLOCK, depth))
     tl.store(cached + slot, tl.minimum(start + kept, tl.load(computed + slot)))
     tl.store(depths + slot, 0)
 
 
 @triton.jit
 def claim_pages_kernel(
-    fillers: tl.tensor,
+    writers: tl.tensor,
     claimed: tl.tensor,
     page_table: tl.tensor,
     cached: tl.tensor,
@@ -193,36 +193,36 @@ def claim_pages_kernel(
     decoding: tl.tensor,
     slot_count: tl.tensor,
     slot_pages: tl.tensor,
-    context: tl.tensor,
+    max_context: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program has BLOCK slots claim the page that each would write next, or -1 for none.
+    """One program claims, for each of BLOCK slots, the page that it would write next (-1 if none).
 
-    The lowest slot wins a page, whatever the order of the programs.
+    Slots can share a page. `writers` gets the lowest claimant, whatever the order of the programs.
     """
     slots = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     real = slots < slot_count
     wanted = tl.load(decoding + slots, real, other=0) != 0
-    wanted &= tl.load(lengths + slots, real, other=0) <= context
-    place = tl.minimum(tl.load(cached + slots, real, other=0) // PAGE_SIZE, slot_pages - 1)
-    page = tl.load(page_table + slots.to(tl.int64) * slot_pages + place, wanted, other=-1)
+    wanted &= tl.load(lengths + slots, real, other=0) <= max_context
+    logical = tl.minimum(tl.load(cached + slots, real, other=0) // PAGE_SIZE, slot_pages - 1)
+    page = tl.load(page_table + slots.to(tl.int64) * slot_pages + logical, wanted, other=-1)
     tl.store(claimed + slots, page, real)
-    tl.atomic_min(fillers + page, slots, wanted, sem="relaxed")
+    tl.atomic_min(writers + page, slots, wanted, sem="relaxed")
 
 
 @triton.jit
 def load_lags(
     slots: tl.tensor,
-    fillers: tl.tensor,
+    writers: tl.tensor,
     claimed: tl.tensor,
     cached: tl.tensor,
     lengths: tl.tensor,
     slot_count: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Which slots have won their page, and how many tokens each has yet to read."""
+    """Return which slots won their page, and how many tokens each lacks in the draft cache."""
     real = slots < slot_count
     page = tl.load(claimed + slots, real, other=-1)
-    wanted = tl.load(fillers + page, page >= 0, other=-1) == slots
+    wanted = tl.load(writers + page, page >= 0, other=-1) == slots
     return wanted, tl.load(lengths + slots, real, other=0) - tl.load(cached + slots, real, other=0)
 
 
@@ -232,7 +232,7 @@ def share_pass_kernel(
     fed: tl.tensor,
     going: tl.tensor,
     depths: tl.tensor,
-    fillers: tl.tensor,
+    writers: tl.tensor,
     claimed: tl.tensor,
     cached: tl.tensor,
     lengths: tl.tensor,
@@ -240,13 +240,14 @@ def share_pass_kernel(
     pass_slots: tl.tensor,
     pass_tokens: tl.tensor,
     slot_count: tl.tensor,
-    context: tl.tensor,
+    max_context: tl.tensor,
     LAG_BITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The one program finds the highest lag below which all slots fit the pass, a bit at a time.
+    """A single program divides the first pass among the slots, smallest lag first, without a sort.
 
-    Slots with that very lag share what is left, in order.
+    It searches bit by bit for the highest threshold such that all slots with a smaller lag fit in
+    the pass. Slots whose lag equals the threshold get what is left, in order of slot.
     """
     most_slots, most_tokens = tl.load(pass_slots), tl.load(pass_tokens).to(tl.int64)
     slots_left, tokens_left, threshold = most_slots, most_tokens, 0
@@ -255,7 +256,7 @@ def share_pass_kernel(
         spare_slots, spare_tokens = most_slots, most_tokens
         for base in range(0, slot_count, BLOCK):
             slots = base + tl.arange(0, BLOCK)
-            wanted, lag = load_lags(slots, fillers, claimed, cached, lengths, slot_count)
+            wanted, lag = load_lags(slots, writers, claimed, cached, lengths, slot_count)
             below = wanted & (lag < probe)
             spare_slots -= tl.sum(below.to(tl.int32))
             spare_tokens -= tl.sum(tl.where(below, lag, 0).to(tl.int64))
@@ -266,15 +267,15 @@ def share_pass_kernel(
     for base in range(0, slot_count, BLOCK):
         slots = base + tl.arange(0, BLOCK)
         real = slots < slot_count
-        wanted, lag = load_lags(slots, fillers, claimed, cached, lengths, slot_count)
+        wanted, lag = load_lags(slots, writers, claimed, cached, lengths, slot_count)
         tied = wanted & (lag == threshold)
-        rank = earlier + tl.cumsum(tied.to(tl.int32), 0) - 1
+        turn = earlier + tl.cumsum(tied.to(tl.int32), 0) - 1
         earlier += tl.sum(tied.to(tl.int32))
-        share = tl.maximum(tl.minimum(tokens_left - rank.to(tl.int64) * lag, lag), 0).to(tl.int32)
-        count = tl.where(tied & (rank < slots_left), share, 0)
+        part = tl.maximum(tl.minimum(tokens_left - turn.to(tl.int64) * lag, lag), 0).to(tl.int32)
+        count = tl.where(tied & (turn < slots_left), part, 0)
         count = tl.where(wanted & (lag < threshold), lag, count)
         length = tl.load(lengths + slots, real, other=0)
-        room = has_room(length, tl.load(limits + slots, real, other=0), context)
+        room = has_room(length, tl.load(limits + slots, real, other=0), max_context)
         tl.store(firsts + slots, length - lag, real)
         tl.store(fed + slots, count, real)
         tl.store(going + slots, (wanted & (count == lag) & room).to(tl.int32), real)
@@ -291,15 +292,15 @@ def mark_cached_kernel(
     table_stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program records one slot's share of the pass, and the pages that it completes."""
+    """One program marks one slot's tokens in the pass as cached, and completed pages as filled."""
     slot = tl.program_id(0).to(tl.int64)
     first = tl.load(firsts + slot)
     end = first + tl.load(fed + slot)
     tl.store(cached + slot, end)
     for base in range(first // PAGE_SIZE, end // PAGE_SIZE, BLOCK):
-        places = base + tl.arange(0, BLOCK)
-        complete = places < end // PAGE_SIZE
-        pages = tl.load(page_table + slot * table_stride + places, complete, other=0)
+        logical = base + tl.arange(0, BLOCK)
+        complete = logical < end // PAGE_SIZE
+        pages = tl.load(page_table + slot * table_stride + logical, complete, other=0)
         tl.store(filled + pages, complete, complete)
 
 
@@ -328,22 +329,22 @@ def begin_catch_up(
     sequences: Sequences,
     work: Work,
     plan: StepPlan,
-    context: int,
+    max_context: int,
 ) -> None:
-    """Each launch reads what all programs of the one before have written."""
+    """This takes four launches, because each needs the results of all programs before it."""
     table, filled, cached = cache
     assert table.is_contiguous()
     slots, slot_pages = table.shape
     skip_cached(cache, sequences, None)
-    fillers, claimed = cached.new_full(filled.shape, slots), cached.new_empty(slots)
+    writers, claimed = cached.new_full(filled.shape, slots), cached.new_empty(slots)
     claim_pages_kernel[(triton.cdiv(slots, WAVE),)](
-        *(fillers, claimed, table, cached, sequences.length, work.decoding),
-        *(slots, slot_pages, context),
+        *(writers, claimed, table, cached, sequences.length, work.decoding),
+        *(slots, slot_pages, max_context),
         **ONE_WAVE,
     )
     share_pass_kernel[(1,)](
-        *(*chain, fillers, claimed, cached, sequences.length, sequences.limit),
-        *(plan.pass_slots, plan.pass_tokens, slots, context),
+        *(*chain, writers, claimed, cached, sequences.length, sequences.limit),
+        *(plan.pass_slots, plan.pass_tokens, slots, max_context),
         LAG_BITS=sequences.tokens.shape[1].bit_length(),
         **one_workgroup(slots),
     )

@@ -7,21 +7,21 @@ from torch import Tensor
 
 from batchgen_kernels import fp8
 
-LARGEST, LEAST_PEAK = tl.constexpr(fp8.LARGEST), tl.constexpr(fp8.LEAST_PEAK)
+LARGEST, MIN_AMAX = tl.constexpr(fp8.LARGEST), tl.constexpr(fp8.MIN_AMAX)
 FORMATS = {torch.uint8: "", torch.float8_e4m3fn: "fn", torch.float8_e4m3fnuz: "fnuz"}
 
 
 @triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """A cast. One to uint8 gives FP8, by integer operations that are the same on every chip."""
+    """Cast to DTYPE. uint8 means FP8, which is encoded with integer operations on every chip."""
     if DTYPE == tl.uint8:  # noqa: SIM300
         wide = x.to(tl.float32)
-        size = tl.minimum(tl.abs(wide), LARGEST)
-        bits = size.to(tl.int32, bitcast=True)
+        magnitude = tl.minimum(tl.abs(wide), LARGEST)
+        bits = magnitude.to(tl.int32, bitcast=True)
         normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
-        # Beside 2**14, float32's last place is FP8's smallest number.
-        tiny = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
-        code = tl.where(size < 0.015625, tiny, normal)
+        # At 2**14, a float32 ulp is FP8's smallest subnormal, so the addition does the rounding.
+        subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        code = tl.where(magnitude < 0.015625, subnormal, normal)
         return tl.where((wide < 0) & (code > 0), code | 0x80, code).to(tl.uint8)
     else:
         return x.to(DTYPE)
@@ -29,7 +29,7 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def widen(x: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
-    """Bytes become numbers, of half the value if FORMAT is fnuz. Other types stay as they are."""
+    """Decode FP8 bytes to DTYPE, at half the value if FORMAT is "fnuz". Others pass through."""
     if x.dtype != tl.uint8:
         return x
     elif FORMAT == "fn":
@@ -37,25 +37,25 @@ def widen(x: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
     elif FORMAT == "fnuz":
         return x.to(tl.float8e4b8, bitcast=True).to(DTYPE)
     else:
-        # float16 has one more bit of exponent, so the same fields in it mean 2**-8 as much.
+        # float16 has one more exponent bit, so FP8's fields in it give 2**-8 times the value.
         bits = (x.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
         wide = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
         if DTYPE == tl.bfloat16:  # noqa: SIM300
-            # It is exact, and gfx90a has no instruction that rounds.
+            # Truncating is exact here, and gfx90a has no instruction that rounds to bfloat16.
             return wide.to(DTYPE, fp_downcast_rounding="rtz")
         else:
             return wide.to(DTYPE)
 
 
 @triton.jit
-def store_scale(target: tl.tensor, peak: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
-    """Store the scale of a row whose largest magnitude is `peak`, and return its inverse."""
-    scale = tl.maximum(peak, LEAST_PEAK) * (1 / LARGEST)
+def store_scale(target: tl.tensor, amax: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
+    """Store the scale of a row whose largest magnitude is `amax`, and return its inverse."""
+    scale = tl.maximum(amax, MIN_AMAX) * (1 / LARGEST)
     if POWER_OF_TWO:
         power = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
         scale = power.to(tl.float32, bitcast=True)
     tl.store(target, scale)
-    # 16-bit inputs often land on a tie, which an approximate division would break at random.
+    # Divide exactly: 16-bit inputs often land on a rounding tie, which any error would tip.
     return tl.math.div_rn(tl.full((), 1, tl.float32), scale)
 
 
@@ -68,17 +68,17 @@ def quantize_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program takes one row, and reads it twice.
+    """One program quantises one row. It reads the row twice: for the scale, then to encode it.
 
-    The loops are unrolled. As loops, Triton 3.6 gives a store a negative offset that only its
-    immediate makes positive, and an AMD GPU may drop such a store as out of bounds.
+    The loops are unrolled. In a real loop, Triton 3.6 gives the store a negative buffer offset plus
+    a positive immediate, and an AMD GPU may drop such a store as out of bounds.
     """
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    peaks = tl.zeros((BLOCK,), tl.float32)
+    maxima = tl.zeros((BLOCK,), tl.float32)
     for first in tl.static_range(0, WIDTH, BLOCK):
         part = tl.load(x + row * WIDTH + first + dims, first + dims < WIDTH, other=0.0)
-        peaks = tl.maximum(peaks, tl.abs(part.to(tl.float32)))
-    inverse = store_scale(scales + row, tl.max(peaks), POWER_OF_TWO)
+        maxima = tl.maximum(maxima, tl.abs(part.to(tl.float32)))
+    inverse = store_scale(scales + row, tl.max(maxima), POWER_OF_TWO)
     for first in tl.static_range(0, WIDTH, BLOCK):
         part = tl.load(x + row * WIDTH + first + dims, first + dims < WIDTH, other=0.0)
         bits = narrow(part.to(tl.float32) * inverse, tl.uint8)

@@ -22,11 +22,11 @@ def write_kv(
     value: Tensor,  # [tokens, kv_heads, head_dim]
     key_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]
     value_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]
-    slot_mapping: Tensor,  # [tokens] int64: page * PAGE_SIZE + place in the page
+    slot_mapping: Tensor,  # [tokens] int64: each token's KV slot, page * PAGE_SIZE + offset
 ) -> None:
-    """Store each token's key and value in its kv_slot."""
-    pages, places = slot_mapping // PAGE_SIZE, slot_mapping % PAGE_SIZE
+    """Store each token's key and value in its KV slot."""
+    pages, offsets = slot_mapping // PAGE_SIZE, slot_mapping % PAGE_SIZE
     if key_cache.dtype == torch.uint8:
         key, value = fp8.encode(key), fp8.encode(value)
-    key_cache[pages, :, places] = key
-    value_cache[pages, :, places] = value
+    key_cache[pages, :, offsets] = key
+    value_cache[pages, :, offsets] = value

@@ -24,7 +24,7 @@ def write_kv_kernel(
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """One program copies all heads of one token."""
+    """One program copies one token's keys and values, for all heads, to its KV slot."""
     token = tl.program_id(0).to(tl.int64)
     heads = tl.arange(0, BLOCK_H)[:, None]
     dims = tl.arange(0, BLOCK_D)[None, :]

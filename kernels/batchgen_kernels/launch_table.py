@@ -1,4 +1,4 @@
-"""Which of its candidate configs each hot kernel is launched with."""
+"""Records which of its candidate configs each tuned kernel is launched with."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -12,18 +12,18 @@ Config = TypeVar("Config")
 
 
 class LaunchTable:
-    """A case is a kernel with the shapes that decide its best config, named for people to read.
+    """Maps each case to a config. A case is a readable name for a kernel and its shapes.
 
-    Without a `chip`, the kernels are launched for the device of their tensors.
+    Without a `chip`, the candidates are those for the device that the tensors are on.
     """
 
     def __init__(self, chip: "Chip | None" = None) -> None:
         self._chip = chip
-        # By case. A config is held as its `repr`, so a stored choice that is no longer a
-        # candidate just doesn't match.
+        # Both are keyed by case. A config is stored as its `repr`, so a cached choice that is no
+        # longer a candidate is ignored.
         self.chosen: dict[str, str] = {}
         self.offered: dict[str, list[str]] = {}
-        self.summary: dict[str, str] = {}  # of the tuning, for people to read
+        self.summary: dict[str, str] = {}  # a readable account of the tuning
 
     def chip(self, device: torch.device) -> "Chip":
         from batchgen_kernels.chips import chip_for
@@ -31,7 +31,7 @@ class LaunchTable:
         return self._chip or chip_for(device)
 
     def pick(self, case: str, candidates: Sequence[Config]) -> Config:
-        """The chosen candidate, or else the first. A case must always have the same ones."""
+        """Return the tuned candidate, or else the first. A case's candidates must never change."""
         if case not in self.offered:
             self.offered[case] = list(map(repr, candidates))
         names, chosen = self.offered[case], self.chosen.get(case)

@@ -1,4 +1,4 @@
-"""The references of the fused layers. Each computes in float32 and rounds once."""
+"""References for the fused layers. Each computes in float32 and rounds once."""
 
 import torch
 from torch import Tensor
@@ -14,15 +14,19 @@ def add_norm(
     weight: Tensor,  # [width]
     eps: float,
 ) -> tuple[Tensor, Tensor]:  # [tokens, width] each
-    """Add to the residual stream. Return its RMSNorm, and the stream."""
+    """Fused add and RMSNorm. Return RMSNorm(residual + update), and residual + update."""
     stream = residual if update is None else residual + combine(update)
     return _normed(stream.float(), weight, eps).to(stream.dtype), stream
 
 
 def add_norm_fp8(
-    update: Tensor | Mixture | None, residual: Tensor, weight: Tensor, eps: float, keep: bool
+    update: Tensor | Mixture | None,  # [tokens, width]
+    residual: Tensor,  # [tokens, width]
+    weight: Tensor,  # [width]
+    eps: float,
+    keep: bool,
 ) -> tuple[Quantized, Tensor]:
-    """`add_norm`, with its rounded result quantised. With `keep`, that result is kept as well."""
+    """`add_norm`, then FP8 quantisation. With `keep`, the unquantised result is in `.plain`."""
     normed, stream = add_norm(update, residual, weight, eps)
     return Quantized(*quantize(normed), normed.dtype, normed if keep else None), stream
 
@@ -32,15 +36,19 @@ def silu_mul(
     limit: float = 0.0,
     slope: float = 1.0,
 ) -> Tensor:  # [tokens, width]
-    """With a limit, it is gpt-oss's variant, which clamps both halves and adds 1 to the second."""
+    """silu(gate) * up. A `limit` gives gpt-oss's variant, which clamps both and adds 1 to up."""
     gate, up = gate_up.float().chunk(2, 1)
     if limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
     return (gate * (gate * slope).sigmoid() * up).to(gate_up.dtype)
 
 
-def silu_mul_fp8(gate_up: Tensor, limit: float = 0.0, slope: float = 1.0) -> Quantized:
-    """`silu_mul`, with its rounded result quantised as inputs that ranks would split."""
+def silu_mul_fp8(
+    gate_up: Tensor,  # [tokens, 2 * width]
+    limit: float = 0.0,
+    slope: float = 1.0,
+) -> Quantized:
+    """`silu_mul`, then FP8 quantisation with power-of-two scales, as row-parallel layers use."""
     return Quantized(*quantize(silu_mul(gate_up, limit, slope), power_of_two=True), gate_up.dtype)
 
 
@@ -56,7 +64,7 @@ def rotary_table(
 def rotate_and_store(
     qkv: Tensor,  # [tokens, heads + 2 * kv_heads, head_dim]
     rotation: Tensor,  # [tokens, head_dim] float32: cosines, then sines
-    norms: Tensor | None,  # [2, head_dim]: RMSNorm weights for each query and key head
+    norms: Tensor | None,  # [2, head_dim]: the weights of the query norm and the key norm
     eps: float,
     key_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]
     value_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]

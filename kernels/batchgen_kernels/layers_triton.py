@@ -11,7 +11,7 @@ from batchgen_kernels.routing import Mixture
 from batchgen_kernels.routing_triton import weighted_sum
 
 # The most features of a row that a program holds in registers while it finds their FP8 scale.
-MOST_HELD = 16384
+MAX_HELD = 16384
 
 
 @triton.jit
@@ -30,7 +30,7 @@ def add_norm_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program takes one token. With `shares`, the update is its experts' outputs."""
+    """One program adds and normalises one token. With `shares`, it first combines its experts."""
     token = tl.program_id(0).to(tl.int64)
     dims = tl.arange(0, BLOCK)
     mask = dims < WIDTH
@@ -58,7 +58,7 @@ def add_norm_kernel(
 def _gated(
     row: tl.tensor, dims: tl.tensor, LIMIT: tl.constexpr, SLOPE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """Features `dims` of a row's result, rounded to its dtype. Past the width they are zero."""
+    """Compute features `dims` of a row's `silu_mul`, in the row's dtype. Past WIDTH they are 0."""
     gate = tl.load(row + dims, dims < WIDTH, other=0.0)
     up = tl.load(row + WIDTH + dims, dims < WIDTH, other=0.0)
     wide, factor = gate.to(tl.float32), up.to(tl.float32)
@@ -76,7 +76,7 @@ def silu_mul_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program takes BLOCK features of one token."""
+    """One program computes BLOCK output features of one token."""
     token = tl.program_id(0).to(tl.int64)
     dims = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     product = _gated(gate_up + token * 2 * WIDTH, dims, LIMIT, SLOPE, WIDTH)
@@ -93,15 +93,15 @@ def silu_mul_fp8_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program takes one token. It holds BLOCK features, and computes any others twice."""
+    """One program computes and quantises one token. Features past BLOCK are computed twice."""
     token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     row, target = gate_up + token * 2 * WIDTH, bits + token * WIDTH
-    peak = 0.0
+    amax = 0.0
     for first in tl.static_range(BLOCK, WIDTH, BLOCK):
         part = _gated(row, first + dims, LIMIT, SLOPE, WIDTH).to(tl.float32)
-        peak = tl.maximum(peak, tl.max(tl.abs(part)))
+        amax = tl.maximum(amax, tl.max(tl.abs(part)))
     held = _gated(row, dims, LIMIT, SLOPE, WIDTH).to(tl.float32)
-    inverse = store_scale(scales + token, tl.maximum(peak, tl.max(tl.abs(held))), True)
+    inverse = store_scale(scales + token, tl.maximum(amax, tl.max(tl.abs(held))), True)
     tl.store(target + dims, narrow(held * inverse, tl.uint8), dims < WIDTH)
     for first in tl.static_range(BLOCK, WIDTH, BLOCK):
         part = _gated(row, first + dims, LIMIT, SLOPE, WIDTH).to(tl.float32)
@@ -117,7 +117,7 @@ def rotary_table_kernel(
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program takes one token."""
+    """One program computes the cosines and sines for one token's position."""
     token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     frequency = tl.load(frequencies + dims, dims < HALF, other=0.0).to(tl.float32)
     angles = tl.load(positions + token).to(tl.float32) * frequency
@@ -142,7 +142,7 @@ def rotate_and_store_kernel(
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """One program takes BLOCK_H of one token's heads, which run from queries to keys to values."""
+    """One program stores BLOCK_H of one token's Q, K and V heads, rotating those of Q and K."""
     HALF: tl.constexpr = HEAD_DIM // 2
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
@@ -160,24 +160,24 @@ def rotate_and_store_kernel(
         high *= scale * tl.load(weights + HALF, mask, other=0.0).to(tl.float32)
     cos = tl.load(rotation + token * HEAD_DIM + dims, dims < HALF, other=0.0)
     sin = tl.load(rotation + token * HEAD_DIM + HALF + dims, dims < HALF, other=0.0)
-    turned_low = (low * cos - high * sin).to(raw_low.dtype)
-    turned_high = (high * cos + low * sin).to(raw_low.dtype)
+    rotated_low = (low * cos - high * sin).to(raw_low.dtype)
+    rotated_high = (high * cos + low * sin).to(raw_low.dtype)
 
     target = query + (token * HEADS + heads) * HEAD_DIM + dims
-    tl.store(target, turned_low, mask & is_query)
-    tl.store(target + HALF, turned_high, mask & is_query)
+    tl.store(target, rotated_low, mask & is_query)
+    tl.store(target + HALF, rotated_high, mask & is_query)
     kv_slot = tl.load(slot_mapping + token)
     kv_heads = heads - tl.where(is_value, HEADS + KV_HEADS, HEADS)
-    place = (
+    offset = (
         (kv_slot // PAGE_SIZE * KV_HEADS + kv_heads) * PAGE_SIZE + kv_slot % PAGE_SIZE
     ) * HEAD_DIM
     STORED: tl.constexpr = key_cache.dtype.element_ty
-    low_half = narrow(tl.where(is_value, raw_low, turned_low), STORED)
-    high_half = narrow(tl.where(is_value, raw_high, turned_high), STORED)
-    tl.store(key_cache + place + dims, low_half, mask & ~is_query & ~is_value)
-    tl.store(key_cache + place + HALF + dims, high_half, mask & ~is_query & ~is_value)
-    tl.store(value_cache + place + dims, low_half, mask & is_value)
-    tl.store(value_cache + place + HALF + dims, high_half, mask & is_value)
+    low_half = narrow(tl.where(is_value, raw_low, rotated_low), STORED)
+    high_half = narrow(tl.where(is_value, raw_high, rotated_high), STORED)
+    tl.store(key_cache + offset + dims, low_half, mask & ~is_query & ~is_value)
+    tl.store(key_cache + offset + HALF + dims, high_half, mask & ~is_query & ~is_value)
+    tl.store(value_cache + offset + dims, low_half, mask & is_value)
+    tl.store(value_cache + offset + HALF + dims, high_half, mask & is_value)
 
 
 def add_norm(
@@ -197,12 +197,12 @@ def add_norm_fp8(
 
 
 def _add_norm(
-    outputs: tuple[Tensor | None, Tensor | None, Tensor | None],  # plain, FP8, and FP8's scales
+    outputs: tuple[Tensor | None, Tensor | None, Tensor | None],  # unquantised, FP8, FP8 scales
     update: Tensor | Mixture | None,
     residual: Tensor,
     weight: Tensor,
     eps: float,
-) -> Tensor:  # the stream
+) -> Tensor:  # residual + update
     tokens, width = residual.shape
     added, shares = update if isinstance(update, Mixture) else (update, None)
     assert residual.stride(1) == 1 and all(t is None or t.is_contiguous() for t in (added, shares))
@@ -237,7 +237,7 @@ def silu_mul_fp8(gate_up: Tensor, limit: float = 0.0, slope: float = 1.0) -> Qua
     width = gate_up.shape[1] // 2
     assert gate_up.is_contiguous()
     bits, scales = _empty_fp8(gate_up, width)
-    block = min(triton.next_power_of_2(width), MOST_HELD)
+    block = min(triton.next_power_of_2(width), MAX_HELD)
     silu_mul_fp8_kernel[(len(gate_up),)](
         bits, scales, gate_up, limit, slope, width, BLOCK=block, num_warps=max(block // 1024, 1)
     )

@@ -18,26 +18,26 @@ def penalize(
     logits: Tensor,  # [rows, vocab]
     tokens: Tensor,  # [slots, width] int32
     slots: Tensor,  # [rows] int64
-    starts: Tensor,  # [rows] int64: where the row's completion begins in its slot
-    ends: Tensor,  # [rows] int64: the row follows this many tokens, drafts included
+    starts: Tensor,  # [rows] int64: the slot's prompt length, where its completion begins
+    ends: Tensor,  # [rows] int64: how many tokens precede the row's sample, drafts included
     penalties: Penalties,
 ) -> Tensor:  # [rows, vocab] float32
-    """The repetition penalty counts the prompt too, and the other two only the completion."""
-    places = torch.arange(int(ends.max()), device=logits.device)
-    history = tokens[slots, : len(places)].long().clamp(0, logits.shape[1] - 1)
-    known = places < ends[:, None]
-    written = known & (places >= starts[:, None])
+    """Apply the penalties. Repetition counts the prompt too, the others only the completion."""
+    positions = torch.arange(int(ends.max()), device=logits.device)
+    history = tokens[slots, : len(positions)].long().clamp(0, logits.shape[1] - 1)
+    known = positions < ends[:, None]
+    generated = known & (positions >= starts[:, None])
     output = logits.to(torch.float32, copy=True)
 
     rows = torch.arange(len(logits), device=logits.device)[:, None].expand_as(history)
-    seen, chosen = (rows[known], history[known]), (rows[written], history[written])
+    seen, chosen = (rows[known], history[known]), (rows[generated], history[generated])
     before = output[seen]
     output[seen] = torch.where(
         before < 0, before * penalties.repetition, before / penalties.repetition
     )
     output[chosen] -= penalties.presence
-    cells, counts = (chosen[0] * output.shape[1] + chosen[1]).unique(return_counts=True)
-    output.view(-1)[cells] -= penalties.frequency * counts
+    indices, counts = (chosen[0] * output.shape[1] + chosen[1]).unique(return_counts=True)
+    output.view(-1)[indices] -= penalties.frequency * counts
     return output
 
 
@@ -45,6 +45,7 @@ def restrict(
     logits: Tensor,  # [rows, vocab], changed in place
     allowed: Tensor,  # [rows or more, words] int32: bit i of word w is for token 32 w + i
 ) -> None:
+    """Apply a grammar's bitmask: set the logit of every token that it bans to minus infinity."""
     shifts = torch.arange(WORD_BITS, dtype=torch.int32, device=logits.device)
     bits = (allowed[: len(logits), :, None] >> shifts) & 1
     logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)

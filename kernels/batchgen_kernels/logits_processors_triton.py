@@ -29,7 +29,7 @@ def penalize_kernel(
     EACH_TIME: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program walks one row's prompt or completion, and lowers the logit of each token there.
+    """One program penalises, in one logit row, the tokens of its prompt or of its completion.
 
     Repeats of a token store the same value or add the same amount, so their order doesn't matter.
     """
@@ -39,15 +39,15 @@ def penalize_kernel(
     first = start * 0 if IN_PROMPT else start
     last = start if IN_PROMPT else tl.load(ends + row)
     while first < last:
-        places = first + tl.arange(0, BLOCK)
-        real = places < last
-        token = tl.minimum(tl.maximum(tl.load(history + places, real, other=0), 0), vocab - 1)
-        cells = output + row * output_stride + token
+        positions = first + tl.arange(0, BLOCK)
+        real = positions < last
+        token = tl.minimum(tl.maximum(tl.load(history + positions, real, other=0), 0), vocab - 1)
+        targets = output + row * output_stride + token
         if EACH_TIME:
-            tl.atomic_add(cells, tl.zeros((BLOCK,), tl.float32) - penalty, real, sem="relaxed")
+            tl.atomic_add(targets, tl.zeros((BLOCK,), tl.float32) - penalty, real, sem="relaxed")
         else:
             x = tl.load(logits + row * logits_stride + token, real, other=0.0).to(tl.float32)
-            tl.store(cells, tl.where(x < 0, x * repetition, x / repetition) - penalty, real)
+            tl.store(targets, tl.where(x < 0, x * repetition, x / repetition) - penalty, real)
         first += BLOCK
 
 
@@ -60,13 +60,13 @@ def restrict_kernel(
     vocab: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program masks BLOCK tokens of one row."""
+    """One program masks BLOCK tokens of one logit row."""
     row = tl.program_id(0).to(tl.int64)
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     word = tl.load(allowed + row * allowed_stride + token // 32, token < vocab, other=-1)
     banned = ((word >> (token % 32)) & 1) == 0
-    never = tl.full((BLOCK,), float("-inf"), tl.float32).to(logits.dtype.element_ty)
-    tl.store(logits + row * logits_stride + token, never, banned)
+    minus_inf = tl.full((BLOCK,), float("-inf"), tl.float32).to(logits.dtype.element_ty)
+    tl.store(logits + row * logits_stride + token, minus_inf, banned)
 
 
 def penalize(
@@ -84,7 +84,7 @@ def penalize(
     tensors = (output, logits, tokens, slots, starts, ends)
     sizes = (output.stride(0), logits.stride(0), tokens.stride(0), vocab)
     repetition, presence, frequency = map(float, penalties)
-    # Each pass builds on the stores of the one before, so each is a launch of its own.
+    # Each pass must see all stores of the pass before it, so each is a separate launch.
     for wanted, in_prompt, each_time, penalty in (
         (repetition != 1, True, False, 0.0),
         (repetition != 1 or presence, False, False, presence),

@@ -1,4 +1,4 @@
-"""How the sampler's Triton kernels read a row of logits: in blocks of 256, by 16-byte loads."""
+"""How the sampler's Triton kernels read a logit row: in blocks of 256, with 16-byte loads."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ VOCAB_BLOCK = tl.constexpr(sampling.VOCAB_BLOCK)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOAD_BYTES = 16
 
-# The last bits of a float32, which are zero in every number of each dtype.
+# How many low bits are always zero when a value of each dtype is converted to float32.
 SPARE_BITS = {torch.bfloat16: 16, torch.float16: 13, torch.float32: 0}
 
 
@@ -24,8 +24,8 @@ class Config(NamedTuple):
 
 
 def configs_for(chip: Chip) -> list[Config]:
-    """More warps shorten one row's time. Fewer repeat less of the work that each does alike."""
-    # NVIDIA's warps have half the lanes, so it needs twice as many for the same registers.
+    """More warps finish a row sooner, but every warp repeats the work that is not divided."""
+    # An NVIDIA warp has half the lanes, so twice as many keep the registers per lane the same.
     factor = 2 if chip.name.startswith("sm_") else 1
     # With fewer than 32 logits for each lane, the loads would be narrower than 16 bytes.
     sizes = ((8192, 4), (16384, 8), (4096, 2))
@@ -33,13 +33,13 @@ def configs_for(chip: Chip) -> list[Config]:
 
 
 class Layout(NamedTuple):
-    """What a kernel knows of the rows when it is compiled."""
+    """The compile-time description of the logit rows."""
 
     vocab: int
     vector: int  # logits in one load. The rows' stride is a multiple of it
     readable: int  # `vocab`, rounded up to whole loads
     blocks: int
-    padded_blocks: int  # a power of two
+    padded_blocks: int  # `blocks`, rounded up to a power of two
     tile: int  # blocks that are loaded at once in a pass over the whole row
     spare_bits: int
 
@@ -48,7 +48,7 @@ def layout_of(logits: Tensor, config: Config) -> Layout:
     rows, vocab = logits.shape
     assert logits.stride(1) == 1
     vector = LOAD_BYTES // logits.itemsize
-    # A row's last load may reach past the vocabulary, so the last row needs padding too.
+    # A row's last load may reach past the vocabulary, so even the last row must have padding.
     end = logits.storage_offset() + (rows - 1) * logits.stride(0) + vocab + -vocab % vector
     if logits.stride(0) % vector or end * logits.itemsize > logits.untyped_storage().nbytes():
         vector = 1
@@ -70,7 +70,7 @@ def load_part(
     within = tl.arange(0, WIDTH)[None, :]
     columns = starts[:, None] + within
     if MASKED:
-        # A mask that changed within a load would split it into one load for each logit.
+        # Mask by whole loads. A mask that changed within one would split it into scalar loads.
         x = tl.load(row + columns, columns < LAYOUT.readable).to(tl.float32)
         x = tl.where(columns < LAYOUT.vocab, x, float("-inf"))
     else:
@@ -86,10 +86,10 @@ def load_blocks(
     MASKED: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tl.tensor:  # [tile, 256 / PARTS, PARTS] float32
-    """If MASKED, logits past the vocabulary are minus infinity.
+    """Load blocks of logits. If MASKED, columns past the vocabulary are minus infinity.
 
     Loading a block in parts gives each thread more of it, so its maximum or sum crosses fewer
-    lanes. One load in three dimensions would not do: Triton 3.6 spreads the parts over lanes.
+    lanes. A single 3D load would not do that, because Triton 3.6 spreads the parts over lanes.
     """
     WIDTH: tl.constexpr = VOCAB_BLOCK // PARTS
     starts = blocks * VOCAB_BLOCK
@@ -112,9 +112,9 @@ def load_columns(row: tl.tensor, columns: tl.tensor, real: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def weigh(x: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """exp((x - peak) / temperature), where `scale` is log2(e) / temperature."""
-    return tl.exp2((x - peak) * scale)
+def weigh(x: tl.tensor, row_max: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Return the weight exp((x - row_max) / temperature). `scale` is log2(e) / temperature."""
+    return tl.exp2((x - row_max) * scale)
 
 
 @triton.jit
@@ -129,5 +129,5 @@ def block_sums(x: tl.tensor) -> tl.tensor:  # [tile, 1, 1]
 
 @triton.jit
 def block_masses(x: tl.tensor, maxima: tl.tensor, scale: tl.tensor) -> tl.tensor:  # [tile, 1, 1]
-    """The sum of each block's weights, if its logit in `maxima` weighs 1."""
+    """Sum each block's weights, relative to that block's entry in `maxima`."""
     return block_sums(weigh(x, tl.where(maxima == float("-inf"), 0.0, maxima), scale))

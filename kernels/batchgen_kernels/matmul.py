@@ -1,4 +1,4 @@
-"""The references of the matmuls with FP8 or MXFP4 weights, and with the weights of many experts."""
+"""References for matmuls with FP8 or MXFP4 weights, and for the grouped matmul of experts."""
 
 from itertools import pairwise
 from typing import Literal, NamedTuple
@@ -16,14 +16,14 @@ Format = Literal["plain", "fp8", "mxfp4"]
 
 
 class Matrix(NamedTuple):
-    """A layer's weights. For experts, each tensor has one more dimension in front.
+    """A linear layer's weights. For experts, each tensor has a leading dimension of experts.
 
     | Weight's dtype | Holds | Scale |
     | --- | --- | --- |
-    | The model's | Plain numbers | None |
-    | uint8 | FP8, widened for the matmul | float32, one for each of a grid of equal blocks |
-    | An FP8 dtype | FP8. Inputs are quantised too | The same, as `fp8.reinterpret` leaves it |
-    | uint8 | MXFP4, widened for the matmul | uint8, one for each 32 inputs of a row |
+    | The model's | Unquantised values | None |
+    | uint8 | FP8, dequantised for the matmul (W8A16) | float32, one per block of weights |
+    | An FP8 dtype | FP8, with FP8 activations (W8A8) | The same, from `fp8.reinterpret` |
+    | uint8 | MXFP4, dequantised for the matmul | uint8, one per 32 inputs of a row |
     """
 
     weight: Tensor  # [outputs, inputs], or [outputs, inputs / 2] for MXFP4
@@ -41,21 +41,21 @@ class Matrix(NamedTuple):
         return self.weight.shape[-1] * (2 if self.format == "mxfp4" else 1)
 
     @property
-    def narrows_inputs(self) -> bool:
+    def narrows_inputs(self) -> bool:  # whether the activations are quantised to FP8 too
         return self.scale is not None and self.weight.dtype.is_floating_point
 
 
 class MatmulShape(NamedTuple):
-    """All that decides which kernel a matmul runs, except the number of tokens and the dtype."""
+    """Everything that selects a matmul's kernel, except the number of tokens and the dtype."""
 
     outputs: int
     inputs: int
     format: Format = "plain"
-    block: tuple[int, int] | None = None  # the outputs and inputs that share an FP8 scale
+    block: tuple[int, int] | None = None  # how many (outputs, inputs) share one FP8 scale
     has_bias: bool = False
-    split: bool = False  # as for `matmul`. For experts, it also means a row for each pair
+    split: bool = False  # as in `matmul`. For experts, the input also has a row per pair
     experts: int = 0
-    choices: int = 1  # experts for each token
+    choices: int = 1  # experts per token
 
     @classmethod
     def of(cls, matrix: Matrix, split: bool = False, choices: int = 1) -> "MatmulShape":
@@ -68,7 +68,7 @@ class MatmulShape(NamedTuple):
 
     @property
     def is_library(self) -> bool:
-        """Whether it always goes to torch's own matmul."""
+        """Whether it always runs as torch's own matmul rather than as a Triton kernel."""
         return self.format == "plain" and not self.experts
 
     @property
@@ -86,11 +86,11 @@ class MatmulShape(NamedTuple):
 
 
 def matmul(
-    x: Tensor | Quantized,  # [rows, inputs]. It may be quantised if the matrix narrows its inputs
+    x: Tensor | Quantized,  # [rows, inputs]. It may be `Quantized` only if `narrows_inputs`
     matrix: Matrix,
     split: bool = False,
 ) -> Tensor:  # [rows, outputs]
-    """`split` marks a layer whose inputs are shared out whenever there are several ranks."""
+    """`split` marks a row-parallel layer, whose FP8 activations get power-of-two scales."""
     weight, scale, bias = matrix
     if scale is None or matrix.format == "mxfp4":
         assert isinstance(x, Tensor)
@@ -114,7 +114,7 @@ def expert_matmul(
     routing: Routing,
     split: bool = False,
 ) -> Tensor:  # [pairs, outputs]
-    """Multiply each pair's row by its expert's weights."""
+    """Multiply the input row of each (token, expert) pair by that expert's weights."""
     shape = (len(routing.order), matrix.weight.shape[1])
     output = torch.empty(shape, dtype=x.dtype, device=matrix.weight.device)
     for expert, (start, stop) in enumerate(pairwise(routing.starts.tolist())):

@@ -1,4 +1,4 @@
-"""MXFP4 weights: 4-bit numbers (E2M1), each 32 of which share a power of two (E8M0)."""
+"""MXFP4 weights: 4-bit floats (E2M1), in blocks of 32 that share a power-of-two scale (E8M0)."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ EXPONENT_BIAS = 127
 
 
 def decode(
-    pairs: Tensor,  # [outputs, inputs / 2] uint8: two numbers each, the low bits first
+    pairs: Tensor,  # [outputs, inputs / 2] uint8: two values per byte, the low nibble first
     exponents: Tensor,  # [outputs, inputs / BLOCK] uint8
 ) -> Tensor:  # [outputs, inputs] float32
     magnitudes = torch.tensor(MAGNITUDES, device=pairs.device)

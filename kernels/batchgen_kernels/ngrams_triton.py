@@ -1,4 +1,4 @@
-"""N-gram lookup in Triton. Its reference is in lookup.py."""
+"""Prompt lookup and the n-gram table in Triton. The references are in ngrams.py."""
 
 import torch
 import triton
@@ -29,12 +29,12 @@ def lookup_kernel(
     BLOCK: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """One program scans one slot's tokens, with a lane for each place where a match could end."""
+    """One program searches one slot's tokens, with a lane for each possible end of a match."""
     slot = tl.program_id(0).to(tl.int64)
     row = tokens + slot * tokens_stride
     length = tl.load(lengths + slot)
-    # A match's length and its end share one number, so that one maximum ranks by both.
-    ranks = tl.zeros((BLOCK,), tl.int32)
+    # A score packs a match's length above its end, so its maximum is the latest longest match.
+    scores = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, length - 1, BLOCK):
         ends = start + tl.arange(0, BLOCK)
         matching = ends < length - 1
@@ -44,14 +44,14 @@ def lookup_kernel(
             wanted = tl.load(row + tl.maximum(length - 1 - back, 0))
             matching &= tl.load(row + ends - back, matching, other=0) == wanted
             matched += matching.to(tl.int32)
-        ranks = tl.maximum(ranks, (matched << 26) + ends)
-    best = tl.max(ranks)
+        scores = tl.maximum(scores, (matched << 26) + ends)
+    best = tl.max(scores)
     match = best >> 26
     source = best - (match << 26) + 1
-    steps = tl.arange(0, BLOCK_C)
-    places = source + steps % tl.maximum(length - source, 1)
-    copied = tl.load(row + places, steps < tl.where(match > 0, COUNT, 0), other=0)
-    tl.store(drafts + slot * COUNT + steps, copied, steps < COUNT)
+    depths = tl.arange(0, BLOCK_C)
+    positions = source + depths % tl.maximum(length - source, 1)
+    copied = tl.load(row + positions, depths < tl.where(match > 0, COUNT, 0), other=0)
+    tl.store(drafts + slot * COUNT + depths, copied, depths < COUNT)
 
     ages = tl.arange(0, LONGEST)
     inside = ages < tl.where(match > 0, source, 0)
@@ -80,20 +80,21 @@ def lookup(tokens: Tensor, length: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 @triton.jit
 def context_lengths() -> tl.tensor:
-    """ngrams.ORDERS, a lane for each."""
+    """Return ngrams.ORDERS, one per lane. The formula gives exactly those eight numbers."""
     lanes = tl.arange(0, 8)
     return 1 + lanes + lanes * lanes * lanes // 42
 
 
 @triton.jit
 def load_window(row: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """The tokens before `end`, each in the lane of its position modulo WINDOW."""
-    places = end - 1 - ((end - 1 - tl.arange(0, WINDOW)) & (WINDOW - 1))
-    return tl.load(row + places, places >= 0, other=-1)
+    """Load the tokens before `end` as a ring buffer: position p goes to lane p % WINDOW."""
+    positions = end - 1 - ((end - 1 - tl.arange(0, WINDOW)) & (WINDOW - 1))
+    return tl.load(row + positions, positions >= 0, other=-1)
 
 
 @triton.jit
 def hash_contexts(window: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Hash the last n tokens of the window for each n in ngrams.ORDERS, one per lane."""
     ages = (end - 1 - tl.arange(0, WINDOW)) & (WINDOW - 1)
     terms = ((window.to(tl.int64) + 2) * WINDOW + ages) * FIRST_MIXER
     terms = (terms ^ (terms >> 32)) * SECOND_MIXER
@@ -110,13 +111,13 @@ def learn_kernel(
     tokens_stride: tl.tensor,
     SIZE: tl.constexpr,
 ) -> None:
-    """One program enters one slot's new tokens in turn, with a lane for each context length."""
+    """One program counts one slot's new tokens in turn, with a lane for each context length."""
     slot = tl.program_id(0).to(tl.int64)
     row = tokens + slot * tokens_stride
     length = tl.load(lengths + slot)
-    for place in range(length - tl.load(counts + slot), length):
-        token = tl.load(row + place).to(tl.int64)
-        hashes = hash_contexts(load_window(row, place), place)
+    for position in range(length - tl.load(counts + slot), length):
+        token = tl.load(row + position).to(tl.int64)
+        hashes = hash_contexts(load_window(row, position), position)
         indices, tags = table + (hashes & (SIZE - 1)), (hashes >> 40) & FIELD
         entries = tl.load(indices)
         ours, right = entries >> 32 == tags, (entries >> 8) & FIELD == token
@@ -150,40 +151,40 @@ def guess_kernel(
     slot = tl.program_id(0).to(tl.int64)
     length = tl.load(lengths + slot)
     if length == 0:
-        steps = tl.arange(0, BLOCK)
-        tl.store(drafts + slot * COUNT + steps, 0, steps < COUNT)
-        tl.store(buckets + slot * COUNT + steps, 0, steps < COUNT)
+        depths = tl.arange(0, BLOCK)
+        tl.store(drafts + slot * COUNT + depths, 0, depths < COUNT)
+        tl.store(buckets + slot * COUNT + depths, 0, depths < COUNT)
         return
     match = tl.load(matches + slot)
     window = load_window(tokens + slot * tokens_stride, length)
     orders, lanes = context_lengths(), tl.arange(0, 8)
-    # ngrams.MATCH_LEVELS and ODDS_LEVELS, and an eighth level that nothing reaches.
+    # These give ngrams.MATCH_LEVELS and ODDS_LEVELS in lanes 0 to 6. Lane 7 is masked out below.
     match_levels = tl.where(lanes < 4, lanes + 1, tl.where(lanes == 4, 6, (lanes - 4) * 10))
     odds_levels = tl.where(lanes == 0, 1, 16 << lanes)
     going = length > 0
-    for step in range(COUNT):
-        hashes = hash_contexts(window, length + step)
+    for depth in range(COUNT):
+        hashes = hash_contexts(window, length + depth)
         entries = tl.load(table + (hashes & (SIZE - 1)))
         low = entries.to(tl.int32)
         odds = 64 * ((low >> 4) & 15) * orders // ((low & 15) * orders + 3)
-        ranks = tl.where(entries >> 32 == (hashes >> 40) & FIELD, odds, 0) * 32 + orders
-        best = tl.max(ranks)
-        recalled = tl.sum(tl.where(ranks == best, (low >> 8) & FIELD, 0))
+        scores = tl.where(entries >> 32 == (hashes >> 40) & FIELD, odds, 0) * 32 + orders
+        best = tl.max(scores)
+        from_table = tl.sum(tl.where(scores == best, (low >> 8) & FIELD, 0))
         strength = tl.sum(((best >> 5 >= odds_levels) & (lanes < 7)).to(tl.int32))
         bucket = 8 * tl.sum(((match >= match_levels) & (lanes < 7)).to(tl.int32)) + strength
 
-        copy = tl.load(copied + slot * COUNT + step)
-        conflict = (match > 0) & (strength > 0) & (recalled != copy)
+        copy = tl.load(copied + slot * COUNT + depth)
+        conflict = (match > 0) & (strength > 0) & (from_table != copy)
         table_chance = tl.load(chance + 64 * TABLE_WON + bucket)
         overruled = conflict & (table_chance > tl.load(chance + 64 * LOOKUP_WON + bucket))
         follows = (match > 0) & ~overruled
         going &= bucket > 0
-        draft = tl.where(follows, copy, recalled)
+        draft = tl.where(follows, copy, from_table)
         bucket += 64 * tl.where(overruled, TABLE_WON, conflict.to(tl.int32))
-        tl.store(drafts + slot * COUNT + step, tl.where(going, draft, 0))
-        tl.store(buckets + slot * COUNT + step, tl.where(going, bucket, 0))
+        tl.store(drafts + slot * COUNT + depth, tl.where(going, draft, 0))
+        tl.store(buckets + slot * COUNT + depth, tl.where(going, bucket, 0))
         match = tl.where(follows, match + 1, 0)
-        window = tl.where(tl.arange(0, WINDOW) == (length + step) % WINDOW, draft, window)
+        window = tl.where(tl.arange(0, WINDOW) == (length + depth) % WINDOW, draft, window)
 
 
 def learn(table: Tensor, tokens: Tensor, length: Tensor, counts: Tensor) -> None:

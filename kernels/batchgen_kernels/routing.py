@@ -7,21 +7,21 @@ from torch import Tensor
 
 
 class Routing(NamedTuple):
-    """The (token, choice) pairs of a batch, numbered token by token, and sorted by expert."""
+    """The (token, expert) pairs, grouped by expert. A pair's index is token * choices + choice."""
 
-    order: Tensor  # [pairs] int64
-    starts: Tensor  # [experts + 1] int32: expert e has order[starts[e]] to [e + 1]
+    order: Tensor  # [pairs] int64: the pairs' indices, sorted by expert
+    starts: Tensor  # [experts + 1] int32: expert e has the pairs order[starts[e] : starts[e + 1]]
 
 
 class Mixture(NamedTuple):
-    """The outputs of each token's experts, yet to be combined."""
+    """The outputs of each token's experts, before their weighted sum. `choices` is the top-k."""
 
     outputs: Tensor  # [tokens, choices, width]
-    shares: Tensor  # [tokens, choices], in the same dtype
+    shares: Tensor  # [tokens, choices]: the routing weights, in the dtype of `outputs`
 
 
 def route(
-    chosen: Tensor,  # [tokens, choices] int64
+    chosen: Tensor,  # [tokens, choices] int64: each token's experts
     experts: int,
 ) -> Routing:
     ranked, order = chosen.flatten().sort(stable=True)
@@ -33,10 +33,10 @@ def choose_experts(
     logits: Tensor,  # [tokens, experts]
     choices: int,
     renormalize: bool,
-) -> tuple[Routing, Tensor]:  # the shares: [tokens, choices], largest first
-    """Each token's top experts, and their probabilities under a softmax in float32.
+) -> tuple[Routing, Tensor]:  # the routing weights are [tokens, choices], largest first
+    """Choose each token's top experts, and weight them by a softmax in float32.
 
-    Renormalising gives the softmax over the chosen experts alone, which is how gpt-oss puts it.
+    Renormalising gives the softmax over the chosen experts alone, which is what gpt-oss computes.
     Among equal logits, any may be chosen.
     """
     chosen = logits.topk(choices).indices
@@ -47,7 +47,7 @@ def choose_experts(
 
 
 def combine(update: Tensor | Mixture) -> Tensor:  # [tokens, width]
-    """The weighted sum, rounded once. A tensor is returned as it is."""
+    """Sum each token's expert outputs by their routing weights. A plain tensor passes through."""
     if not isinstance(update, Mixture):
         return update
     return torch.bmm(update.shares[:, None], update.outputs)[:, 0]

@@ -1,8 +1,7 @@
 """Expert routing in Triton. The references are in routing.py.
 
-Grouping is a counting sort without atomics. The first kernel fills a table with an entry for each
-expert and token, and the second scans each expert's row of it. So the work grows as the router's
-logits do.
+Grouping is a counting sort without atomics. The first kernel fills an [experts, tokens] table, and
+the second scans each expert's row of it. So the work is proportional to experts * tokens.
 """
 
 import torch
@@ -12,10 +11,10 @@ from torch import Tensor
 
 from batchgen_kernels.routing import Mixture, Routing
 
-# An entry of the table is LOWER times the number of the token's choices that have a lower expert,
-# plus, if the token chose this expert, its choice's number counted from 1.
+# A table entry is LOWER * (how many of the token's experts have a lower index than this one), plus
+# 1 + the index of the choice if the token chose this expert.
 LOWER = tl.constexpr(128)
-# The table's rows are padded to this many tokens, so that its loads are wide.
+# The table's rows are padded to a multiple of this many tokens, so that loads are vectorised.
 ROW_ALIGNMENT = tl.constexpr(16)
 
 
@@ -37,7 +36,7 @@ def choose_experts_kernel(
     experts, choices = tl.arange(0, BLOCK_E)[None, :], tl.arange(0, BLOCK_C)[None, :]
     real = (rows < tokens) & (experts < EXPERTS)
     scores = tl.load(logits + rows * EXPERTS + experts, real, other=-float("inf")).to(tl.float32)
-    # A padding token may hold NaN, which equals nothing. It must still choose distinct experts.
+    # A padding token's logits may be NaN, which equals nothing, yet it needs distinct experts.
     scores = tl.where(scores == scores, scores, float("inf"))
 
     entries = tl.zeros((BLOCK_T, BLOCK_E), tl.int32)
@@ -49,13 +48,13 @@ def choose_experts_kernel(
         entries += tl.where(experts == chosen, choice + 1, tl.where(experts > chosen, LOWER, 0))
         top = tl.where(choices == choice, best, top)
     stride = tl.cdiv(tokens, ROW_ALIGNMENT) * ROW_ALIGNMENT
-    # The rows' padding is written too: it chooses nothing.
+    # The padding at the end of each row is written too, as tokens that choose no expert.
     entries = tl.where(rows < tokens, entries, 0).to(tl.int16)
     tl.store(table + experts * stride + rows, entries, (rows < stride) & (experts < EXPERTS))
 
-    peak = tl.max(top, 1, keep_dims=True)
-    total = tl.sum(tl.exp((top if RENORMALIZE else scores) - peak), 1, keep_dims=True)
-    weights = (tl.exp(top - peak) / total).to(shares.dtype.element_ty)
+    max_logit = tl.max(top, 1, keep_dims=True)
+    total = tl.sum(tl.exp((top if RENORMALIZE else scores) - max_logit), 1, keep_dims=True)
+    weights = (tl.exp(top - max_logit) / total).to(shares.dtype.element_ty)
     tl.store(shares + rows * CHOICES + choices, weights, (rows < tokens) & (choices < CHOICES))
 
 
@@ -75,16 +74,16 @@ def group_pairs_kernel(
     lower = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, stride, BLOCK):
         lower += tl.load(row + first + lanes, first + lanes < stride, other=0).to(tl.int32) // LOWER
-    place = tl.sum(lower)
-    tl.store(starts + expert, place)
+    offset = tl.sum(lower)
+    tl.store(starts + expert, offset)
     for first in range(0, stride, BLOCK):
         choice = tl.load(row + first + lanes, first + lanes < stride, other=0).to(tl.int32) % LOWER
         chose = (choice > 0).to(tl.int32)
         pairs = (first + lanes) * CHOICES + choice - 1
-        tl.store(order + place + tl.cumsum(chose) - 1, pairs.to(tl.int64), choice > 0)
-        place += tl.sum(chose)
+        tl.store(order + offset + tl.cumsum(chose) - 1, pairs.to(tl.int64), choice > 0)
+        offset += tl.sum(chose)
     if expert == tl.num_programs(0) - 1:
-        tl.store(starts + expert + 1, place)
+        tl.store(starts + expert + 1, offset)
 
 
 @triton.jit
@@ -96,7 +95,7 @@ def weighted_sum(
     CHOICES: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Features `dims` of a token's mixture, added in the order of its choices."""
+    """Return features `dims` of the weighted sum of a token's experts, added in choice order."""
     total = tl.zeros(dims.shape, tl.float32)
     for choice in tl.static_range(CHOICES):
         pair = token * CHOICES + choice
@@ -114,7 +113,7 @@ def combine_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program takes BLOCK features of one token."""
+    """One program sums the expert outputs for BLOCK features of one token."""
     token = tl.program_id(0).to(tl.int64)
     dims = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = weighted_sum(outputs, shares, token, dims, CHOICES, WIDTH)

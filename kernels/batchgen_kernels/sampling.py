@@ -1,4 +1,4 @@
-"""The reference of the sampler, which draws a token from each row of logits."""
+"""References for the sampler, which draws a token from each logit row, and for logprobs."""
 
 from typing import NamedTuple
 
@@ -9,13 +9,13 @@ from batchgen_kernels.noise import BLOCK_LEVEL, TOKEN_LEVEL, gumbel
 
 VOCAB_BLOCK = 256
 NO_TOKEN = -1
-ROW_BLOCK = 64  # Bounds the memory of the sort.
+ROW_BLOCK = 64  # Rows per iteration, which bounds the memory that the sort takes.
 
 
 class SamplingTable(NamedTuple):
     """Each slot's sampling settings, all [slots]."""
 
-    key: Tensor  # int64
+    key: Tensor  # int64: the Philox key of the request's noise
     temperature: Tensor  # float32; 0 is greedy
     top_k: Tensor  # int32; 0 is off
     top_p: Tensor  # float32; 1 is off
@@ -25,22 +25,22 @@ class SamplingTable(NamedTuple):
 def sample(
     logits: Tensor,  # [rows, vocab]
     slots: Tensor,  # [rows] int64
-    positions: Tensor,  # [rows] int64: the place in the completion that each row fills
+    positions: Tensor,  # [rows] int64: the position in the completion that each row samples
     table: SamplingTable,
 ) -> Tensor:  # [rows] int32
-    """Draw by Gumbel-max in two levels: a block of the vocabulary, then a token within it.
+    """Sample by Gumbel-max in two levels: a block of 256 tokens by its mass, then a token in it.
 
     Greedy rows take the first of their highest logits. A row with a NaN, or whose highest logit
     is not finite, gives NO_TOKEN.
     """
-    peak, tokens = logits.max(1)
-    (drawn,) = ((table.temperature[slots] > 0) & peak.isfinite()).nonzero(as_tuple=True)
+    row_max, tokens = logits.max(1)
+    (drawn,) = ((table.temperature[slots] > 0) & row_max.isfinite()).nonzero(as_tuple=True)
     for start in range(0, len(drawn), ROW_BLOCK):
         rows = drawn[start : start + ROW_BLOCK]
         settings = SamplingTable(*(column[slots[rows], None] for column in table))
         weights = _weights(logits[rows].float(), settings)
         tokens[rows] = _draw(weights, settings.key, positions[rows, None])
-    return tokens.where(peak.isfinite(), NO_TOKEN).int()
+    return tokens.where(row_max.isfinite(), NO_TOKEN).int()
 
 
 def sample_draft(
@@ -48,11 +48,11 @@ def sample_draft(
     slots: Tensor,  # [rows] int64
     positions: Tensor,  # [rows] int64
     table: SamplingTable,
-    ids: Tensor | None = None,  # [the drafter's vocab] int32, rising: each column's token
+    ids: Tensor | None = None,  # [the drafter's vocab] int32, ascending: each column's token id
 ) -> tuple[Tensor, Tensor]:  # tokens [rows] int32, and their probabilities [rows] float32
     """Draw as `sample` would if the tokens outside `ids` had logits of minus infinity.
 
-    The probability is at temperature 1 without cuts. An unusable row gives token 0 and 0.
+    The probability is that of the plain softmax. Where `sample` gives NO_TOKEN, both are 0.
     """
     if ids is not None:
         spread = logits.new_full((len(logits), int(ids[-1]) + 1), -torch.inf)
@@ -66,13 +66,13 @@ def logprobs(
     logits: Tensor,  # [rows, vocab]
     tokens: Tensor,  # [rows] int32; NO_TOKEN is read as 0
 ) -> Tensor:  # [rows] float32
-    """Each token's log probability under its row."""
+    """Return each token's log probability under the plain softmax of its logit row."""
     all_tokens = logits.log_softmax(1, dtype=torch.float32)
     return all_tokens.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
 
 
 def _weights(logits: Tensor, settings: SamplingTable) -> Tensor:
-    """Unnormalised probabilities after temperature, top-k, top-p and min-p. Cuts keep ties."""
+    """Unnormalised probabilities after temperature, top-k, top-p and min-p. Ties are all kept."""
     weights = ((logits - logits.amax(1, keepdim=True)) / settings.temperature).exp()
     if (settings.top_k > 0).any() or (settings.top_p < 1).any():
         vocab = logits.shape[1]

@@ -1,4 +1,7 @@
-"""The sampler in Triton, for the model and for drafters. The references are in sampling.py."""
+"""The sampler and logprobs in Triton. The references are in sampling.py.
+
+A token's weight is its unnormalised probability, and a block's mass is the sum of its weights.
+"""
 
 from functools import partial
 from typing import Any
@@ -15,10 +18,10 @@ from batchgen_kernels.logits_triton import (
     VOCAB_BLOCK,
     configs_for,
     layout_of,
+    load_blocks,
     load_columns,
     weigh,
 )
-from batchgen_kernels.logprobs_triton import logprobs
 from batchgen_kernels.sampling import SamplingTable
 from batchgen_kernels.top_k_top_p_triton import (
     Row,
@@ -28,18 +31,19 @@ from batchgen_kernels.top_k_top_p_triton import (
     list_blocks,
     scan,
     scanned_masses,
-    top_k_cut,
-    top_p_cut,
+    top_k_threshold,
+    top_p_threshold,
     weigh_listed,
 )
 
 NO_TOKEN = tl.constexpr(sampling.NO_TOKEN)
 BLOCK_LEVEL = tl.constexpr(noise.BLOCK_LEVEL)
 TOKEN_LEVEL = tl.constexpr(noise.TOKEN_LEVEL)
-NOWHERE = tl.constexpr(2**31 - 1)
-# Blocks that get their noise at once: about one for each thread.
+NO_INDEX = tl.constexpr(2**31 - 1)
+# How many blocks get their Gumbel noise at once: about one for each thread.
 DRAWN_BLOCKS = tl.constexpr(256)
-# A span of a drafter's columns is listed as one int32: its start, and then its length.
+# A span is the run of a drafter's columns whose token ids lie in one block of the target's
+# vocabulary. It is packed into one int32, with its start above its length.
 LENGTH_BITS, LENGTH_MASK = tl.constexpr(9), tl.constexpr(511)
 SPAN_STEP = tl.constexpr(32)
 
@@ -55,28 +59,28 @@ def gumbel(key: tl.tensor, position: tl.tensor, level: tl.constexpr, index: tl.t
 
 
 @triton.jit
-def first_best(scores: tl.tensor, choices: tl.tensor) -> tl.tensor:
-    return tl.min(tl.where(scores == tl.max(scores), choices, NOWHERE))
+def first_argmax(scores: tl.tensor, choices: tl.tensor) -> tl.tensor:
+    return tl.min(tl.where(scores == tl.max(scores), choices, NO_INDEX))
 
 
 @triton.jit
 def draw_block(row: Row, count: tl.tensor, key: tl.tensor, position: tl.tensor) -> tl.tensor:
-    """Draw one of the listed blocks by its stored mass, and give its first column."""
+    """Draw one of the listed blocks by Gumbel-max over their masses. Return its first column."""
     best_scores = tl.full((DRAWN_BLOCKS,), float("-inf"), tl.float32)
     best_blocks = tl.zeros((DRAWN_BLOCKS,), tl.int32)
     for first in range(0, count, DRAWN_BLOCKS):
-        places = first + tl.arange(0, DRAWN_BLOCKS)
-        blocks = tl.load(row.scratch.listed + places, places < count, other=0)
-        masses = tl.load(row.scratch.masses + blocks, places < count, other=0.0)
+        offsets = first + tl.arange(0, DRAWN_BLOCKS)
+        blocks = tl.load(row.scratch.listed + offsets, offsets < count, other=0)
+        masses = tl.load(row.scratch.masses + blocks, offsets < count, other=0.0)
         scores = tl.log(masses) + gumbel(key, position, BLOCK_LEVEL, blocks)
         best_blocks = tl.where(scores > best_scores, blocks, best_blocks)
         best_scores = tl.maximum(best_scores, scores)
-    return first_best(best_scores, best_blocks) * VOCAB_BLOCK
+    return first_argmax(best_scores, best_blocks) * VOCAB_BLOCK
 
 
 @triton.jit
 def columns_before(ids: tl.tensor, blocks: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    """How many of the rising `ids` lie before each of the target's blocks, by binary search."""
+    """Binary-search the ascending `ids` for how many lie before each of the target's blocks."""
     count = tl.zeros_like(blocks)
     step = LAYOUT.padded_blocks * VOCAB_BLOCK // 2
     while step > 0:
@@ -88,20 +92,20 @@ def columns_before(ids: tl.tensor, blocks: tl.tensor, LAYOUT: tl.constexpr) -> t
 
 @triton.jit
 def weigh_spans(
-    row: Row, count: tl.tensor, cut: tl.tensor, min_p: tl.tensor, LAYOUT: tl.constexpr
+    row: Row, count: tl.tensor, threshold: tl.tensor, min_p: tl.tensor, LAYOUT: tl.constexpr
 ) -> None:
-    """Store the mass that the cuts leave to each listed span. Most are far shorter than 256."""
+    """Store each listed span's mass after filtering. Most spans are far shorter than 256."""
     TILE: tl.constexpr = LAYOUT.tile
     for first in range(0, count, TILE):
-        places = first + tl.arange(0, TILE)
-        spans = tl.load(row.scratch.listed + places, places < count, other=0)
+        offsets = first + tl.arange(0, TILE)
+        spans = tl.load(row.scratch.listed + offsets, offsets < count, other=0)
         starts, lengths = spans >> LENGTH_BITS, spans & LENGTH_MASK
         masses = tl.zeros((TILE, SPAN_STEP), tl.float32)
         for done in range(0, tl.max(lengths), SPAN_STEP):
             within = done + tl.arange(0, SPAN_STEP)[None, :]
             x = load_columns(row.logits, starts[:, None] + within, within < lengths[:, None])
-            masses += kept_weights(x, row, cut, min_p)
-        tl.store(row.scratch.masses + places, tl.sum(masses, 1))
+            masses += kept_weights(x, row, threshold, min_p)
+        tl.store(row.scratch.masses + offsets, tl.sum(masses, 1))
     tl.debug_barrier()
 
 
@@ -109,15 +113,16 @@ def weigh_spans(
 def draw_target_block(
     row: Row,
     ids: tl.tensor,
-    cut: tl.tensor,
+    threshold: tl.tensor,
     min_p: tl.tensor,
     key: tl.tensor,
     position: tl.tensor,
     LAYOUT: tl.constexpr,
 ) -> tl.tensor:
-    """Draw one of the target's blocks, and give its first column in the drafter's vocabulary.
+    """Draw a block of the target's vocabulary, and return its first column in the drafter's.
 
-    Its tokens are a span of up to 256 columns, so they lie in at most two of the scanned blocks.
+    Using the target's blocks gives the drafter the target's noise. A span has at most 256 columns,
+    so it overlaps at most two of the blocks whose maxima `scan` stored.
     """
     best_scores = tl.full((DRAWN_BLOCKS,), float("-inf"), tl.float32)
     best_starts = tl.zeros((DRAWN_BLOCKS,), tl.int32)
@@ -129,15 +134,15 @@ def draw_target_block(
             load_columns(row.scratch.maxima, starts // VOCAB_BLOCK, starts < ends),
             load_columns(row.scratch.maxima, (ends - 1) // VOCAB_BLOCK, starts < ends),
         )
-        alive = kept_weights(highest, row, cut, min_p) > 0
+        alive = kept_weights(highest, row, threshold, min_p) > 0
         count = compact(row.scratch.listed, (starts << LENGTH_BITS) + (ends - starts), alive)
-        weigh_spans(row, count, cut, min_p, LAYOUT)
-        places = tl.cumsum(alive.to(tl.int32), 0) - 1
-        masses = tl.load(row.scratch.masses + places, alive, other=0.0)
+        weigh_spans(row, count, threshold, min_p, LAYOUT)
+        offsets = tl.cumsum(alive.to(tl.int32), 0) - 1
+        masses = tl.load(row.scratch.masses + offsets, alive, other=0.0)
         scores = tl.log(masses) + gumbel(key, position, BLOCK_LEVEL, blocks)
         best_starts = tl.where(scores > best_scores, starts, best_starts)
         best_scores = tl.maximum(best_scores, scores)
-    return first_best(best_scores, best_starts)
+    return first_argmax(best_scores, best_starts)
 
 
 @triton.jit
@@ -145,21 +150,21 @@ def draw_column(
     row: Row,
     ids: tl.tensor | None,
     start: tl.tensor,
-    cut: tl.tensor,
+    threshold: tl.tensor,
     min_p: tl.tensor,
     key: tl.tensor,
     position: tl.tensor,
     LAYOUT: tl.constexpr,
 ) -> tl.tensor:
-    """Draw a token of the block whose first column is `start`."""
+    """Draw a token from the block that begins at column `start`, and return its column."""
     columns = start + tl.arange(0, VOCAB_BLOCK)
     real = columns < LAYOUT.vocab
     tokens = columns
     if ids is not None:
         tokens = tl.load(ids + columns, real, other=0).to(tl.int32)
         real &= tokens // VOCAB_BLOCK == tl.load(ids + start) // VOCAB_BLOCK
-    weights = kept_weights(load_columns(row.logits, columns, real), row, cut, min_p)
-    return first_best(tl.log(weights) + gumbel(key, position, TOKEN_LEVEL, tokens), columns)
+    weights = kept_weights(load_columns(row.logits, columns, real), row, threshold, min_p)
+    return first_argmax(tl.log(weights) + gumbel(key, position, TOKEN_LEVEL, tokens), columns)
 
 
 @triton.jit(do_not_specialize=["stride_in_loads"])
@@ -178,61 +183,61 @@ def sample_kernel(
     floats: tl.tensor,
     integers: tl.tensor,
     stride_in_loads: tl.tensor,
-    ROOM: tl.constexpr,  # of each list in `Scratch`
+    CAPACITY: tl.constexpr,  # the length of each list in `Scratch`
     LAYOUT: tl.constexpr,
 ) -> None:
-    """One program samples one row. It reads all the logits once, and then only some blocks."""
+    """One program samples one logit row. It reads the whole row once, and then only some blocks."""
     DRAFT: tl.constexpr = probabilities is not None
     index = tl.program_id(0).to(tl.int64)
     logits += index * stride_in_loads * LAYOUT.vector
-    floats += index * (3 if DRAFT else 2) * ROOM
-    scratch = Scratch(floats, floats + ROOM, floats + 2 * ROOM, integers + index * ROOM)
+    floats += index * (3 if DRAFT else 2) * CAPACITY
+    scratch = Scratch(floats, floats + CAPACITY, floats + 2 * CAPACITY, integers + index * CAPACITY)
     slot = tl.load(slots + index)
     temperature, top_k = tl.load(temperatures + slot), tl.load(top_ks + slot)
     top_p, min_p = tl.load(top_ps + slot), tl.load(min_ps + slot)
-    # A scale of infinity or 0 would make NaN of the peak's weight, or of a banned token's.
+    # With a scale of infinity the top token's weight would be NaN, and with 0 a banned token's.
     scale = LOG2_E / tl.minimum(tl.maximum(temperature, 1.2e-38), 1e38)
     has_top_k = (top_k > 0) & (top_k < LAYOUT.vocab)
-    uncut = ~has_top_k & (top_p >= 1) & (min_p <= 0)
+    unfiltered = ~has_top_k & (top_p >= 1) & (min_p <= 0)
     with_masses = (temperature > 0) & ~has_top_k & (top_p < 1)
     if ids is None:
-        with_masses |= (temperature > 0) & uncut
+        with_masses |= (temperature > 0) & unfiltered
 
     maxima = scan(logits, scratch, scale, with_masses, DRAFT, LAYOUT)
-    peak = tl.max(maxima)
-    usable = tl.abs(peak) < float("inf")
-    row = Row(logits, scratch, peak, scale)
+    row_max = tl.max(maxima)
+    usable = tl.abs(row_max) < float("inf")
+    row = Row(logits, scratch, row_max, scale)
     blocks = tl.arange(0, LAYOUT.padded_blocks)
     if usable & (temperature > 0):
-        cut = tl.full((), float("-inf"), tl.float32)
+        threshold = tl.full((), float("-inf"), tl.float32)
         if has_top_k:
-            cut = top_k_cut(row, maxima, top_k, LAYOUT)
+            threshold = top_k_threshold(row, maxima, top_k, LAYOUT)
         if top_p < 1:
-            cut = top_p_cut(row, maxima, top_p, cut, with_masses, LAYOUT)
+            threshold = top_p_threshold(row, maxima, top_p, threshold, with_masses, LAYOUT)
         key, position = tl.load(keys + slot), tl.load(positions + index).to(tl.int32)
         if ids is None:
-            count = list_blocks(row, kept_weights(maxima, row, cut, min_p) > 0, LAYOUT)
-            if uncut:
-                masses = scanned_masses(scratch.masses, maxima, peak, scale, LAYOUT)
+            count = list_blocks(row, kept_weights(maxima, row, threshold, min_p) > 0, LAYOUT)
+            if unfiltered:
+                masses = scanned_masses(scratch.masses, maxima, row_max, scale, LAYOUT)
                 tl.debug_barrier()
                 tl.store(scratch.masses + blocks, masses, blocks < LAYOUT.blocks)
                 tl.debug_barrier()
             else:
-                weigh_listed(row, count, cut, min_p, LAYOUT)
+                weigh_listed(row, count, threshold, min_p, LAYOUT)
             start = draw_block(row, count, key, position)
         else:
-            start = draw_target_block(row, ids, cut, min_p, key, position, LAYOUT)
-        column = draw_column(row, ids, start, cut, min_p, key, position, LAYOUT)
+            start = draw_target_block(row, ids, threshold, min_p, key, position, LAYOUT)
+        column = draw_column(row, ids, start, threshold, min_p, key, position, LAYOUT)
     else:
-        columns = first_best(maxima, blocks) * VOCAB_BLOCK + tl.arange(0, VOCAB_BLOCK)
+        columns = first_argmax(maxima, blocks) * VOCAB_BLOCK + tl.arange(0, VOCAB_BLOCK)
         x = load_columns(logits, columns, columns < LAYOUT.vocab)
-        column = tl.where(usable, tl.min(tl.where(x == peak, columns, NOWHERE)), 0)
+        column = tl.where(usable, tl.min(tl.where(x == row_max, columns, NO_INDEX)), 0)
 
     token = column if ids is None else tl.load(ids + column)
     tl.store(output + index, tl.where(usable, token, 0 if DRAFT else NO_TOKEN))
     if DRAFT:
-        total = tl.sum(scanned_masses(scratch.softmax_masses, maxima, peak, LOG2_E, LAYOUT))
-        weight = weigh(tl.load(logits + column).to(tl.float32), peak, LOG2_E)
+        total = tl.sum(scanned_masses(scratch.softmax_masses, maxima, row_max, LOG2_E, LAYOUT))
+        weight = weigh(tl.load(logits + column).to(tl.float32), row_max, LOG2_E)
         tl.store(probabilities + index, tl.where(usable, weight / total, 0.0))
 
 
@@ -248,13 +253,13 @@ def _launch(
     case = f"sampler, vocabulary {logits.shape[1]}, {str(logits.dtype).removeprefix('torch.')}"
     chip = launches.chip(logits.device)
     config = launches.pick(case, configs_for(chip))
-    # Left to choose, NVIDIA's assembler spills a few registers so that more programs fit.
+    # Without a register limit, NVIDIA's assembler spills a few registers to raise occupancy.
     options = {"maxnreg": 128} if chip.name.startswith("sm_") else {}
     layout, rows = layout_of(logits, config), len(logits)
-    room = triton.cdiv(layout.blocks, layout.tile) * layout.tile
+    capacity = triton.cdiv(layout.blocks, layout.tile) * layout.tile
     if ids is not None:
         assert ids.is_contiguous() and len(ids) == layout.vocab < 2 ** (31 - LENGTH_BITS.value)
-        room = max(room, DRAWN_BLOCKS.value)
+        capacity = max(capacity, DRAWN_BLOCKS.value)
     output = logits.new_empty(rows, dtype=torch.int32)
     sample_kernel[(rows,)](
         output,
@@ -264,10 +269,10 @@ def _launch(
         slots,
         positions,
         *table,
-        logits.new_empty((rows, 2 if probabilities is None else 3, room), dtype=torch.float32),
-        logits.new_empty((rows, room), dtype=torch.int32),
+        logits.new_empty((rows, 2 if probabilities is None else 3, capacity), dtype=torch.float32),
+        logits.new_empty((rows, capacity), dtype=torch.int32),
         logits.stride(0) // layout.vector,
-        ROOM=room,
+        CAPACITY=capacity,
         LAYOUT=layout,
         num_warps=config.warps,
         **options,
@@ -294,8 +299,55 @@ def sample_draft(
     return _launch(logits, slots, positions, table, ids, probabilities, launches), probabilities
 
 
+@triton.jit
+def add_tile(x: tl.tensor, maxima: tl.tensor, masses: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Add one tile to the online softmax. A NaN logit makes `masses` NaN for good."""
+    new_maxima = tl.maximum(maxima, tl.max(tl.max(x, 2), 1))
+    base = tl.where(new_maxima == float("-inf"), 0.0, new_maxima)
+    added = tl.sum(tl.sum(weigh(x, base[:, None, None], LOG2_E), 2), 1)
+    return new_maxima, masses * weigh(maxima, base, LOG2_E) + added
+
+
+@triton.jit(do_not_specialize=["stride_in_loads"])
+def logprobs_kernel(
+    output: tl.tensor,
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    stride_in_loads: tl.tensor,
+    LAYOUT: tl.constexpr,
+) -> None:
+    """One program reads one logit row once, and writes the log probability of its token."""
+    index = tl.program_id(0).to(tl.int64)
+    row = logits + index * stride_in_loads * LAYOUT.vector
+    TILE: tl.constexpr = LAYOUT.tile
+    WHOLE: tl.constexpr = LAYOUT.vocab // VOCAB_BLOCK // TILE * TILE
+    maxima = tl.full((TILE,), float("-inf"), tl.float32)
+    masses = tl.zeros((TILE,), tl.float32)
+    for first in range(0, WHOLE, TILE):
+        x = load_blocks(row, first + tl.arange(0, TILE), 4, False, LAYOUT)
+        maxima, masses = add_tile(x, maxima, masses)
+    if LAYOUT.blocks > WHOLE:
+        x = load_blocks(row, tl.arange(0, TILE) + WHOLE, 4, True, LAYOUT)
+        maxima, masses = add_tile(x, maxima, masses)
+    row_max = tl.max(maxima)
+    total = tl.sum(masses * weigh(maxima, row_max, LOG2_E))
+    logit = tl.load(row + tl.maximum(tl.load(tokens + index), 0)).to(tl.float32)
+    tl.store(output + index, logit - row_max - tl.log(total))
+
+
+def logprobs(logits: Tensor, tokens: Tensor, *, launches: LaunchTable) -> Tensor:
+    config = configs_for(launches.chip(logits.device))[0]
+    layout = layout_of(logits, config)
+    output = logits.new_empty(len(logits), dtype=torch.float32)
+    stride = logits.stride(0) // layout.vector
+    logprobs_kernel[(len(logits),)](
+        output, logits, tokens.contiguous(), stride, layout, num_warps=config.warps
+    )
+    return output
+
+
 def bind(launches: LaunchTable) -> dict[str, Any]:
-    """The sampler's entries in `Kernels`."""
+    """Return the sampler's fields of `Kernels`, bound to a launch table."""
     return {
         "sample": partial(sample, launches=launches),
         "sample_draft": partial(sample_draft, launches=launches),

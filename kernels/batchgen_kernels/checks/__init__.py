@@ -7,4 +7,4 @@ from batchgen_kernels.checks.step import StepChecks
 
 
 class Checks(AttentionChecks, LayerChecks, SamplingChecks, StepChecks):
-    """Every check."""
+    """All the checks, for one set of kernels on one device and in one dtype."""

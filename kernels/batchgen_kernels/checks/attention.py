@@ -12,7 +12,7 @@ from batchgen_kernels.checks.base import TOLERANCE, RandomInputs, starts_of
 from batchgen_kernels.kv_cache import PAGE_SIZE
 
 FP8_NAN = 0x7F
-# Enough to fill the largest chip. Fewer would run as decode tiles.
+# Enough prefill tiles that the largest chip runs them as such, and not as decode tiles.
 PREFILL_PROGRAMS = 160
 
 
@@ -28,9 +28,9 @@ class AttentionChecks(RandomInputs):
         skipped_pages: int = 0,
         has_sinks: bool = False,
     ) -> None:
-        """Check the KV write and attention. `requests` holds each slot's (fed, context).
+        """Check the KV write and attention. `requests` has each slot's (queries, context).
 
-        The pages in use lie after `skipped_pages` others. Cells that no request owns hold NaN.
+        The pages in use come after `skipped_pages` unused ones. Their unwritten KV slots hold NaN.
         """
         fed, context = torch.tensor(requests, dtype=torch.int32, device=self.device).T.contiguous()
         width = -(-int(context.max()) // PAGE_SIZE)
@@ -38,9 +38,9 @@ class AttentionChecks(RandomInputs):
         pages = 1 + int(owned.sum())
         table = torch.zeros_like(owned, dtype=torch.int64)
         table[owned] = 1 + torch.randperm(pages - 1, generator=self.generator).to(self.device)
-        places = torch.arange(width * PAGE_SIZE, device=self.device)
-        slot_mapping = table[:, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
-        slot_mapping = slot_mapping[places < context[:, None]]
+        positions = torch.arange(width * PAGE_SIZE, device=self.device)
+        slot_mapping = table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        slot_mapping = slot_mapping[positions < context[:, None]]
         key = self._normal(len(slot_mapping), 2 * kv_heads, head_dim)[:, :kv_heads]
         value = self._normal(kv_heads, len(slot_mapping), head_dim).transpose(0, 1)
         query = 2 * self._normal(heads, int(fed.sum()) + 3, head_dim).transpose(0, 1)
@@ -72,8 +72,8 @@ class AttentionChecks(RandomInputs):
         has_sinks: bool = False,
         slots: int = 0,
     ) -> None:
-        """Check each way that a GPU deals out the work, with idle slots up to `slots`."""
-        # Decoding over split contexts and whole ones, verification past the window, and a chunk.
+        """Check split, unsplit and prefill tiles. Idle slots pad the batch to `slots`."""
+        # Decodes with and without split-KV, drafts past the sliding window, and a prompt chunk.
         few = [(1, 1), (1, 600), (0, 7), (1, 70), (5, 200 + min(window, 8192)), (140, 270)]
         for requests in (few, few + [(33, 40)] * -(-PREFILL_PROGRAMS // kv_heads)):
             requests = requests + [(0, 0)] * (slots - len(requests))
@@ -89,13 +89,13 @@ class AttentionChecks(RandomInputs):
         softcap: float = 0.0,
         has_sinks: bool = False,
     ) -> Callable[[], Tensor]:
-        """Each call launches attention over these (fed, context), whose pages are scattered."""
+        """Return a function for timing attention on these requests, with scattered pages."""
         fed, context = torch.tensor(requests, dtype=torch.int32).T.contiguous()
         owned = torch.arange(0, int(context.max()), PAGE_SIZE) < context[:, None]
         table, pages = torch.zeros_like(owned, dtype=torch.int32), int(owned.sum())
         table[owned] = torch.randperm(pages, generator=self.generator).int()
         caches = self._allocate(self.kernels, pages, kv_heads, head_dim)
-        # Zeros would draw less power, and so run at a higher clock than real keys.
+        # Use random values: zeros draw less power, so the GPU would run at a higher clock.
         for cache in caches:
             cache.random_(0x40) if self.fp8_cache else cache.normal_()
         query = torch.randn(int(fed.sum()), heads, head_dim, dtype=self.dtype, device=self.device)

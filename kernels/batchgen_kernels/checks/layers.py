@@ -11,7 +11,7 @@ from batchgen_kernels.kv_cache import PAGE_SIZE
 from batchgen_kernels.matmul import MatmulShape
 from batchgen_kernels.routing import Mixture, Routing
 
-# Without a limit, and as in gpt-oss.
+# The (limit, slope) arguments of `silu_mul`: the defaults, and gpt-oss's.
 GATES = ((), (7.0, 1.702))
 
 
@@ -19,7 +19,7 @@ class LayerChecks(MatmulChecks):
     def layers(
         self, tokens: int, width: int, inner: int, heads: int, kv_heads: int, head_dim: int
     ) -> None:
-        """Check the fused layers, with and without an update and the heads' norms."""
+        """Check the fused layers, with and without a residual update and QK norms."""
         update, weight = self._normal(tokens, width), self._normal(width)
         residual = (3 * self._normal(tokens, 2 * width))[:, width:]
         gate_up = 4 * self._normal(tokens, 2 * inner)
@@ -39,19 +39,19 @@ class LayerChecks(MatmulChecks):
             results.append(found)
         tolerance = TOLERANCE[self.dtype]
         assert_close(*results, rtol=tolerance, atol=tolerance)
-        # A key that differs in its last place may round to the next FP8 number.
+        # A key that differs in its last bit may round to the next FP8 value.
         assert_close(stored[:2], stored[2:], rtol=tolerance + self.fp8_cache / 8, atol=tolerance)
         self.rotary_table(tokens, head_dim)
 
     def rotary_table(self, tokens: int, head_dim: int) -> None:
-        """Far positions need a sine that is exact for large angles."""
+        """Check with positions up to 2**20, which need an accurate sine of large angles."""
         positions = self._integers(0, 2**20, tokens) >> self._integers(0, 16, tokens)
         frequencies = torch.logspace(0, -6, head_dim // 2).to(self.device)
         tables = [k.rotary_table(positions, frequencies, 1.25) for k in (self.kernels, REFERENCE)]
         assert_close(*tables, rtol=0, atol=2e-6)
 
     def around_matmul(self, shape: MatmulShape, tokens: int) -> None:
-        """Check what a matmul of this shape needs beside the plain layers, if anything."""
+        """Check the FP8 quantisation and expert routing kernels that go with such a matmul."""
         narrows = shape.format == "fp8" and self.kernels.fp8_dtype(self.device) != torch.uint8
         if narrows and shape.split:
             self.silu_mul_fp8(tokens, shape.inputs)
@@ -81,7 +81,7 @@ class LayerChecks(MatmulChecks):
             self._assert_quantized(found, REFERENCE.silu_mul(gate_up, *gate), power_of_two=True)
 
     def _assert_quantized(self, found: fp8.Quantized, plain: Tensor, power_of_two: bool) -> None:
-        """Not by its bytes: a difference in the last place may round to the next FP8 number."""
+        """Compare values, not bytes: an error in the last bit may round to the next FP8 value."""
         tolerance, wide = TOLERANCE[self.dtype], plain.float()
         assert found.dtype == self.dtype and not (found.bits == fp8.NEGATIVE_ZERO).any()
         slack = found.scale / fp8.quantize(plain)[1]
@@ -89,16 +89,16 @@ class LayerChecks(MatmulChecks):
             assert (torch.frexp(found.scale).mantissa == 0.5).all(), "a scale is no power of two"
         most = (1 + power_of_two) * (1 + tolerance)
         assert ((1 - tolerance <= slack) & (slack <= most)).all(), "a scale doesn't fit its row"
-        # Half a step of FP8, whose least step is 2**-9.
+        # Allow half the spacing of FP8 values, which is never less than 2**-9.
         allowed = wide.abs() * (1 / 16 + tolerance) + found.scale * 2**-10 + tolerance
         error = (fp8.decode(found.bits) * found.scale - wide).abs()
         assert (error <= allowed).all(), f"quantised inputs are off by up to {error.max():.3g}"
 
     def routing(self, tokens: int, experts: int, choices: int) -> None:
-        """Then again with padding tokens, whose logits may be NaN, infinite or all equal."""
-        # Even bfloat16 keeps these apart, so that the choice is unique.
-        ranks = torch.rand((tokens, experts), generator=self.generator).argsort(1)
-        logits = ((ranks - experts // 2) * 2.0 ** (3 - experts.bit_length())).to(self.dtype)
+        """Check routing, also with padding tokens, whose logits are NaN, infinite or tied."""
+        # These logits are distinct even in bfloat16, so there is only one right choice.
+        order = torch.rand((tokens, experts), generator=self.generator).argsort(1)
+        logits = ((order - experts // 2) * 2.0 ** (3 - experts.bit_length())).to(self.dtype)
         logits, tolerance = logits.to(self.device), TOLERANCE[self.dtype]
         for renormalize in (False, True):
             routing, shares = self.kernels.choose_experts(logits, choices, renormalize)
@@ -106,8 +106,8 @@ class LayerChecks(MatmulChecks):
             assert_close(routing, expected[0])
             assert_close(shares, expected[1], rtol=tolerance, atol=0)
 
-        for place, value in enumerate((torch.nan, torch.inf, -torch.inf, 0)):
-            logits[2 * place + 1 :: 8] = value
+        for i, value in enumerate((torch.nan, torch.inf, -torch.inf, 0)):
+            logits[2 * i + 1 :: 8] = value
         logits[1::16, ::3] = 0
         padded, padded_shares = self.kernels.choose_experts(logits, choices, True)
         chosen = _chosen(padded, choices)
@@ -116,7 +116,7 @@ class LayerChecks(MatmulChecks):
         assert_close(padded_shares[::2], shares[::2], rtol=0, atol=0)
 
     def combining(self, tokens: int, choices: int, width: int) -> None:
-        """Alone, and inside the norms."""
+        """Check the weighted sum of expert outputs, alone and fused into the norms."""
         shares = self._normal(tokens, choices).softmax(1)
         mixture = Mixture(self._normal(tokens, choices, width), shares)
         operands = (mixture, self._normal(tokens, width), self._normal(width), 0.1)
@@ -127,7 +127,7 @@ class LayerChecks(MatmulChecks):
 
 
 def _chosen(routing: Routing, choices: int) -> Tensor:  # [tokens, choices]
-    """Each pair's expert. Every pair must be listed once."""
+    """Assert that the routing lists every pair once, and return each pair's expert."""
     order, starts = routing
     pairs = torch.arange(len(order), device=order.device)
     assert_close(order.sort().values, pairs)

@@ -13,11 +13,11 @@ from batchgen_kernels.fp8 import Quantized
 from batchgen_kernels.matmul import MatmulShape, Matrix
 from batchgen_kernels.routing import route
 
-# A chip's FP8 products may add in less than float32.
+# A chip's FP8 matmul may accumulate with less precision than float32.
 FP8_TOLERANCE = 2e-2
 # The root mean square of all finite FP8 numbers, and of all FP4 numbers.
 FP8_SPREAD, FP4_SPREAD = 100, 3
-# The reference is slow, so it computes about this many tokens of a larger batch.
+# The reference is slow, so only about this many tokens of a larger batch are compared.
 COMPARED_TOKENS = 256
 
 
@@ -41,7 +41,7 @@ class MatmulChecks(RandomInputs):
         self._compare(self._operands(shape, tokens, skewed=True), tokens)
 
     def matmul_launcher(self, shape: MatmulShape, tokens: int) -> Callable[[], Tensor]:
-        """Each call launches the matmul alone, with the config that is chosen at that time."""
+        """Return a function for timing the matmul. Each call uses the currently chosen config."""
         operands = self._operands(shape, tokens, skewed=False)
         if isinstance(x := operands.x, Tensor) and operands.matrix.narrows_inputs:
             operands = operands._replace(x=Quantized(*fp8.quantize(x, shape.split), x.dtype))
@@ -61,7 +61,7 @@ class MatmulChecks(RandomInputs):
 
     def _compare(self, operands: Operands, tokens: int) -> None:
         x, matrix, chosen, split = operands
-        # An odd stride meets every row of a tile in turn. The last token is always among them.
+        # An odd stride reaches every row of a tile in turn. The last token is always compared.
         stride = tokens // COMPARED_TOKENS | 1
         some = torch.arange((tokens - 1) % stride, tokens, stride, device=self.device)
         rows = torch.arange(len(x), device=self.device).view(tokens, -1)[some].flatten()
@@ -72,7 +72,7 @@ class MatmulChecks(RandomInputs):
 
     def _operands(self, shape: MatmulShape, tokens: int, skewed: bool) -> Operands:
         """If `skewed`, every token chooses the first expert, and none the last."""
-        # A real model's weights would take seconds to draw on the host.
+        # Generate on the device: weights of a real model's size would take seconds on the host.
         seed = int(torch.randint(2**31, (), generator=self.generator))
         random = None if self.device.type == "meta" else torch.Generator(self.device)
         random = random and random.manual_seed(seed)
@@ -88,21 +88,21 @@ class MatmulChecks(RandomInputs):
         return Operands(x, self._matrix(shape, random), chosen, shape.split)
 
     def _matrix(self, shape: MatmulShape, random: torch.Generator | None) -> Matrix:
-        """Scaled so that the outputs' spread is about 1."""
+        """Return random weights, scaled so that the outputs' standard deviation is about 1."""
         stack, spread = (shape.experts,) if shape.experts else (), shape.inputs**-0.5
-        lines = (*stack, shape.outputs)
-        bias = self._empty(self.dtype, *lines).normal_(generator=random) if shape.has_bias else None
+        rows = (*stack, shape.outputs)
+        bias = self._empty(self.dtype, *rows).normal_(generator=random) if shape.has_bias else None
         if shape.format == "plain":
-            weight = self._empty(self.dtype, *lines, shape.inputs)
+            weight = self._empty(self.dtype, *rows, shape.inputs)
             return Matrix(weight.normal_(0, spread, generator=random), None, bias)
         if shape.format == "mxfp4":
-            pairs = self._empty(torch.uint8, *lines, shape.inputs // 2).random_(generator=random)
+            pairs = self._empty(torch.uint8, *rows, shape.inputs // 2).random_(generator=random)
             most = mxfp4.EXPONENT_BIAS - int(FP4_SPREAD / spread).bit_length() + 1
-            exponents = self._empty(torch.uint8, *lines, shape.inputs // mxfp4.BLOCK)
+            exponents = self._empty(torch.uint8, *rows, shape.inputs // mxfp4.BLOCK)
             exponents.random_(most - 3, most + 1, generator=random)
             return Matrix(pairs, exponents, bias)
         assert shape.block is not None
-        bits = self._empty(torch.uint8, *lines, shape.inputs).random_(generator=random)
+        bits = self._empty(torch.uint8, *rows, shape.inputs).random_(generator=random)
         for unused in (0x7F, 0xFF, fp8.NEGATIVE_ZERO):
             bits.masked_fill_(bits == unused, 0)
         blocks = (shape.outputs // shape.block[0], shape.inputs // shape.block[1])

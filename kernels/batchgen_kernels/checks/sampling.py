@@ -13,7 +13,7 @@ from batchgen_kernels.logits_processors import WORD_BITS, Penalties
 from batchgen_kernels.sampling import SamplingTable
 
 ROW_ALIGNMENT = 16
-FLIP_RATE = 200  # One row in so many may get another token through rounding.
+FLIP_RATE = 200  # One row in this many may sample a different token because of rounding.
 
 
 class Case(NamedTuple):
@@ -29,7 +29,7 @@ def _columns(x: Tensor) -> Tensor:
 
 
 def _peaked(x: Tensor) -> Tensor:
-    """Like a model's: a few tokens far above the rest."""
+    """Like a real model's logits, with a few tokens far above the rest."""
     return 2 * x + 14 * (x >= x.topk(min(8, x.shape[1])).values[:, -1:])
 
 
@@ -39,12 +39,12 @@ def _tied(x: Tensor) -> Tensor:
 
 
 def _crowded(x: Tensor) -> Tensor:
-    """The best tokens are the last ones, so their blocks' maxima say little about the cuts."""
+    """The best tokens are all at the end, so the block maxima bound the threshold badly."""
     return x + 20 * (_columns(x) >= x.shape[1] - 12)
 
 
 def _mostly_banned(x: Tensor) -> Tensor:
-    """As a grammar leaves them: fewer tokens than top-k asks for."""
+    """Like logits after a grammar's mask, with fewer tokens left than top-k asks for."""
     return x.where(_columns(x) % (x.shape[1] // 5 + 1) == 0, -torch.inf)
 
 
@@ -53,7 +53,7 @@ def _with_one(value: float) -> Callable[[Tensor], Tensor]:
 
 
 def _cases(vocab: int) -> list[Case]:
-    """The first dozen take every branch of the Triton sampler."""
+    """The first twelve cases together take every branch of the Triton sampler."""
     return [
         Case(_peaked, 0.6, top_k=20, top_p=0.95),
         Case(_tied, 0.0),
@@ -74,9 +74,9 @@ def _cases(vocab: int) -> list[Case]:
 
 class SamplingChecks(RandomInputs):
     def sampling(self, rows: int, vocab: int, stride: int | None = None) -> None:
-        """Check greedy rows and the cuts, on peaked, flat, tied, masked and unusable logits.
+        """Check greedy, top-k, top-p and min-p on peaked, flat, tied, masked and NaN logits.
 
-        Rows are aligned, as nearly all models' are, unless a `stride` says otherwise.
+        Without a `stride`, rows are aligned for vector loads, as those of nearly all models are.
         """
         self._compare_samples(self._logits(rows, vocab, stride))
 
@@ -110,7 +110,7 @@ class SamplingChecks(RandomInputs):
             assert_close(
                 *(k.penalize(*inputs, Penalties(*numbers)) for k in (self.kernels, REFERENCE))
             )
-        # Penalties give float32 logits, for which the sampler is another compiled kernel.
+        # Penalties return float32 logits, for which the sampler is compiled separately.
         self._compare_samples(self.kernels.penalize(*inputs, Penalties(1.3, 0, 0)))
 
         allowed = self._integers(-(2**31), 2**31, rows + 1, vocab // WORD_BITS + 2).int()
@@ -121,7 +121,7 @@ class SamplingChecks(RandomInputs):
         assert_close(logits, expected, rtol=0, atol=0)
 
     def _logits(self, rows: int, vocab: int, stride: int | None = None) -> Tensor:
-        """Row i has case i's shape. Each further round of the cases moves the shapes on by one."""
+        """Row i has case i's distribution. Each repeat of the cases shifts that pairing by one."""
         padded = self._normal(rows, stride or vocab + -vocab % ROW_ALIGNMENT)
         padded[:, vocab:] = torch.nan
         logits, cases = padded[:, :vocab], _cases(vocab)
@@ -132,7 +132,7 @@ class SamplingChecks(RandomInputs):
         return logits
 
     def _settings(self, rows: int, vocab: int) -> tuple[Tensor, Tensor, SamplingTable]:
-        """Slots, positions and the table. Row i has case i's settings, in the ith last slot."""
+        """Return slots (in reverse order), positions and a table. Row i has case i's settings."""
         slots, cases = torch.arange(rows, device=self.device).flip(0), _cases(vocab)
         numbers = [cases[row % len(cases)][1:] for row in reversed(range(rows))]
         temperature, top_k, top_p, min_p = torch.tensor(numbers, device=self.device).T.contiguous()

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from batchgen_kernels import REFERENCE
-from batchgen_kernels.acceptance import MEMORY, Tallies
+from batchgen_kernels.acceptance import MAX_TRIES, Tallies
 from batchgen_kernels.checks.base import RandomInputs, starts_of
 from batchgen_kernels.draft_model import DEPTHS, LEVELS, DraftCache
 from batchgen_kernels.kv_cache import PAGE_SIZE
@@ -40,7 +40,7 @@ class StepState(NamedTuple):
 
 class StepChecks(RandomInputs):
     def step(self, slots: int, drafts: int) -> None:
-        """Check every kernel of step.py that an engine with this many slots and drafts can use."""
+        """Check every bookkeeping kernel that an engine with these slots and drafts can use."""
         self.batching(slots)
         self.granting(slots, drafts)
         self.acceptance(slots, drafts + 1)
@@ -48,7 +48,7 @@ class StepChecks(RandomInputs):
             self.proposals(slots, drafts)
             self.chains(slots, drafts)
             self.catching_up(slots, drafts)
-            # Their programs take one slot each, so more slots would show nothing more.
+            # These kernels run one program per slot, so more slots would test nothing new.
             self.lookup(min(max(slots, 3), 16), 1500, drafts)
             self.ngram_table(min(slots, 6), 60 if slots >= 6 else 20, drafts)
 
@@ -70,7 +70,7 @@ class StepChecks(RandomInputs):
             self._agree("logit_rows", logit_start, query_start, first, prompt_length, size, shift)
 
     def granting(self, slots: int, drafts: int) -> None:
-        """Check with many ties, and totals from none to more than there are drafts."""
+        """Check `allot_drafts` with many ties, and budgets from zero to more than is proposed."""
         sequences, work, report, chosen, *_ = self._state(slots, drafts)
         # Most slots reach their last known token, and a few have finished.
         feed = (sequences.length - sequences.computed - self._one_in(5, slots)).clamp(min=0)
@@ -87,11 +87,11 @@ class StepChecks(RandomInputs):
             self._agree("allot_drafts", plan, sequences, chosen, work, report)
 
     def acceptance(self, slots: int, most: int) -> None:
-        """Check with mostly right drafts, frequent end tokens and near limits."""
+        """Check `accept` with mostly right drafts, frequent end tokens and near limits."""
         sequences, work, report, *_ = self._state(slots, most - 1)
-        rows, steps = self._ints(0, most + 1, slots), torch.arange(most)
-        drafts = sequences.tokens.gather(1, sequences.length[:, None] + steps)
-        sampled = (drafts + self._one_in(6, slots, most))[steps < rows[:, None]]
+        rows, depth = self._ints(0, most + 1, slots), torch.arange(most)
+        drafts = sequences.tokens.gather(1, sequences.length[:, None] + depth)
+        sampled = (drafts + self._one_in(6, slots, most))[depth < rows[:, None]]
         sampled = torch.cat([sampled, sampled.new_zeros(1)])
         inputs = (starts_of(rows), sampled.new_tensor([-1, 3, 7]), sequences, work)
         self._agree("accept", sampled, None, *inputs, report)
@@ -99,10 +99,10 @@ class StepChecks(RandomInputs):
         self._agree("accept", sampled, self._uniform(len(sampled)).log(), *inputs, report)
 
     def proposals(self, slots: int, drafts: int) -> None:
-        """Check tallies on both sides of where they fade, and a first drafter and a second."""
+        """Check `calibrate` below and above MAX_TRIES, and `choose_drafts` with two drafters."""
         sequences, work, report, chosen, proposed, _ = self._state(slots, drafts)
         proposed.tokens.copy_(report.tokens[:, :-1] + self._one_in(5, slots, drafts))
-        tries = (2 * MEMORY * self._uniform(BUCKETS) ** 4).round()
+        tries = (2 * MAX_TRIES * self._uniform(BUCKETS) ** 4).round()
         hits, chance, prior_hits = self._uniform(3, BUCKETS)
         tallies = Tallies(tries, (tries * hits).round(), chance, 8 * prior_hits, 8.0)
         self._agree("calibrate", proposed, tallies, report)
@@ -113,7 +113,7 @@ class StepChecks(RandomInputs):
             )
 
     def chains(self, slots: int, drafts: int) -> None:
-        """Check with slots that reach their limit or the end of the drafter's context."""
+        """Check draft chains, with slots that reach their limit or the drafter's max context."""
         sequences, work, _, _, proposed, chain = self._state(slots, drafts)
         for most in (slots // 3, slots):
             plan = self._plan(work.fed, pass_slots=most)
@@ -125,15 +125,15 @@ class StepChecks(RandomInputs):
             self._agree("extend_chains", *drawn, *state, WIDTH // 2, shift)
 
     def catching_up(self, slots: int, drafts: int) -> None:
-        """Check with shared pages and equal lags, where slots or tokens run out, and neither."""
+        """Check the draft cache with shared pages, tied lags, and tight and loose pass limits."""
         sequences, work, _, _, proposed, chain = self._state(slots, drafts)
         pages = 2 * slots + SLOT_PAGES
         cached = (sequences.computed - self._ints(0, 7, slots) ** 2).clamp(min=0)
         table = self._ints(1, pages, slots, SLOT_PAGES)
         cache = DraftCache(table, self._ints(0, 3, pages) > 0, cached)
         self._agree("skip_cached", cache, sequences, torch.arange(slots).flip(0)[::2].clone())
-        came = sequences.tokens.gather(1, cached[:, None] + torch.arange(drafts))
-        proposed.tokens.copy_(came + self._one_in(5, slots, drafts))
+        actual = sequences.tokens.gather(1, cached[:, None] + torch.arange(drafts))
+        proposed.tokens.copy_(actual + self._one_in(5, slots, drafts))
         self._agree("keep_right_drafts", cache, chain, proposed, sequences)
         for most_slots, tokens in ((slots // 4, 2**30), (slots, slots), (slots, slots * WIDTH)):
             plan = self._plan(work.fed, pass_slots=most_slots, pass_tokens=tokens)
@@ -154,7 +154,7 @@ class StepChecks(RandomInputs):
         first = 8 * torch.arange(slots, device=self.device)[:, None]
         tokens = (first + torch.arange(length, device=self.device) % 5 + noise).int()
         tables = [tokens.new_zeros(2**22, dtype=torch.int64) for _ in range(2)]
-        # Other contexts hold every second entry.
+        # Fill every second entry with another context's tag, to exercise collisions.
         tables[0][::2] = tables[1][::2] = 1 << 32 | 2 << 4
         known = torch.ones_like(tokens[:, 0])
         while (known < length).any():
@@ -177,7 +177,7 @@ class StepChecks(RandomInputs):
             assert_close(self.kernels.guess(*inputs), REFERENCE.guess(*inputs))
 
     def _agree(self, name: str, *arguments: Any) -> None:
-        """Compare a kernel's result with its reference's, and all that they leave in the inputs.
+        """Compare a kernel with its reference, in its result and in what it writes in place.
 
         The reference runs on the CPU, where the order of its sums is fixed.
         """
@@ -192,7 +192,7 @@ class StepChecks(RandomInputs):
         assert_close(found, expected, rtol=1e-6, atol=1e-30, msg=lambda text: f"{name}: {text}")
 
     def _state(self, slots: int, drafts: int) -> StepState:
-        """Plausible inputs, with other numbers than a kernel would write in its outputs."""
+        """Return plausible inputs. The outputs start as random values, so a missed write shows."""
         length = self._ints(1, WIDTH, slots)
         sequences = Sequences(
             tokens=self._ints(0, VOCAB, slots, WIDTH + drafts),

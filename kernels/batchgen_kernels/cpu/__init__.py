@@ -1,4 +1,7 @@
-"""C kernels for the operations whose references are too slow on a CPU, and fall back to them."""
+"""C kernels for the operations whose references are too slow on a CPU.
+
+Each falls back to its reference if it can't be compiled, or doesn't support the dtype or shape.
+"""
 
 import ctypes
 import math
@@ -28,7 +31,7 @@ def allocate_kv(
 ) -> tuple[Tensor, Tensor]:
     """As the reference, but each page of keys is transposed in memory, as attention.c reads it."""
     size = 2 * math.prod((pages, kv_heads, PAGE_SIZE, head_dim, dtype.itemsize))
-    # A mapping of its own takes no memory until it is written, whatever malloc's settings.
+    # An anonymous mapping takes no memory until it is written, whatever malloc's settings are.
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)

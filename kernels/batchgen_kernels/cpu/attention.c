@@ -7,7 +7,7 @@
 
 #define PAGE_ITEMS (PAGE_SIZE * HEAD_DIM)
 #define PAGE_VECTORS (PAGE_SIZE / LANES)
-/* (query, head) pairs that share a pass over the keys. Their sums must fit in registers. */
+/* The (query, head) pairs that share a pass over the keys. Their sums must fit in registers. */
 #define ROWS (GROUP % 3 == 0 ? 3 : 4)
 #define SPAN (LANES == 16 && HEAD_DIM % 64 == 0 ? 4 : HEAD_DIM % (2 * LANES) == 0 ? 2 : 1)
 
@@ -28,7 +28,7 @@ static inline void score(Context c, float q[ROWS][HEAD_DIM], float *scores, int6
         floats sums[ROWS][PAGE_VECTORS] = {0};
 #pragma GCC unroll 4
         for (int d = 0; d < HEAD_DIM; d++) {
-            /* Pages are scattered, so the processor can't guess the next one. */
+            /* Pages are scattered, so the hardware prefetcher can't predict the next one. */
             if (d * PAGE_SIZE * sizeof(stored) % 64 == 0) {
                 __builtin_prefetch(next + d * PAGE_SIZE);
                 __builtin_prefetch(v + d * PAGE_SIZE, 0, 2);
@@ -44,8 +44,8 @@ static inline void score(Context c, float q[ROWS][HEAD_DIM], float *scores, int6
     }
 }
 
-/* Turn one row's scores into weights that are 0 outside [first, last], and return their sum
- * with the sink's. */
+/* Turn one row's scores into unnormalised softmax weights, which are 0 outside [first, last].
+ * Return the softmax denominator, which includes the attention sink. */
 static inline float weigh(Context c, float *scores, int first, int last, float softcap,
                           float sink) {
     int begin = c.begin / LANES * LANES, end = (c.end + LANES - 1) / LANES * LANES;
@@ -53,20 +53,21 @@ static inline float weigh(Context c, float *scores, int first, int last, float s
         for (int i = first; i <= last; i++) scores[i] = softcap * tanhf(scores[i] / softcap);
     for (int i = begin; i < first; i++) scores[i] = -INFINITY;
     for (int i = last + 1; i < end; i++) scores[i] = -INFINITY;
-    floats peaks = splat(sink), totals = {0};
+    floats maxima = splat(sink), totals = {0};
     for (int i = begin; i < end; i += LANES) {
         floats x = *(floats *)(scores + i);
-        peaks = choose(x > peaks, x, peaks);
+        maxima = choose(x > maxima, x, maxima);
     }
-    float peak = max_lanes(peaks);
+    float row_max = max_lanes(maxima);
     for (int i = begin; i < end; i += LANES) {
         floats *x = (floats *)(scores + i);
-        totals += *x = exp_lanes(*x - peak);
+        totals += *x = exp_lanes(*x - row_max);
     }
-    return sum_lanes(totals) + expf(sink - peak);
+    return sum_lanes(totals) + expf(sink - row_max);
 }
 
-static inline void mix(Context c, const float *weights, int64_t width, float out[ROWS][HEAD_DIM]) {
+static inline void sum_values(Context c, const float *weights, int64_t width,
+                              float out[ROWS][HEAD_DIM]) {
     for (int d = 0; d < HEAD_DIM; d += SPAN * LANES) {
         floats sums[ROWS][SPAN] = {0};
         for (unsigned position = c.begin; position < (unsigned)c.end; position++) {
@@ -106,7 +107,7 @@ void paged_attention(stored *output, const stored *query, const stored *keys, co
             int tiles = (pairs + ROWS - 1) / ROWS, tile = (task - first_task[slot]) % tiles;
             int64_t kv_head = (task - first_task[slot]) / tiles;
 
-            float q[ROWS][HEAD_DIM], mixed[ROWS][HEAD_DIM], totals[ROWS], sink[ROWS];
+            float q[ROWS][HEAD_DIM], acc[ROWS][HEAD_DIM], totals[ROWS], sink[ROWS];
             int first[ROWS], last[ROWS];
             stored *out[ROWS];
             for (int r = 0; r < ROWS; r++) {
@@ -127,9 +128,9 @@ void paged_attention(stored *output, const stored *query, const stored *keys, co
             score(c, q, scores, width);
             for (int r = 0; r < ROWS; r++)
                 totals[r] = weigh(c, scores + r * width, first[r], last[r], softcap, sink[r]);
-            mix(c, scores, width, mixed);
+            sum_values(c, scores, width, acc);
             for (int r = 0; r < ROWS; r++)
-                for (int d = 0; d < HEAD_DIM; d++) out[r][d] = narrow(mixed[r][d] / totals[r]);
+                for (int d = 0; d < HEAD_DIM; d++) out[r][d] = narrow(acc[r][d] / totals[r]);
         }
         free(scores);
     }

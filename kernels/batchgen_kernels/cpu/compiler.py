@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 def compile_library(source: str, **constants: int) -> ctypes.CDLL | None:
     """Build and load `source`, or warn and return None.
 
-    It takes under a second. Nothing is kept, since a cluster's nodes share files but not always
-    a processor.
+    Compiling takes under a second. Nothing is cached on disk, because a cluster's nodes share
+    files but may have different processors.
     """
     command = [
         *shlex.split(os.environ.get("CC", "cc")),

@@ -8,10 +8,10 @@ void write_kv(const stored *key, const stored *value, stored *keys, stored *valu
     for (int64_t token = 0; token < tokens; token++)
         for (int64_t head = 0; head < kv_heads; head++) {
             int64_t page = (slot_mapping[token] / PAGE_SIZE * kv_heads + head) * PAGE_SIZE * HEAD_DIM;
-            int64_t place = slot_mapping[token] % PAGE_SIZE;
+            int64_t offset = slot_mapping[token] % PAGE_SIZE;
             const stored *k = key + token * key_token_stride + head * key_head_stride;
             const stored *v = value + token * value_token_stride + head * value_head_stride;
-            for (int d = 0; d < HEAD_DIM; d++) keys[page + d * PAGE_SIZE + place] = k[d];
-            memcpy(values + page + place * HEAD_DIM, v, HEAD_DIM * sizeof(stored));
+            for (int d = 0; d < HEAD_DIM; d++) keys[page + d * PAGE_SIZE + offset] = k[d];
+            memcpy(values + page + offset * HEAD_DIM, v, HEAD_DIM * sizeof(stored));
         }
 }

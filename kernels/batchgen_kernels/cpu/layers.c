@@ -1,4 +1,4 @@
-/* The fused layers for CPUs. They follow the references in ../layers.py. One task takes one token. */
+/* The fused layers for CPUs, one token per task. The references are in ../layers.py. */
 #include "vectors.h"
 
 static inline float inverse_rms(const stored *x, int64_t width, float eps) {
@@ -68,11 +68,11 @@ void rotate_and_store(stored *query, const stored *qkv, const float *rotations, 
             rotate(query + (token * heads + head) * HEAD_DIM, x, rotation, norms, eps);
         for (int64_t head = 0; head < kv_heads; head++, x += HEAD_DIM) {
             int64_t page = (slot_mapping[token] / PAGE_SIZE * kv_heads + head) * PAGE_SIZE * HEAD_DIM;
-            int64_t place = slot_mapping[token] % PAGE_SIZE;
+            int64_t offset = slot_mapping[token] % PAGE_SIZE;
             stored key[HEAD_DIM];
             rotate(key, x, rotation, norms ? norms + HEAD_DIM : NULL, eps);
-            for (int d = 0; d < HEAD_DIM; d++) keys[page + d * PAGE_SIZE + place] = key[d];
-            memcpy(values + page + place * HEAD_DIM, x + kv_heads * HEAD_DIM, sizeof key);
+            for (int d = 0; d < HEAD_DIM; d++) keys[page + d * PAGE_SIZE + offset] = key[d];
+            memcpy(values + page + offset * HEAD_DIM, x + kv_heads * HEAD_DIM, sizeof key);
         }
     }
 }

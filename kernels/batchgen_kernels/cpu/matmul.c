@@ -1,22 +1,22 @@
-/* A matrix product with weights packed as [panels][words][PANEL].
+/* A matmul with weights packed as [panels][words][PANEL].
  *
- * A word is one float32 input, or two bfloat16 ones. Each output sums its words in one order,
- * however many rows there are, so a row's neighbours don't change it.
+ * A panel is PANEL output columns. A word is one float32 input, or two bfloat16 ones. An output
+ * always sums its words in the same order, so a row's result doesn't depend on the batch.
  */
 #include "vectors.h"
 
 #define VECTORS (PANEL / LANES)
-#define BLOCK_ROWS 96   /* With DEPTH, it keeps a block of the input in the L2 cache. */
+#define BLOCK_ROWS 96   /* BLOCK_ROWS x DEPTH words of the input stay in the L2 cache. */
 #define GROUP (96 / PANEL) /* panels in a task */
 
 #if BFLOAT16
 #define ROWS 8
-#define DEPTH INT32_MAX /* The output is too narrow to hold a partial sum. */
+#define DEPTH INT32_MAX /* K is not sliced: a bfloat16 output would round the partial sums. */
 #define MADD(sum, x, w) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x))
 #else
 #define ROWS 6 /* Their sums fill 12 of AVX2's 16 registers, or 24 of AVX-512's 32. */
 #define DEPTH (LANES == 16 ? 128 : 768)
-/* Left to reorder these, GCC spills the sums. */
+/* The empty asm keeps GCC from reordering the multiply-adds, which would spill the sums. */
 #define MADD(sum, x, w) sum += x * w; __asm__ volatile("" : "+v"(sum))
 #endif
 
@@ -45,7 +45,7 @@ tile(int rows, stored *out, int64_t out_stride, const stored *start, int64_t sta
         store(out + i / VECTORS * out_stride + i % VECTORS * LANES, sums[i]);
 }
 
-/* One task multiplies a block of rows by GROUP panels, and fetches each panel during the last. */
+/* One task multiplies a block of rows by GROUP panels, prefetching the next panel as it goes. */
 void multiply(stored *out, const int32_t *x, const int32_t *weights, const stored *bias, int64_t tokens,
               int64_t words, int64_t panels) {
     int64_t blocks = (tokens + BLOCK_ROWS - 1) / BLOCK_ROWS, groups = (panels + GROUP - 1) / GROUP;

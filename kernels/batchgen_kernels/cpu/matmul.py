@@ -1,7 +1,7 @@
-"""Matrix products for the processors on which oneDNN is slow.
+"""A C matmul for the processors on which oneDNN is slow.
 
-In float32 it stays well below their peak at a batch's few dozen rows. In bfloat16 it builds new
-code for each count of tokens, and a job has a new count at most steps.
+In float32, oneDNN stays well below their peak at a batch's few dozen rows. In bfloat16 it generates
+new code for each token count, and the count changes at most steps of a job.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ WORD_BYTES = 4
 
 @cache
 def _panel(dtype: torch.dtype) -> int | None:
-    """The outputs that are summed together, if this processor suits the kernel."""
+    """How many output columns the kernel computes together, or None if oneDNN should be used."""
     if dtype == torch.float32:
         return {"AVX2": 16, "AVX512": 64}.get(torch.backends.cpu.get_cpu_capability())
     # With AMX, oneDNN has far faster instructions.
@@ -26,7 +26,7 @@ def _panel(dtype: torch.dtype) -> int | None:
 
 
 def _library(dtype: torch.dtype, panel: int) -> ctypes.CDLL | None:
-    # HEAD_DIM limits the width of a vector, so that a panel fills at least two.
+    # vectors.h picks a vector width that divides HEAD_DIM, so a panel is at least two vectors.
     return compile_library(
         "matmul.c", BFLOAT16=dtype == torch.bfloat16, PANEL=panel, HEAD_DIM=panel // 2
     )
@@ -42,13 +42,13 @@ def can_multiply(weight: Tensor) -> bool:
 
 def pack_panels(
     weight: Tensor,  # [outputs, inputs]
-) -> Tensor:  # [panels, words, outputs a panel] int32
+) -> Tensor:  # [panels, words, outputs per panel] int32
     words = weight.contiguous().view(torch.int32)
     return words.unflatten(0, (-1, _panel(weight.dtype))).transpose(1, 2).contiguous()
 
 
 def multiply(inputs: Tensor, panels: Tensor, bias: Tensor | None) -> Tensor:
-    """As `torch.nn.functional.linear`, which is its reference."""
+    """Like `torch.nn.functional.linear`, its reference, with the weights from `pack_panels`."""
     count, words, panel = panels.shape
     library = _library(inputs.dtype, panel)
     assert library is not None and _panel(inputs.dtype) == panel

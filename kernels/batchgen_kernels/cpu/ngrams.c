@@ -1,4 +1,4 @@
-/* Lookup and the n-gram table for CPUs. They follow the references in ../lookup.py and ../ngrams.py. */
+/* Prompt lookup and the n-gram table for CPUs. The references are in ../ngrams.py. */
 #include <stdint.h>
 #include <string.h>
 
@@ -68,8 +68,8 @@ void learn(uint64_t *table, const int32_t *tokens, const int32_t *lengths, const
             load_window(window, row, end);
             hash_contexts(hashes, window);
             for (int lane = 0; lane < 8; lane++) {
-                uint64_t *cell = table + (hashes[lane] & (size - 1));
-                *cell = updated(*cell, hashes[lane] >> 40, row[end]);
+                uint64_t *entry = table + (hashes[lane] & (size - 1));
+                *entry = updated(*entry, hashes[lane] >> 40, row[end]);
             }
         }
     }
@@ -85,22 +85,22 @@ void guess(int32_t *drafts, int32_t *buckets, const uint64_t *table, const int32
         for (int64_t at = slot * count; at < (slot + 1) * count; at++) {
             uint64_t hashes[8];
             hash_contexts(hashes, window);
-            int best = 0, recalled = 0;
+            int best = 0, from_table = 0;
             for (int lane = 0; lane < 8; lane++) {
                 uint64_t entry = table[hashes[lane] & (size - 1)];
                 if (entry >> 32 != hashes[lane] >> 40) continue;
                 int hits = entry >> 4 & 15, misses = entry & 15;
                 int odds = 64 * hits * ORDERS[lane] / (misses * ORDERS[lane] + 3);
-                if (odds >= best) best = odds, recalled = entry >> 8 & FIELD;
+                if (odds >= best) best = odds, from_table = entry >> 8 & FIELD;
             }
             int bucket = 8 * level(match, MATCH_LEVELS) + level(best, ODDS_LEVELS);
             if (!bucket) break;
-            int conflict = match && best && recalled != copied[at];
+            int conflict = match && best && from_table != copied[at];
             int overruled = conflict && chance[64 * TABLE_WON + bucket] > chance[64 * LOOKUP_WON + bucket];
             match = match && !overruled ? match + 1 : 0;
             buckets[at] = bucket + 64 * (overruled ? TABLE_WON : conflict);
             memmove(window + 1, window, (WINDOW - 1) * sizeof *window);
-            drafts[at] = window[0] = match ? copied[at] : recalled;
+            drafts[at] = window[0] = match ? copied[at] : from_table;
         }
     }
 }

@@ -1,4 +1,4 @@
-/* The verification kernel for CPUs. It follows the reference in ../sampling.py. */
+/* The sampler and logprobs for CPUs. The references are in ../sampling.py. */
 #include "vectors.h"
 
 static float gumbel(uint64_t key, uint32_t position, uint32_t level, uint32_t index) {
@@ -11,7 +11,7 @@ static float gumbel(uint64_t key, uint32_t position, uint32_t level, uint32_t in
     return -logf(-log1pf(-fminf(((float)a + 0.5f) * 0x1p-32f, 1 - 0x1p-24f)));
 }
 
-/* The index of the Gumbel-max winner among `count` weights, whose noise starts at `first`. */
+/* Draw by Gumbel-max among `count` weights, numbered from `first`. Return the winner's number. */
 static int draw(const float *weights, int count, uint64_t key, int position, int level, int first) {
     int winner = 0;
     float best = -INFINITY;
@@ -23,74 +23,79 @@ static int draw(const float *weights, int count, uint64_t key, int position, int
     return first + winner;
 }
 
-/* The mass of the logits at or above `cut`, or without weights their number. */
-static inline float kept(const floats *x, const floats *weights, int vectors, float cut) {
+/* The mass of the logits at or above `threshold`, or their count if `weights` is NULL. */
+static inline float kept(const floats *x, const floats *weights, int vectors, float threshold) {
     floats sums[4] = {0};
     for (int i = 0; i < vectors; i += 4)
         for (int j = 0; j < 4; j++)
-            sums[j] += choose(x[i + j] < cut, splat(0), weights ? weights[i + j] : splat(1));
+            sums[j] += choose(x[i + j] < threshold, splat(0), weights ? weights[i + j] : splat(1));
     return sum_lanes(sums[0] + sums[1] + sums[2] + sums[3]);
 }
 
-static inline float float_at_rank(uint32_t rank) {
-    return float_of_bits(rank >> 31 ? rank & 0x7FFFFFFF : ~rank);
+static inline float float_at_ordinal(uint32_t ordinal) {
+    return float_of_bits(ordinal >> 31 ? ordinal & 0x7FFFFFFF : ~ordinal);
 }
 
-/* The highest cut that keeps `goal`, found a bit at a time. */
-static inline float find_cut(const floats *x, const floats *weights, int vectors, float goal) {
-    uint32_t rank = 0;
+/* The highest threshold that keeps `goal`, searched bit by bit over the floats in their order. */
+static inline float find_threshold(const floats *x, const floats *weights, int vectors,
+                                   float goal) {
+    uint32_t ordinal = 0;
     for (int bit = 31; bit >= (BFLOAT16 ? 16 : 0); bit--)
-        if (kept(x, weights, vectors, float_at_rank(rank | 1u << bit)) >= goal) rank |= 1u << bit;
-    return float_at_rank(rank);
+        if (kept(x, weights, vectors, float_at_ordinal(ordinal | 1u << bit)) >= goal)
+            ordinal |= 1u << bit;
+    return float_at_ordinal(ordinal);
 }
 
-/* Copy a row as floats, and give its highest logit, or NaN if it has one. */
+/* Copy a row to float32. Return its highest logit, or NaN if it contains one. */
 static float widen_row(floats *x, const stored *row, int vocab) {
-    floats peaks = splat(-INFINITY);
+    floats maxima = splat(-INFINITY);
     ints nan = {0};
     for (int i = 0; i < vocab / LANES; i++) {
         floats logit = x[i] = load(row + i * LANES);
         nan |= logit != logit;
-        peaks = choose(logit > peaks, logit, peaks);
+        maxima = choose(logit > maxima, logit, maxima);
     }
-    float peak = max_lanes(peaks);
+    float row_max = max_lanes(maxima);
     for (int i = vocab / LANES * LANES; i < vocab; i++) {
         float logit = ((float *)x)[i] = widen(row[i]);
         if (logit != logit) return NAN;
-        if (logit > peak) peak = logit;
+        if (logit > row_max) row_max = logit;
     }
     for (int i = 0; i < LANES; i++)
         if (nan[i]) return NAN;
-    return peak;
+    return row_max;
 }
 
-/* The weights that the cuts leave, and their sum in each block. `x` is padded to whole blocks. */
-static void weigh(floats *weights, float *masses, const floats *x, int vocab, float peak,
+/* Compute the weights after top-k, top-p and min-p, and their sum (mass) in each block.
+ * `x` must be padded to whole blocks. */
+static void weigh(floats *weights, float *masses, const floats *x, int vocab, float row_max,
                   float temperature, int top_k, float top_p, float min_p) {
     int blocks = (vocab + VOCAB_BLOCK - 1) / VOCAB_BLOCK, vectors = blocks * (VOCAB_BLOCK / LANES);
-    float cut = -INFINITY;
-    if (top_k > 0 && top_k < vocab) cut = find_cut(x, NULL, vectors, top_k);
+    float threshold = -INFINITY;
+    if (top_k > 0 && top_k < vocab) threshold = find_threshold(x, NULL, vectors, top_k);
     for (int i = 0; i < vectors; i++)
-        weights[i] = choose(x[i] < cut, splat(0), exp_lanes((x[i] - peak) / temperature));
-    if (top_p < 1) cut = find_cut(x, weights, vectors, top_p * kept(x, weights, vectors, cut));
+        weights[i] = choose(x[i] < threshold, splat(0), exp_lanes((x[i] - row_max) / temperature));
+    if (top_p < 1)
+        threshold = find_threshold(x, weights, vectors,
+                                   top_p * kept(x, weights, vectors, threshold));
     for (int block = 0, i = 0; block < blocks; block++) {
         floats mass = {0};
         for (; i < (block + 1) * (VOCAB_BLOCK / LANES); i++) {
-            ints dropped = (x[i] < cut) | (weights[i] < min_p);
+            ints dropped = (x[i] < threshold) | (weights[i] < min_p);
             mass += weights[i] = choose(dropped, splat(0), weights[i]);
         }
         masses[block] = sum_lanes(mass);
     }
 }
 
-/* The sum of exp(x - peak). */
-static float softmax_total(const floats *x, int vectors, float peak) {
+/* The sum of exp(x - row_max). */
+static float softmax_total(const floats *x, int vectors, float row_max) {
     floats sums = {0};
-    for (int i = 0; i < vectors; i++) sums += exp_lanes(x[i] - peak);
+    for (int i = 0; i < vectors; i++) sums += exp_lanes(x[i] - row_max);
     return sum_lanes(sums);
 }
 
-/* The column that wins when column i is token ids[i], with the noise of those tokens' blocks. */
+/* Draw for a drafter whose column i is token ids[i], with the target's blocks and noise. */
 static int draw_among(const float *weights, const int32_t *ids, int columns, uint64_t key,
                       int position) {
     int first = 0, last = 0;
@@ -113,7 +118,7 @@ static int draw_among(const float *weights, const int32_t *ids, int columns, uin
     return winner;
 }
 
-/* One task samples one row of logits. Drafts have `probabilities`, and may have `ids`. */
+/* One task samples one logit row. `probabilities` and `ids` are NULL for the target model. */
 void sample_draft(int32_t *output, float *probabilities, const int32_t *ids, const stored *logits,
                   const int64_t *slots, const int64_t *positions, const uint64_t *keys,
                   const float *temperatures, const int32_t *top_ks, const float *top_ps,
@@ -129,18 +134,18 @@ void sample_draft(int32_t *output, float *probabilities, const int32_t *ids, con
 #pragma omp for schedule(dynamic)
         for (int64_t row = 0; row < rows; row++) {
             int64_t slot = slots[row];
-            float peak = widen_row(x, logits + row * stride, vocab);
+            float row_max = widen_row(x, logits + row * stride, vocab);
             float temperature = temperatures[slot];
-            if (!isfinite(peak)) {
+            if (!isfinite(row_max)) {
                 output[row] = probabilities ? 0 : NO_TOKEN;
                 if (probabilities) probabilities[row] = 0;
                 continue;
             }
             int column = 0;
             if (temperature == 0) {
-                while (scratch[column] != peak) column++;
+                while (scratch[column] != row_max) column++;
             } else {
-                weigh(weights, masses, x, vocab, peak, temperature, top_ks[slot], top_ps[slot],
+                weigh(weights, masses, x, vocab, row_max, temperature, top_ks[slot], top_ps[slot],
                       min_ps[slot]);
                 uint64_t key = keys[slot];
                 int position = positions[row];
@@ -154,7 +159,8 @@ void sample_draft(int32_t *output, float *probabilities, const int32_t *ids, con
             }
             output[row] = ids ? ids[column] : column;
             if (probabilities)
-                probabilities[row] = expf(scratch[column] - peak) / softmax_total(x, vectors, peak);
+                probabilities[row] =
+                    expf(scratch[column] - row_max) / softmax_total(x, vectors, row_max);
         }
         free(scratch);
     }
@@ -167,7 +173,7 @@ void sample(int32_t *output, const stored *logits, const int64_t *slots, const i
                  min_ps, rows, vocab, stride);
 }
 
-/* One task gives one token's log probability. A NaN in its row gets into the sum. */
+/* One task computes one token's log probability. A NaN in the row makes the result NaN. */
 void logprobs(float *output, const stored *logits, const int32_t *tokens, int64_t rows,
               int64_t vocab, int64_t stride) {
     int whole = vocab / LANES * LANES;
@@ -176,12 +182,12 @@ void logprobs(float *output, const stored *logits, const int32_t *tokens, int64_
         const stored *x = logits + row * stride;
         floats rest = splat(-INFINITY);
         for (int i = whole; i < vocab; i++) rest[i - whole] = widen(x[i]);
-        floats peaks = rest;
+        floats maxima = rest;
         for (int i = 0; i < whole; i += LANES)
-            peaks = choose(load(x + i) > peaks, load(x + i), peaks);
-        float peak = max_lanes(peaks);
-        floats sums = exp_lanes(rest - peak);
-        for (int i = 0; i < whole; i += LANES) sums += exp_lanes(load(x + i) - peak);
-        output[row] = widen(x[tokens[row] < 0 ? 0 : tokens[row]]) - peak - logf(sum_lanes(sums));
+            maxima = choose(load(x + i) > maxima, load(x + i), maxima);
+        float row_max = max_lanes(maxima);
+        floats sums = exp_lanes(rest - row_max);
+        for (int i = 0; i < whole; i += LANES) sums += exp_lanes(load(x + i) - row_max);
+        output[row] = widen(x[tokens[row] < 0 ? 0 : tokens[row]]) - row_max - logf(sum_lanes(sums));
     }
 }

@@ -1,4 +1,4 @@
-/* SIMD helpers on GCC's and Clang's vector extensions. BFLOAT16 chooses the stored type. */
+/* SIMD helpers using GCC's and Clang's vector extensions. `stored` is bfloat16 or float32. */
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -38,7 +38,7 @@ static inline stored narrow(float x) {
 
 static inline floats load(const stored *from) {
     ints wide;
-#if LANES > 4 /* GCC 12 widens a vector in two halves, where one instruction does it. */
+#if LANES > 4 /* GCC 12 would widen the vector in two halves, though one instruction is enough. */
     __asm__("vpmovzxwd %1, %0" : "=v"(wide) : "m"(*(const halves *)from));
 #else
     wide = __builtin_convertvector(*(const halves *)from, ints);
@@ -72,12 +72,12 @@ static inline float sum_lanes(floats x) {
 }
 
 static inline float max_lanes(floats x) {
-    float peak = x[0];
-    for (int i = 1; i < LANES; i++) peak = x[i] > peak ? x[i] : peak;
-    return peak;
+    float highest = x[0];
+    for (int i = 1; i < LANES; i++) highest = x[i] > highest ? x[i] : highest;
+    return highest;
 }
 
-/* exp(x) for x <= 0, as 2^n times a Taylor series of the rest. It gives 0 below -87. */
+/* exp(x) for x <= 0, as 2^n times a Taylor series of the remainder. It gives 0 below -87. */
 static inline floats exp_lanes(floats x) {
     floats shifted = x * 1.44269504f + 12582912.0f; /* 1.5 * 2^23 leaves n in the low bits */
     floats n = shifted - 12582912.0f;
