@@ -10,12 +10,12 @@ from batchgen.errors import Refusal
 
 
 def has_slurm() -> bool:
-    """False inside most containers."""
+    """Whether `sbatch` is on the path, which it isn't inside most containers."""
     return shutil.which("sbatch") is not None
 
 
 def sbatch(script: Path) -> str:
-    """The new job's id."""
+    """Submit the script, and return the new job's id."""
     return _call("sbatch", "--parsable", str(script)).strip().partition(";")[0]
 
 
@@ -26,7 +26,7 @@ def queued_jobs(name: str) -> list[str]:
 
 def cancel_jobs(name: str) -> list[str]:
     ids = queued_jobs(name)
-    # Those that wait go first, or the end of a running job would start them.
+    # Cancel pending jobs first, or the end of a running job would start them.
     _call("scancel", "--state=PENDING", *_selection(name))
     _call("scancel", *_selection(name))
     return ids

@@ -21,6 +21,8 @@ CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE")
 
 @dataclass(frozen=True, kw_only=True)
 class Allocation:
+    """The resources and environment that each Slurm job of the chain gets."""
+
     site: Site
     nodes: int
     gpus_per_node: int
@@ -37,12 +39,12 @@ class Allocation:
 
 
 def chain_folder(output: Path) -> Path:
-    """Apart from .batchgen/, which a script run by hand may come before."""
+    """The chain's files are outside .batchgen/, which exists only once the job has begun."""
     return output.resolve() / ".batchgen-slurm"
 
 
 def job_name(output: Path) -> str:
-    """The same for every job of an output's chain, so that they can be cancelled together."""
+    """The Slurm job name, which a whole chain shares so that it can be cancelled at once."""
     path = output.resolve()
     digest = hashlib.blake2b(os.fsencode(path), digest_size=3).hexdigest()
     return f"batchgen-{re.sub(r'[^A-Za-z0-9_.-]', '_', path.name)[:32]}-{digest}"
@@ -53,7 +55,7 @@ def enclosing_container() -> str | None:
 
 
 def render_script(job: Job, allocation: Allocation, fetched: bool) -> str:
-    """`fetched` says that the models are in the cache, so that the nodes needn't ask the Hub."""
+    """Return the script's text. With `fetched`, the models are cached, so nodes run offline."""
     site = allocation.site
     # RCCL needs a group's GPUs visible to each other, which binding them to tasks would prevent.
     grouped = job.speed.tensor_parallel_size > 1
@@ -102,6 +104,7 @@ def _header(job: Job, allocation: Allocation) -> Iterator[str]:
 
 
 def _fill(option: str, allocation: Allocation) -> str:
+    """Substitute the allocation's numbers for {nodes}, {gpus*7} and the like."""
     numbers = {
         "nodes": allocation.nodes,
         "gpus": allocation.gpus_per_node,

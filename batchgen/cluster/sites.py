@@ -15,7 +15,7 @@ SLURM_FILES = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "
 
 @dataclass(frozen=True)
 class Site:
-    """In Slurm's options, {nodes}, {gpus}, {tasks} and {gpus*7} stand for the job's numbers."""
+    """A cluster's profile. Slurm options may use {nodes}, {gpus}, {tasks} or, say, {gpus*7}."""
 
     gpus_per_node: int | None = None
     gpu: str = ""
@@ -25,7 +25,7 @@ class Site:
     offline: bool = False
     sbatch: tuple[str, ...] = ()
     srun: tuple[str, ...] = ()
-    node_srun: tuple[str, ...] = ()  # with -tp, for a task on each node that has all its GPUs
+    node_srun: tuple[str, ...] = ()  # replaces `srun` with -tp, where a node has a single task
     setup: str = ""
     task_setup: str = ""
     container_command: str = "singularity exec"

@@ -1,1 +1,1 @@
-"""Files: inputs, prompts, the manifest, journals, parts, and the worker loop."""
+"""A worker's loop, with its progress display, early stopping and crash recovery."""

@@ -1,4 +1,4 @@
-"""A chunk in a worker's hands: its rows, its samples so far, and its journal."""
+"""The state of a chunk that a worker has claimed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -11,11 +11,17 @@ from batchgen.prompts.chats import BadPrompt
 from batchgen.prompts.requests import Prompt, RequestBuilder, Row
 from batchgen.store.journal import Journal
 from batchgen.store.parts import build_part
-from batchgen.store.rounds import Earlier, continue_from
+from batchgen.store.rounds import EarlierSamples, continue_from
 from batchgen.store.totals import Totals
 
 
 class Chunk:
+    """Turns a chunk's rows into requests, journals their samples, and builds its part.
+
+    `inherited` holds the samples replayed from an earlier journal. `announced(row)` wraps the
+    tokenizing of a row, so that the supervisor can blame that row for a crash.
+    """
+
     def __init__(
         self,
         rows: range,
@@ -23,9 +29,9 @@ class Chunk:
         request_builder: RequestBuilder,
         journal: Journal,
         inherited: dict[int, Sample],
-        earlier: Earlier,
+        earlier: EarlierSamples,
         suspects: dict[int, Suspicion],
-        working_on: Callable[[int], AbstractContextManager[None]],
+        announced: Callable[[int], AbstractContextManager[None]],
     ) -> None:
         self.rows = rows
         self._inputs = inputs
@@ -36,7 +42,7 @@ class Chunk:
         self._recipe = request_builder.recipe
         self._journal = journal
         self.samples = [inherited.get(i) or Sample() for i in range(len(rows) * self._recipe.n)]
-        self.requests = self._requests(working_on)
+        self.requests = self._requests(announced)
         self._first = rows.start * self._recipe.n
         self._totals = Totals.of(inherited, self._first)
         self._unsaved: dict[int, Sample] = {}  # finished since the last save
@@ -56,22 +62,22 @@ class Chunk:
         self._unsaved[number] = request.sample
 
     def to_part(self, text_of: Callable[[list[int]], str]) -> pa.Table:
-        # A sample that fails while it is continued keeps the text that it had.
+        # If `retry` fails to continue a truncated sample, the part keeps its earlier text.
         failed = {i: written for i, written in self._continued.items() if self.samples[i].error}
         kept = self._kept | failed
         return build_part(self._inputs, self.rows, self.samples, self._recipe, text_of, kept)
 
     def save(self, release: bool = False) -> bool:
-        """Journal what has changed. False if the chunk is no longer ours."""
+        """Append the changed samples to the journal. False if the chunk is no longer ours."""
         begun = {i: self.samples[i] for i in self._in_engine if self.samples[i].tokens}
         changed = begun | self._unsaved
         self._totals, self._unsaved = self._totals + Totals.of(self._unsaved, self._first), {}
         return self._journal.append(changed, self._totals, release)
 
     def _requests(
-        self, working_on: Callable[[int], AbstractContextManager[None]]
+        self, announced: Callable[[int], AbstractContextManager[None]]
     ) -> Iterator[Request | None]:
-        """A request for each unfinished sample, tokenized on demand. A failed row gives None."""
+        """Yield a request for each unfinished sample, tokenizing lazily, and None for a bad row."""
         recipe = self._recipe
         for offset, cells in enumerate(self._request_builder.rows(self._inputs)):
             numbers = (
@@ -81,7 +87,7 @@ class Chunk:
             if not unfinished:
                 continue
             row = self.rows[offset]
-            with working_on(row):
+            with announced(row):
                 prompt = self._prompt(row, cells, list(unfinished.values()))
             if prompt is None:
                 self._unsaved |= unfinished
@@ -100,10 +106,10 @@ class Chunk:
                     yield request
 
     def _prompt(self, row: int, cells: Row, samples: list[Sample]) -> Prompt | None:
-        """None if the row can't be generated, and its samples have then failed."""
+        """Tokenize a row. If it can't be generated, fail its samples and return None."""
         try:
-            if row in self.suspects and (verdict := self.suspects[row].verdict):
-                raise BadPrompt(verdict)
+            if row in self.suspects and (message := self.suspects[row].error_message):
+                raise BadPrompt(message)
             return self._request_builder.prompt(cells)
         except BadPrompt as error:
             for sample in samples:

@@ -1,11 +1,15 @@
-"""Finds the row that crashes an engine, so that it alone fails and the job goes on."""
+"""Finds the row that crashes an engine, so that it alone fails and the job goes on.
+
+The supervisor records the rows that were in flight at a crash. Each crash halves the batch that
+those rows may run in, and a row that then crashes twice on its own becomes an error.
+"""
 
 import json
 import math
 import random
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,25 +21,26 @@ from batchgen.prompts.requests import RequestBuilder
 from batchgen.store.folder import OutputFolder, unless_gone
 
 LONE_CRASHES_TO_FAIL = 2
-
-CANDIDATES = 20
+CANARY_CANDIDATES = 20
 
 
 @dataclass(frozen=True)
 class Suspicion:
-    company: int  # the most rows that may be in the engine while this one is
+    """What the crash records say about one row."""
+
+    max_batch_rows: int  # the most rows that may be in flight at once, including this one
     lone_crashes: int
     cause: str
 
     @property
-    def verdict(self) -> str | None:
+    def error_message(self) -> str | None:
         if self.lone_crashes < LONE_CRASHES_TO_FAIL:
             return None
         return f"this row crashed the engine {self.lone_crashes} times on its own: {self.cause}"
 
 
 def record_crash(folder: OutputFolder, rows_per_part: int, rows: Sequence[int], cause: str) -> None:
-    """One file for each chunk. They stand beside the journals, which may have changed hands."""
+    """Write a crash file for each chunk of `rows`. Its journal may have a new owner by now."""
     by_chunk = defaultdict(list)
     for row in rows:
         by_chunk[row // rows_per_part].append(row)
@@ -46,7 +51,7 @@ def record_crash(folder: OutputFolder, rows_per_part: int, rows: Sequence[int], 
 
 
 def read_suspects(folder: OutputFolder, chunk: int) -> dict[int, Suspicion]:
-    """Each crash halves the company that its rows may keep, until the guilty one runs alone."""
+    """Read a chunk's crash records, and return the suspicion of each row that they name."""
     crashes = defaultdict(list)
     for path in folder.work.glob(f"{chunk:06d}.*.crash"):
         # Losing a record only costs one more crash.
@@ -61,56 +66,45 @@ def read_suspects(folder: OutputFolder, chunk: int) -> dict[int, Suspicion]:
     return suspects
 
 
-class Step(NamedTuple):
-    """What an engine is about to work on, in case it crashes."""
+class InFlight(NamedTuple):
+    """The rows that a worker is about to work on, sent to the supervisor in case it crashes."""
 
     rows: list[int]
-    proven: bool  # whether this engine has completed some other row
-
-
-@dataclass(frozen=True)
-class WorkerContext:
-    # Of the workers that were started together. They only spread out; any others may join.
-    rank: int = 0
-    workers: int = 1
-    device: str = "cpu"
-    should_stop: Callable[[], bool] = lambda: False
-    # Told before each engine step and each row's tokenizing, and given None after.
-    announce: Callable[[Step | None], None] = lambda step: None
-    # Set after a crash: the rows that have crashed alone in this seat.
-    crashed_rows: frozenset[int] | None = None
+    proven: bool  # the engine has been seen to work, so a crash can be blamed on these rows
 
 
 class InFlightRows:
+    """Tracks the rows that have samples in the engine, and enforces the suspects' batch limits."""
+
     def __init__(self) -> None:
-        # A few tokens are proof enough to halve a batch, but not to fail a row.
+        # Set after a canary request. That is proof enough to halve a batch, but not to fail a row.
         self.has_generated = False
         self._samples: Counter[int] = Counter()
-        self._company: dict[int, int] = {}
+        self._batch_limits: dict[int, int] = {}
         self._completed: set[int] = set()
 
-    def step(self, alone: int | None = None) -> Step:
-        """All the rows in flight, or one row that is being worked on outside the engine."""
+    def snapshot(self, alone: int | None = None) -> InFlight:
+        """Return all the rows in flight, or just the row `alone` while it is being tokenized."""
         rows = list(self._samples) if alone is None else [alone]
         proven = any(row not in rows for row in self._completed)
-        return Step(rows, proven or (self.has_generated and len(rows) > 1))
+        return InFlight(rows, proven or (self.has_generated and len(rows) > 1))
 
-    def board(self, row: int, suspicion: Suspicion | None) -> bool:
-        """Count one more sample of this row in, unless it has to wait for others to finish."""
+    def try_add(self, row: int, suspicion: Suspicion | None) -> bool:
+        """Count one more sample of `row` as in flight. False if a batch limit makes it wait."""
         if row not in self._samples:
-            own = suspicion.company if suspicion else math.inf
-            if len(self._samples) >= min([own, *self._company.values()]):
+            own = suspicion.max_batch_rows if suspicion else math.inf
+            if len(self._samples) >= min([own, *self._batch_limits.values()]):
                 return False
             if suspicion:
-                self._company[row] = suspicion.company
+                self._batch_limits[row] = suspicion.max_batch_rows
         self._samples[row] += 1
         return True
 
-    def land(self, row: int) -> None:
+    def finish(self, row: int) -> None:
         self._samples[row] -= 1
         if not self._samples[row]:
             self._remove(row)
-            # Two are enough for one of them to be another row than a lone suspect.
+            # Of two completed rows, at least one differs from any lone suspect.
             if len(self._completed) < 2:
                 self._completed.add(row)
 
@@ -120,14 +114,14 @@ class InFlightRows:
 
     def _remove(self, row: int) -> None:
         del self._samples[row]
-        self._company.pop(row, None)
+        self._batch_limits.pop(row, None)
 
 
 def find_canary(
     reader: RowReader, request_builder: RequestBuilder, rows: int, avoid: frozenset[int]
 ) -> Request | None:
-    """A sample of any usable row of the input, finished or not."""
-    for row in random.sample(range(rows), min(rows, CANDIDATES)):
+    """Build a canary request: a throwaway sample of a random row, to show that an engine works."""
+    for row in random.sample(range(rows), min(rows, CANARY_CANDIDATES)):
         if row in avoid:
             continue
         try:

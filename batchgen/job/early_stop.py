@@ -14,13 +14,13 @@ from batchgen.store.totals import EARLY_SAMPLES
 
 
 class MostlyFailing(Failure):
-    """Running again with the same flags would stop in the same way."""
+    """Too many of the first samples failed, so a rerun with the same flags would stop too."""
 
 
 def check_early_samples(folder: OutputFolder, manifest: Manifest, safeguards: Safeguards) -> bool:
-    """Raise if too many have failed. True once they are all written, so the answer is final.
+    """Raise if too many of the first samples failed. True once they are all in parts.
 
-    It reads only the files, so every worker reaches the same verdict without being told.
+    It reads only the files, so all workers reach the same answer without communicating.
     """
     folder, chunks = manifest.bind(folder), manifest.early_chunks
     totals, parts = sum_chunks(folder, manifest, chunks)

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from tqdm import tqdm
 
 from batchgen.engine.engine import Engine
-from batchgen.job.crash_recovery import WorkerContext
 from batchgen.store.folder import OutputFolder
 from batchgen.store.journal import Owner
 from batchgen.store.status import WorkerReport, read_reports
@@ -23,20 +22,23 @@ LOG_SECONDS = 30.0
 
 
 class Progress:
-    """Only the worker of rank 0 shows progress, and it shows the whole job's."""
+    """Writes this worker's report file. With `show`, it also displays the whole job's progress."""
 
     def __init__(
-        self, folder: OutputFolder, samples: int, engine: Engine, owner: Owner, seat: WorkerContext
+        self,
+        folder: OutputFolder,
+        samples: int,
+        engine: Engine,
+        owner: Owner,
+        device: str,
+        show: bool,
     ) -> None:
-        self._folder = folder
-        self._samples = samples
-        self._engine = engine
-        self._owner = owner
-        self._seat = seat
+        self._folder, self._samples, self._engine, self._owner = folder, samples, engine, owner
+        self._device, self._show = device, show
         self._path = folder.workers / f"{owner.host}-{owner.pid}-{uuid.uuid4().hex[:8]}"
         self._bar = tqdm(
             total=samples,
-            disable=seat.rank > 0 or not sys.stderr.isatty(),
+            disable=not (show and sys.stderr.isatty()),
             leave=False,
             dynamic_ncols=True,
             bar_format="{percentage:3.0f}%|{bar}| {desc}",
@@ -47,7 +49,7 @@ class Progress:
         self._skipped_reports = {self._path.name}
 
     def inherit(self, samples: int) -> None:
-        """These samples were finished earlier, so they say nothing about the speed."""
+        """Leave `samples` that were finished earlier out of the estimate of the time left."""
         self._done_before += samples
 
     def update(self, count_done: Callable[[], int]) -> None:
@@ -55,7 +57,7 @@ class Progress:
         if now - self._reported >= REPORT_SECONDS:
             self._reported = now
             self._report(running=True)
-        if self._seat.rank > 0:
+        if not self._show:
             return
         if not self._bar.disable:
             if now - self._shown >= BAR_SECONDS:
@@ -93,7 +95,7 @@ class Progress:
     def _report(self, running: bool) -> WorkerReport:
         report = WorkerReport(
             owner=self._owner,
-            device=self._seat.device,
+            device=self._device,
             updated=time.time(),
             running=running,
             engine_seconds=time.monotonic() - self._started,

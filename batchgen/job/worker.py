@@ -1,8 +1,9 @@
 """The worker's loop: claim chunks, feed the engine, journal, and write parts."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -12,7 +13,7 @@ from batchgen.engine.request import Request
 from batchgen.errors import Failure
 from batchgen.inputs.shards import RowReader
 from batchgen.job.chunk import Chunk
-from batchgen.job.crash_recovery import InFlightRows, WorkerContext, find_canary, read_suspects
+from batchgen.job.crash_recovery import InFlight, InFlightRows, find_canary, read_suspects
 from batchgen.job.early_stop import check_early_samples
 from batchgen.job.progress import Progress
 from batchgen.prompts.requests import RequestBuilder
@@ -25,14 +26,31 @@ from batchgen.store.parts import write_part
 from batchgen.store.rounds import read_earlier
 
 SAVE_SECONDS = 3.0
-POLL_SECONDS = (0.1, 5.0)  # the first and the longest wait between looks for work
-FEED_SECONDS = 1.0
-# For rows that the next step doesn't need. A GPU has one step to get on with meanwhile.
+POLL_SECONDS = (0.1, 5.0)  # the first and the longest wait between polls for a free chunk
+FEED_SECONDS = 1.0  # the limit on tokenizing between steps while the engine is short of requests
+# The limit otherwise. It is brief because the GPU has only one step queued meanwhile.
 TOP_UP_SECONDS = 0.005
 CANARY_STEPS = 16
 
 
+@dataclass(frozen=True)
+class WorkerContext:
+    """A worker's index and device, and its callbacks to the supervisor."""
+
+    # Workers that start together begin at different chunks by their index. More may join later.
+    index: int = 0
+    workers: int = 1
+    device: str = "cpu"
+    should_stop: Callable[[], bool] = lambda: False
+    # Called before each engine step and before tokenizing a row, and with None afterwards.
+    announce: Callable[[InFlight | None], None] = lambda in_flight: None
+    # None until this worker is restarted after a crash. Then, the rows that crashed it alone.
+    crashed_rows: frozenset[int] | None = None
+
+
 class Worker:
+    """Runs one engine over the chunks that it can claim, until every chunk has a part."""
+
     def __init__(
         self,
         folder: OutputFolder,
@@ -41,7 +59,7 @@ class Worker:
         request_builder: RequestBuilder,
         engine: Engine,
         safeguards: Safeguards,
-        seat: WorkerContext,
+        context: WorkerContext,
     ) -> None:
         owner = Owner.this_process()
         self._folder = folder = manifest.bind(folder)
@@ -49,14 +67,15 @@ class Worker:
         self._request_builder = request_builder
         self._engine = engine
         self._safeguards = safeguards
-        self._seat = seat
+        self._context = context
         self._reader = RowReader(paths, manifest.shards, manifest.schema)
-        self._claims = Claims(folder, manifest, owner, seat.rank * manifest.chunks // seat.workers)
-        self._progress = Progress(folder, manifest.samples, engine, owner, seat)
+        first_chunk, show = context.index * manifest.chunks // context.workers, context.index == 0
+        self._claims = Claims(folder, manifest, owner, first_chunk)
+        self._progress = Progress(folder, manifest.samples, engine, owner, context.device, show)
         self._in_flight = InFlightRows()
         self._chunks: dict[int, Chunk] = {}
         self._feeding: Chunk | None = None
-        self._next_request: Request | None = None  # of `_feeding`, waiting for room
+        self._next_request: Request | None = None  # from `_feeding`, held back by a batch limit
         self._early_passed = False
         self._next_save = time.monotonic() + SAVE_SECONDS
         self._next_poll, self._poll_wait = 0.0, POLL_SECONDS[0]
@@ -66,9 +85,9 @@ class Worker:
         self._claims.refresh()
         self._progress.inherit(self._samples_done())
         try:
-            if self._seat.crashed_rows is not None:
-                self._run_canary(self._seat.crashed_rows)
-            while not (self._claims.complete or self._seat.should_stop()):
+            if self._context.crashed_rows is not None:
+                self._run_canary(self._context.crashed_rows)
+            while not (self._claims.complete or self._context.should_stop()):
                 self._feed()
                 self._record(self._step())
                 self._write_parts()
@@ -80,7 +99,7 @@ class Worker:
                     time.sleep(POLL_SECONDS[0])
         except (Failure, OSError):
             # Any other error may have left the engine's state half changed, so it is not saved.
-            # The first error is the one to report, and a full disk would fail these writes too.
+            # A full disk would fail this save too, which must not hide the first error.
             with suppress(OSError):
                 self._close()
             raise
@@ -88,43 +107,45 @@ class Worker:
 
     @contextmanager
     def _announced(self, alone: int | None = None) -> Iterator[None]:
-        """If the process crashes or hangs in here, its parent knows which rows to suspect."""
-        self._seat.announce(self._in_flight.step(alone))
+        """Tell the supervisor which rows to suspect if this block crashes or hangs."""
+        self._context.announce(self._in_flight.snapshot(alone))
         yield
-        self._seat.announce(None)
+        self._context.announce(None)
 
     def _step(self) -> list[Request]:
         with self._announced():
             return self._engine.step()
 
     def _run_canary(self, crashed_alone: frozenset[int]) -> None:
-        """Once a row has crashed alone, only a whole sample will do: a fault may need length."""
+        """Run a canary request, to show that the restarted engine works.
+
+        Once a row has crashed alone, the canary runs to its end, as a fault may need a long sample.
+        """
         request = find_canary(
             self._reader, self._request_builder, self._manifest.rows, crashed_alone
         )
         if request is None:
             return
         row = request.row_index
-        self._in_flight.board(row, None)
+        self._in_flight.try_add(row, None)
         self._engine.add(request)
         for _ in count() if crashed_alone else range(CANARY_STEPS):
             if self._step():
-                self._in_flight.land(row)
-            if self._engine.idle or self._seat.should_stop():
+                self._in_flight.finish(row)
+            if self._engine.idle or self._context.should_stop():
                 break
         self._drop(range(row, row + 1))
         self._in_flight.has_generated = True
 
     def _feed(self) -> None:
-        """Top up the engine's queue. A long run of failing rows must not hold up the loop."""
+        """Top up the engine's queue, with a time limit so that many bad rows can't stall steps."""
         engine, started = self._engine, time.monotonic()
         while engine.has_room:
-            if time.monotonic() - started > (
-                FEED_SECONDS if engine.underfilled else TOP_UP_SECONDS
-            ):
+            needed = engine.underfilled
+            if time.monotonic() - started > (FEED_SECONDS if needed else TOP_UP_SECONDS):
                 return
-            # Rows that only wait here could be running on another worker.
-            chunk = self._feeding = self._feeding or (self._claim() if engine.underfilled else None)
+            # Claim a chunk only when it is needed, as another worker might run its rows sooner.
+            chunk = self._feeding = self._feeding or (self._claim() if needed else None)
             if chunk is None:
                 return
             try:
@@ -134,9 +155,8 @@ class Worker:
                 self._write_parts()
                 continue
             if request is not None:
-                if not self._in_flight.board(
-                    request.row_index, chunk.suspects.get(request.row_index)
-                ):
+                row = request.row_index
+                if not self._in_flight.try_add(row, chunk.suspects.get(row)):
                     return
                 self._next_request = None
                 self._engine.add(request)
@@ -171,7 +191,7 @@ class Worker:
 
     def _record(self, finished: list[Request]) -> None:
         for request in finished:
-            self._in_flight.land(request.row_index)
+            self._in_flight.finish(request.row_index)
             self._chunks[request.row_index // self._manifest.rows_per_part].finish(request)
 
     def _write_parts(self) -> None:
@@ -214,5 +234,5 @@ class Worker:
     def _samples_done(self) -> int:
         manifest, finished = self._manifest, self._claims.finished
         rows = sum(len(manifest.chunk_rows(chunk)) for chunk in finished)
-        in_hand = sum(c.done for number, c in self._chunks.items() if number not in finished)
-        return rows * manifest.recipe.n + in_hand
+        in_progress = sum(c.done for number, c in self._chunks.items() if number not in finished)
+        return rows * manifest.recipe.n + in_progress

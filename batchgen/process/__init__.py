@@ -1,1 +1,1 @@
-"""The parent process, which starts an engine for each GPU and restarts those that crash."""
+"""The supervisor, the worker processes that it starts, and their tensor-parallel ranks."""

@@ -1,4 +1,4 @@
-"""An engine's own process: what it is asked, what it tells its parent, and its entry point."""
+"""A worker process: its assignment, its messages to the supervisor, and its entry point."""
 
 import logging
 import os
@@ -11,7 +11,8 @@ from typing import NamedTuple, NoReturn, Self
 
 from batchgen.cluster.placement import Task
 from batchgen.errors import EXIT_STOPPED, Failure, file_errors
-from batchgen.job.crash_recovery import Step, WorkerContext
+from batchgen.job.crash_recovery import InFlight
+from batchgen.job.worker import WorkerContext
 from batchgen.process.logs import logging_to_stderr
 from batchgen.process.signals import StopSignal
 from batchgen.process.spawning import import_entry
@@ -20,13 +21,15 @@ from batchgen.settings import Job
 log = logging.getLogger(__name__)
 
 
-class Devices(NamedTuple):
-    """How many engines this `run` should have. Only a process with torch can count the GPUs."""
+class WorkerCount(NamedTuple):
+    """How many workers the supervisor should start. It has no torch, so it can't count GPUs."""
 
-    engines: int
+    workers: int
 
 
 class Crash(NamedTuple):
+    """An unexpected error, after which the worker may be restarted. A Failure is final."""
+
     cause: str
 
     @classmethod
@@ -34,32 +37,37 @@ class Crash(NamedTuple):
         return cls(f"{type(error).__name__}: {error}".splitlines()[0])
 
 
-# A Step begins and None ends one.
-Message = Devices | Step | None | Failure | Crash
+# InFlight is sent before a step or a row's tokenizing, and None after it.
+Message = WorkerCount | InFlight | None | Failure | Crash
 
 
 @dataclass(frozen=True)
 class Assignment:
+    """What the supervisor asks a new worker process to run."""
+
     entry: str  # "module:function", called with this assignment and a Link
     job: Job
     task: Task
-    index: int = 0  # among this `run`'s engines
+    index: int = 0  # among this supervisor's workers
     crashed_rows: frozenset[int] | None = None
 
 
 @dataclass(frozen=True)
 class Link:
+    """A worker process's stop signal, and its pipe to the supervisor."""
+
     stop: StopSignal
     send: Callable[[Message], None]
 
-    def take_seat(self, assignment: Assignment, gpus: int) -> WorkerContext:
+    def worker_context(self, assignment: Assignment, gpus: int) -> WorkerContext:
+        """Pick this worker's device, and tell the supervisor how many workers to start."""
         task, speed = assignment.task, assignment.job.speed
         devices = task.devices(speed.device, gpus, speed.tensor_parallel_size)
         if assignment.index == 0 and 0 < (idle := gpus % speed.tensor_parallel_size) < gpus:
             log.warning("-tp %d leaves %d of %d GPUs idle", speed.tensor_parallel_size, idle, gpus)
-        self.send(Devices(len(devices)))
+        self.send(WorkerCount(len(devices)))
         return WorkerContext(
-            rank=task.rank * len(devices) + assignment.index,
+            index=task.index * len(devices) + assignment.index,
             workers=task.tasks * len(devices),
             device=devices[assignment.index],
             should_stop=lambda: self.stop.received,
@@ -68,7 +76,7 @@ class Link:
         )
 
     def abandon(self, cause: Failure | Crash) -> NoReturn:
-        """End the process at once, from any thread."""
+        """Report `cause` and end the process at once, from any thread."""
         self.send(cause)
         os._exit(1)
 
@@ -88,6 +96,6 @@ def main(connection: Connection) -> None:
             traceback.print_exc()
             connection.send(Crash.of(error))
             code = 1
-        # All is saved, and tearing down a broken GPU context can hang.
+        # Skip Python's shutdown: nothing is left to save, and a broken GPU context can hang in it.
         sys.stderr.flush()
         os._exit(code)

@@ -1,4 +1,4 @@
-"""The processes of an engine's other ranks. They never see a signal, and end with rank 0."""
+"""The processes of tensor-parallel ranks 1 and up. They block stop signals and end with rank 0."""
 
 import os
 import threading
@@ -16,15 +16,15 @@ Loss = Failure | Crash
 
 
 class Followers:
-    """`entry` is called with a rank and its line. When one ends, a thread calls `on_loss`.
+    """Starts `count` ranks, each of which calls `entry` with its rank and its pipe to rank 0.
 
-    That takes a thread, since rank 0 may be waiting on a GPU for the rank that is gone.
+    If one ends, a thread calls `on_loss`, since rank 0's main thread may be stuck in a collective.
     """
 
     def __init__(self, entry: str, count: int, on_loss: Callable[[Loss], None]) -> None:
-        self._processes, self._lines = zip(*(spawn(__name__) for _ in range(count)), strict=True)
-        for rank, line in enumerate(self._lines, 1):
-            line.send((entry, rank))
+        self._processes, self._pipes = zip(*(spawn(__name__) for _ in range(count)), strict=True)
+        for rank, pipe in enumerate(self._pipes, 1):
+            pipe.send((entry, rank))
         self._closing = False
         self._watcher = threading.Thread(target=self._watch, args=[on_loss], daemon=True)
         self._watcher.start()
@@ -34,20 +34,20 @@ class Followers:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, RuntimeError | ConnectionError):
-            # If a rank's end caused this, the watcher knows more about it.
+            # A rank that died may have caused this error. Give the watcher time to report why.
             self._watcher.join(1)
         self._closing = True
         for process in self._processes:
             process.kill()
 
     def tell(self, *order: Any) -> None:
-        for line in self._lines:
-            line.send(order)
+        for pipe in self._pipes:
+            pipe.send(order)
 
     def _watch(self, on_loss: Callable[[Loss], None]) -> None:
-        number = self._lines.index(wait(self._lines)[0])
+        number = self._pipes.index(wait(self._pipes)[0])
         try:
-            loss = self._lines[number].recv()
+            loss = self._pipes[number].recv()
         except (EOFError, OSError):
             loss = Crash(describe_exit(self._processes[number].wait()))
         if not self._closing:
@@ -56,18 +56,18 @@ class Followers:
             )
 
 
-def main(line: Connection) -> None:
-    # These two mean that rank 0 has ended.
+def main(pipe: Connection) -> None:
+    # Either error means that rank 0 has ended.
     with suppress(EOFError, BrokenPipeError):
-        entry, rank = line.recv()
+        entry, rank = pipe.recv()
         try:
             with file_errors():
-                import_entry(entry)(rank, line)
+                import_entry(entry)(rank, pipe)
         except Failure as failure:
-            line.send(failure)
+            pipe.send(failure)
         except EOFError:
             pass
         except Exception as error:
             traceback.print_exc()
-            line.send(Crash.of(error))
+            pipe.send(Crash.of(error))
     os._exit(1)

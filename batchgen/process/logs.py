@@ -1,4 +1,4 @@
-"""Where the log goes."""
+"""Sends batchgen's log to stderr while a command runs."""
 
 import logging
 import sys

@@ -12,14 +12,14 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class StopSignal:
-    """Until `defer` there is nothing to save, and a signal ends the process at once."""
+    """Handles the stop signals. Until `defer` is called, one ends the process at once."""
 
     def __init__(self) -> None:
         self.received = False
         self._deferred = False
 
     def defer(self) -> None:
-        """From now on, only note a signal. Slurm sends SIGTERM twice, so a second does no more."""
+        """From now on only set `received`, even on a second signal: Slurm sends SIGTERM twice."""
         self._deferred = True
 
     @contextmanager
@@ -29,7 +29,7 @@ class StopSignal:
         try:
             yield
         finally:
-            # After one signal the process is on its way out, and another must not change its code.
+            # After one signal the process is exiting, and another must not change its exit code.
             for number, handler in earlier.items():
                 signal.signal(number, signal.SIG_IGN if self.received else handler)
 
@@ -42,7 +42,7 @@ class StopSignal:
 
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """A process started in here gets no signal before it has installed its handlers."""
+    """Block the stop signals. A child started in here inherits the block until it lifts it."""
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Starts a Python process that has a line to its parent, and ends with it."""
+"""Starts a Python process that has a pipe to its parent and dies with it."""
 
 import ctypes
 import gc
@@ -15,18 +15,18 @@ from multiprocessing.connection import Connection
 from batchgen.process.signals import signals_held
 
 PR_SET_PDEATHSIG = 1
-# For a limited address space, of which the usual allocators reserve gigabytes.
+# Used under `ulimit -v`, since the default allocators reserve gigabytes of address space.
 FRUGAL_ALLOCATORS = {"ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "2"}
 
-# Not multiprocessing's spawn, whose helper process would be killed by Slurm's signals.
+# This replaces multiprocessing's spawn, whose helper process Slurm's signals would kill.
 BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[3:]; from batchgen.process.spawning import attach; "
-    "line = attach(int(sys.argv[1]), int(sys.argv[2])); from {module} import main; main(line)"
+    "pipe = attach(int(sys.argv[1]), int(sys.argv[2])); from {module} import main; main(pipe)"
 )
 
 
 def spawn(module: str) -> tuple["subprocess.Popen[bytes]", Connection]:
-    """Run the module's `main`. The stop signals stay blocked there until it takes them."""
+    """Run `module.main(pipe)` in a new process, which starts with the stop signals blocked."""
     ours, theirs = Pipe()
     arguments = [str(theirs.fileno()), str(os.getpid()), *sys.path]
     limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
@@ -41,7 +41,8 @@ def spawn(module: str) -> tuple["subprocess.Popen[bytes]", Connection]:
 
 
 def attach(descriptor: int, parent: int) -> Connection:
-    # An orphan would keep its GPU and its chunks. Without this call it ends at its next message.
+    """In the child: ask to be killed when the parent dies, and open the pipe to it."""
+    # An orphan would keep its GPU and its chunks. Off Linux it only ends at its next message.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -50,7 +51,7 @@ def attach(descriptor: int, parent: int) -> Connection:
 
 
 def import_entry(name: str) -> Callable[..., None]:
-    """Python's collector would go through torch's objects again and again, also between steps."""
+    """Import "module:function", then freeze the GC so that it never rescans torch's objects."""
     gc.disable()
     entry = pkgutil.resolve_name(name)
     gc.freeze()

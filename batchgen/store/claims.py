@@ -6,16 +6,18 @@ from itertools import chain
 
 from batchgen.engine.request import Sample
 from batchgen.store.folder import OutputFolder
-from batchgen.store.journal import Journal, Owner, glance, replay
+from batchgen.store.journal import Journal, Owner, peek, replay
 from batchgen.store.manifest import Manifest
 from batchgen.store.totals import Totals
 
-STALL_SECONDS = 120.0
-# While new chunks are left, others' journals are opened only this often.
-SURVEY_SECONDS = 30.0
+STALL_SECONDS = 120.0  # a journal that stays unchanged this long is taken over
+# While unclaimed chunks are left, other workers' journals are scanned only this often.
+SCAN_SECONDS = 30.0
 
 
 class Claims:
+    """Picks a worker's chunks: abandoned ones, then the job's first, then unclaimed ones."""
+
     def __init__(
         self,
         folder: OutputFolder,
@@ -33,8 +35,8 @@ class Claims:
         self._clock = clock
         self._early = manifest.early_chunks
         self._has_begun = False
-        self._next_survey = clock()
-        self._free: dict[int, int] = {}  # each chunk's attempt that the last survey found abandoned
+        self._next_scan = clock()
+        self._free: dict[int, int] = {}  # chunk to attempt, found abandoned by the last scan
         # For each chunk of another worker: its attempt and size, and when they were first seen.
         self._watched: dict[int, tuple[tuple[int, int], float]] = {}
 
@@ -47,21 +49,21 @@ class Claims:
         self._folder.clear_work(self.finished)
 
     def claim(self, held: Collection[int]) -> tuple[Journal, dict[int, Sample]] | None:
-        """Begin a journal for an abandoned chunk or the next new one, with what it inherits."""
+        """Claim a chunk by creating its next journal. Returns that, and the samples so far."""
         self.refresh()
         attempts = self._folder.attempts()
         ahead = [*range(self._next, self._chunks), *range(self._next)]
         ahead = [chunk for chunk in ahead if chunk not in self.finished and chunk not in held]
         new = [chunk for chunk in ahead if chunk not in attempts]
-        if not new or self._clock() >= self._next_survey:
+        if not new or self._clock() >= self._next_scan:
             others = {chunk: attempts[chunk][0] for chunk in ahead if chunk in attempts}
             self._watched = {c: seen for c, seen in self._watched.items() if c in others}
             self._free = {
                 c: attempt for c, attempt in others.items() if self._abandoned(c, attempt)
             }
-            self._next_survey = self._clock() + SURVEY_SECONDS
+            self._next_scan = self._clock() + SCAN_SECONDS
         abandoned = [c for c in ahead if c in attempts and self._free.get(c) == attempts[c][0]]
-        # The early chunks decide whether the job goes on, and their own worker may never start.
+        # Early stopping needs the first chunks, and the worker that begins there may never start.
         early = [chunk for chunk in new if chunk in self._early] if self._has_begun else []
         for chunk in chain(abandoned, early, new):
             if claimed := self._begin(chunk, attempts.get(chunk, [])):
@@ -72,12 +74,12 @@ class Claims:
         return None
 
     def _abandoned(self, chunk: int, attempt: int) -> bool:
-        if (seen := glance(self._folder.journal(chunk, attempt))) is None:
+        if (seen := peek(self._folder.journal(chunk, attempt))) is None:
             return False
         # A journal in our own name that we don't hold is from an earlier process with our id.
         if seen.released or seen.owner in (None, self._owner) or seen.owner.known_dead:
             return True
-        # Clocks differ between nodes, so a file's own time is never used.
+        # Clocks differ between nodes, so a stall is timed on our clock, never by the file's mtime.
         state, since = self._watched.get(chunk, (None, 0.0))
         if state != (attempt, seen.size):
             self._watched[chunk] = ((attempt, seen.size), self._clock())
@@ -86,13 +88,11 @@ class Claims:
 
     def _begin(self, chunk: int, attempts: list[int]) -> tuple[Journal, dict[int, Sample]] | None:
         attempt = attempts[0] + 1 if attempts else 0
-        # Losing the race only at the end would cost a replay and a copy of the whole journal.
+        # Check for a lost race first, to avoid replaying and copying the journal in vain.
         if self._folder.journal(chunk, attempt).exists():
             return None
-        samples, journal = (
-            replay(self._folder, chunk, attempts),
-            Journal(self._folder, chunk, attempt),
-        )
+        samples = replay(self._folder, chunk, attempts)
+        journal = Journal(self._folder, chunk, attempt)
         totals = Totals.of(samples, self._manifest.first_sample(chunk))
         won = journal.begin(self._owner, samples, totals)
         return (journal, samples) if won and not self._folder.is_finished(chunk) else None

@@ -1,4 +1,4 @@
-"""The names in an output folder, and how a file appears there whole or not at all."""
+"""The paths in an output folder, and atomic creation of files there. See docs/format.md."""
 
 import errno
 import os
@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from batchgen.store.parts import read_round
+
 STATE = ".batchgen"
 STAGING = ".batchgen-input"
 MOST_CHUNKS = 10**6  # Parts are read in the order of their names, which have six digits.
@@ -19,6 +21,8 @@ MOST_CHUNKS = 10**6  # Parts are read in the order of their names, which have si
 
 @dataclass(frozen=True)
 class OutputFolder:
+    """A job's output folder, as one round sees it."""
+
     root: Path
     # `Manifest.bind` sets these. A reopened chunk's part is from an earlier round until replaced.
     round: int = 0
@@ -64,21 +68,18 @@ class OutputFolder:
         return {int(match[1]) for match in matches if match}
 
     def finished(self) -> set[int]:
-        """The chunks that need no more work. Marks spare it the reading of footers."""
+        """The chunks that need no more work. A reopened one counts once it has a `.done` file."""
         if not self.reopened:
             return self.parts()
         replaced = {int(path.stem) for path in self.round_folder.glob("*.done")}
         return self.parts() - (self.reopened - replaced)
 
     def is_finished(self, chunk: int) -> bool:
-        """It marks a part that is replaced, since its writer may have died before doing so."""
+        """Whether a chunk has its final part. Adds the `.done` file if a reopened one lacks it."""
         if not self.part(chunk).exists():
             return False
         if chunk not in self.reopened:
             return True
-        # It needs pyarrow, whose import would slow down `--help`.
-        from batchgen.store.parts import read_round
-
         if read_round(self.part(chunk)) < self.round:
             return False
         sync_folder(self.root)
@@ -94,7 +95,7 @@ class OutputFolder:
         return {chunk: sorted(numbers, reverse=True) for chunk, numbers in attempts.items()}
 
     def publish(self, chunk: int, target: Path, write: Callable[[BinaryIO], object]) -> bool:
-        """Create `target` whole, unless another writer does so first. True if it is ours."""
+        """Create `target` atomically. The first writer wins, and True means that we did."""
         temporary = self.work / f"{chunk:06d}.{uuid.uuid4().hex}.tmp"
         written = None
         try:
@@ -137,7 +138,7 @@ class OutputFolder:
 
 @contextmanager
 def unless_gone() -> Iterator[None]:
-    """Pass over a file that another worker has deleted. NFS calls one that is open "stale"."""
+    """Suppress the error for a file that another worker deleted. On NFS it can be ESTALE."""
     try:
         yield
     except OSError as error:
@@ -159,21 +160,21 @@ def sync_folder(folder: Path) -> None:
 
 
 def publish_folder(target: Path, manifest: bytes, subfolders: Iterable[str]) -> bool:
-    """Create a folder with its manifest. Of several that do this at once, the first gets True."""
-    draft = target.with_name(f"{target.name}-{uuid.uuid4().hex}.tmp")
+    """Atomically create a folder with its manifest. False if another process did so first."""
+    temporary = target.with_name(f"{target.name}-{uuid.uuid4().hex}.tmp")
     try:
         for name in subfolders:
-            (draft / name).mkdir(parents=True)
-        with (draft / "manifest.json").open("xb") as file:
+            (temporary / name).mkdir(parents=True)
+        with (temporary / "manifest.json").open("xb") as file:
             file.write(manifest)
             sync(file)
-        sync_folder(draft)
-        draft.rename(target)
+        sync_folder(temporary)
+        temporary.rename(target)
     except OSError:
         if not target.exists():
             raise
         return False
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
     sync_folder(target.parent)
     return True

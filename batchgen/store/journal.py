@@ -1,4 +1,8 @@
-"""Names a process, so that another on the same machine can tell that it has died."""
+"""A chunk's journal: an append-only file of lines, each a CRC-32 in hex, a space and JSON.
+
+The first line names the owner. Each save appends a line of changed samples, if there are any, and
+then a short line of totals, so that other workers can read the chunk's state from the tail alone.
+"""
 
 import json
 import os
@@ -31,6 +35,8 @@ def _pid_space() -> str:
 
 @dataclass(frozen=True)
 class Owner:
+    """Identifies a process, so that another on the same machine can tell that it has died."""
+
     host: str
     pid_space: str
     pid: int
@@ -41,7 +47,7 @@ class Owner:
 
     @property
     def known_dead(self) -> bool:
-        """False for any process that can't be seen from here."""
+        """Whether the process has ended. False if it is on another host or PID namespace."""
         if self.pid_space != _pid_space():
             return False
         try:
@@ -53,7 +59,7 @@ class Owner:
 
 
 class Journal:
-    """One attempt at a chunk. Samples are numbered within the chunk."""
+    """Writes one attempt at a chunk. Samples are numbered within the chunk."""
 
     def __init__(self, folder: OutputFolder, chunk: int, attempt: int) -> None:
         self.chunk = chunk
@@ -63,15 +69,15 @@ class Journal:
         self._saved_tokens: dict[int, int] = {}
 
     def begin(self, owner: Owner, inherited: dict[int, Sample], totals: Totals) -> bool:
-        """Create the file with a whole copy of what it inherits. False if another worker did."""
+        """Create the file with a copy of the inherited samples. False if another worker won."""
         content = _line({"owner": asdict(owner)}) + self._record(inherited, totals, False)
         return self._folder.publish(self.chunk, self._path, lambda file: file.write(content))
 
     def append(self, changed: dict[int, Sample], totals: Totals, release: bool = False) -> bool:
-        """Save, unless the chunk has passed to another worker or been finished by one."""
+        """Save the changed samples. False if another worker took over or finished the chunk."""
         if self._next_attempt.exists() or self._folder.is_finished(self.chunk):
             return False
-        # Not mode "a", which would bring a deleted journal back without its beginning.
+        # Mode "a" would recreate a deleted journal without its first lines.
         with unless_gone(), self._path.open("r+b") as file:
             file.seek(0, os.SEEK_END)
             file.write(self._record(changed, totals, release))
@@ -89,13 +95,13 @@ class Journal:
             entries.append({"number": number, "kept": kept, "tokens": sample.tokens[kept:]} | entry)
             self._saved_tokens[number] = len(sample.tokens)
         tokens = sum(self._saved_tokens.values())
-        mark = _line({"totals": asdict(totals), "tokens": tokens, "released": release})
-        return _line({"samples": entries}) + mark if entries else mark
+        totals_line = _line({"totals": asdict(totals), "tokens": tokens, "released": release})
+        return _line({"samples": entries}) + totals_line if entries else totals_line
 
 
 @dataclass(frozen=True)
-class Glance:
-    """What a journal's first and last lines say. A damaged line gives None."""
+class JournalSummary:
+    """What a journal's first and last lines say. A damaged line leaves its fields empty."""
 
     size: int
     owner: Owner | None
@@ -104,31 +110,31 @@ class Glance:
     released: bool
 
 
-def glance(path: Path) -> Glance | None:
-    """None if the journal is gone."""
+def peek(path: Path) -> JournalSummary | None:
+    """Summarize a journal without reading all of it. None if the journal is gone."""
     # Opening the file makes NFS fetch its size afresh, which a stat alone does not.
     with unless_gone(), path.open("rb") as file:
-        return _glance(file)
+        return _summarize(file)
     return None
 
 
-def _glance(file: BinaryIO) -> Glance:
+def _summarize(file: BinaryIO) -> JournalSummary:
     head = _parse(file.readline(TAIL_BYTES)) or {}
     size = file.seek(0, os.SEEK_END)
     file.seek(max(size - TAIL_BYTES, 0))
     lines = file.read().splitlines(keepends=True)
-    mark = (_parse(lines[-1]) if lines else None) or {}
-    return Glance(
+    totals_line = (_parse(lines[-1]) if lines else None) or {}
+    return JournalSummary(
         size=size,
         owner=Owner(**head["owner"]) if "owner" in head else None,
-        totals=Totals(**mark["totals"]) if "totals" in mark else None,
-        tokens=mark.get("tokens", 0),
-        released=mark.get("released", False),
+        totals=Totals(**totals_line["totals"]) if "totals" in totals_line else None,
+        tokens=totals_line.get("tokens", 0),
+        released=totals_line.get("released", False),
     )
 
 
 def replay(folder: OutputFolder, chunk: int, attempts: list[int]) -> dict[int, Sample]:
-    """The samples of the newest attempt that begins whole.
+    """Rebuild the samples from the newest attempt that is intact up to its first totals line.
 
     Attempts are never merged: two can diverge, and a splice would be text that no model wrote.
     """
@@ -149,7 +155,7 @@ def replay(folder: OutputFolder, chunk: int, attempts: list[int]) -> dict[int, S
 
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
-    """Every line before the first damaged one. Later lines build on what that one held."""
+    """Yield the records before the first damaged line, since later ones depend on that line."""
     with unless_gone(), path.open("rb") as file:
         for line in file:
             if (record := _parse(line)) is None:

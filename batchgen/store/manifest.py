@@ -20,15 +20,15 @@ FORMAT = 1
 FEWEST_CHUNK_SAMPLES = 256
 # At `--max-tokens`, a chunk should take one GPU no more than an hour or two.
 MOST_CHUNK_TOKENS = 2**24
-# With fewer, the last chunks would leave the other workers idle for long.
-CHUNKS_A_WORKER = 16
+# With fewer chunks per worker, the last ones would leave the other workers idle for long.
+CHUNKS_PER_WORKER = 16
 
 
 @dataclass(frozen=True)
 class ModelIdentity:
     name: str
     commit: str | None
-    weights: str  # fingerprints, so a model may move
+    weights: str  # this and `tokenizer` are fingerprints, so the model's files may move
     tokenizer: str
 
     def __str__(self) -> str:
@@ -37,15 +37,17 @@ class ModelIdentity:
 
 @dataclass(frozen=True)
 class Reopening:
-    """What a round does again, in chunks that already have a part."""
+    """Which samples a round redoes, in chunks that already have a part."""
 
-    kept: dict[int, Totals] = field(default_factory=dict)  # of each such chunk's other samples
+    kept: dict[int, Totals] = field(default_factory=dict)  # by chunk, of samples not redone
     errors: bool = False
     truncated: bool = False
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of manifest.json, on which all of a job's workers agree."""
+
     created: datetime
     model: ModelIdentity
     recipe: Recipe
@@ -78,7 +80,7 @@ class Manifest:
         return chunk * self.rows_per_part * self.recipe.n
 
     def bind(self, folder: OutputFolder) -> OutputFolder:
-        """The folder as this round sees it."""
+        """Return `folder` with this manifest's round and reopened chunks."""
         return OutputFolder(folder.root, self.round, frozenset(self.reopening.kept))
 
     def is_complete(self, folder: OutputFolder) -> bool:
@@ -123,7 +125,7 @@ def count_rows(shards: list[Shard], recipe: Recipe) -> int:
 
 
 def choose_rows_per_part(rows: int, recipe: Recipe, wanted: int | None, workers: int) -> int:
-    """About the square root of the samples, which keeps both the parts and their number small."""
+    """Size a chunk at about √(samples), which keeps both the parts and their number small."""
     fewest = -(-rows // MOST_CHUNKS)
     if wanted is not None:
         if wanted < fewest:
@@ -133,12 +135,12 @@ def choose_rows_per_part(rows: int, recipe: Recipe, wanted: int | None, workers:
     samples = min(samples, MOST_CHUNK_TOKENS // min(recipe.max_tokens, recipe.max_model_len))
     chunk_rows = -(-samples // recipe.n)
     if workers > 1:
-        chunk_rows = min(chunk_rows, rows // (CHUNKS_A_WORKER * workers))
+        chunk_rows = min(chunk_rows, rows // (CHUNKS_PER_WORKER * workers))
     return max(chunk_rows, fewest)
 
 
 def read_manifest(folder: OutputFolder) -> Manifest | None:
-    """That of the latest round. None if no job has begun in this folder."""
+    """Read the latest round's manifest. None if no job has begun in this folder."""
     if not folder.state.exists():
         return None
     folder = OutputFolder(folder.root, folder.latest_round())

@@ -34,7 +34,7 @@ SAMPLE_COLUMNS = {
     "seconds": pa.float32(),
     "completion_token_ids": pa.list_(pa.int32()),
 }
-# Unlike those above, these leave an input column its name unless they are written.
+# An input column that clashes with one of these is renamed only if the job writes that one.
 EXTRA_COLUMNS = {
     "reasoning": pa.string(),
     "cut_characters": pa.int32(),
@@ -60,7 +60,10 @@ def build_part(
     text_of: Callable[[list[int]], str],
     kept: Mapping[int, Mapping[str, Any]],
 ) -> pa.Table:
-    """`samples` are in order of row, then of sample. Those in `kept` stay as they were written."""
+    """Build a chunk's table from `samples`, which are ordered by row and then by sample index.
+
+    `kept` holds, by sample number, the values to copy from an earlier round's part instead.
+    """
     texts = [None if s.error else text_of(s.tokens) for s in samples]
     computed: dict[str, Any] = {
         "row_index": np.repeat(rows, recipe.n),
@@ -103,7 +106,7 @@ def part_columns(input_schema: pa.Schema, recipe: Recipe) -> list[str]:
 
 
 def kept_names(input_schema: pa.Schema, recipe: Recipe) -> dict[str, str]:
-    """Each kept column's name in a part. One that is taken gets `input_` until it is free."""
+    """Map each kept input column to its name in a part. A clash gets `input_` prefixes."""
     ours = {*SAMPLE_COLUMNS, *sample_columns(recipe)}
     taken, kept = {*ours, *input_schema.names}, {}
     for original in input_schema.names:
@@ -120,7 +123,7 @@ def kept_names(input_schema: pa.Schema, recipe: Recipe) -> dict[str, str]:
 def _repeat_rows(table: pa.Table, times: int) -> pa.Table:
     if times == 1 or not table.num_columns:
         return table
-    # `take` has no kernel for string_view and its kin, and slices work for every type.
+    # `take` has no kernel for string_view and similar types, while slices work for every type.
     rows = (table.slice(row, 1) for row in range(len(table)))
     repeated = pa.concat_tables(row for row in rows for _ in range(times))
     small = table.get_total_buffer_size() * times <= MOST_COPIED_BYTES
@@ -128,10 +131,10 @@ def _repeat_rows(table: pa.Table, times: int) -> pa.Table:
 
 
 def sum_samples(table: pa.Table, n: int) -> Totals:
-    """Of a part's rows, or some of them."""
-    places = table["row_index"].to_numpy() * n + table["sample_index"].to_numpy()
+    """Compute the totals of a part's table, or of a subset of its rows."""
+    positions = table["row_index"].to_numpy() * n + table["sample_index"].to_numpy()
     reasons = table["finish_reason"].to_numpy()
-    errors, truncated, early = reasons == "error", reasons == "length", places < EARLY_SAMPLES
+    errors, truncated, early = reasons == "error", reasons == "length", positions < EARLY_SAMPLES
     return Totals(
         samples_done=len(table),
         errors=int(errors.sum()),

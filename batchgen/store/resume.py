@@ -1,4 +1,10 @@
-"""Begins a job, or checks that a command describes the job that has begun."""
+"""Begins a job, or resumes it: running the same command again continues from the files.
+
+This module checks the command against the stored manifest (manifest.py). Chunks that have a part
+(folder.py) are then skipped. A worker claims each other chunk (claims.py) and replays its journal
+(journal.py), so its samples continue from their last saved token. If a finished job is given more
+rows, it starts a new round (rounds.py).
+"""
 
 import json
 import math
@@ -13,7 +19,7 @@ from batchgen.store.manifest import Manifest, require_manifest
 
 
 def check_new_output(folder: OutputFolder) -> None:
-    """Other files would be read as part of the dataset, or be taken for finished parts."""
+    """Refuse a new output folder that holds other files, which would be read as parts."""
     if not folder.root.exists():
         return
     if not folder.root.is_dir():
@@ -41,7 +47,7 @@ def join_job(folder: OutputFolder, wanted: Manifest) -> Manifest:
 
 
 def check_same_job(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> bool:
-    """Refuse any difference but growth. True if the job is to grow."""
+    """Refuse any difference from the stored job but added rows. True if rows were added."""
     differences = []
     if stored.model.weights != wanted.model.weights:
         differences.append(

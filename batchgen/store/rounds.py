@@ -1,4 +1,4 @@
-"""`retry` and growth: starts a job's next round, whose parts replace the earlier ones."""
+"""Rounds: `retry` and growth reopen chunks of a finished job, and new parts replace theirs."""
 
 import shutil
 import uuid
@@ -20,31 +20,32 @@ from batchgen.store.manifest import Manifest, Reopening, require_manifest
 from batchgen.store.parts import TOTALS_COLUMNS, read_part, read_totals, sample_columns, sum_samples
 from batchgen.store.totals import Totals
 
-Written = dict[str, Any]  # a sample's columns
+Written = dict[str, Any]  # a sample as written in a part: its value in each column
 
 
 @dataclass(frozen=True)
-class Earlier:
-    """By the samples' numbers in the chunk. An error is in neither, and starts afresh."""
+class EarlierSamples:
+    """What a reopened chunk keeps or continues from its earlier part, by sample number."""
 
     kept: dict[int, Written] = field(default_factory=dict)
     continued: dict[int, Written] = field(default_factory=dict)
 
 
 def find_reopened(table: pa.Table, recipe: Recipe, reopening: Reopening) -> NDArray[np.bool_]:
-    """A truncated sample is reopened only if it now has room."""
+    """Mark the samples to redo. A truncated one is redone only if it now has room to go on."""
     reasons, lengths = table["finish_reason"].to_numpy(), table["completion_tokens"].to_numpy()
     room = recipe.max_model_len - table["prompt_tokens"].to_numpy()
     longer = (reasons == "length") & (lengths < room) & (lengths < recipe.raised_max_tokens)
     return ((reasons == "error") & reopening.errors) | (longer & reopening.truncated)
 
 
-def read_earlier(folder: OutputFolder, manifest: Manifest, chunk: int) -> Earlier:
-    earlier = Earlier()
+def read_earlier(folder: OutputFolder, manifest: Manifest, chunk: int) -> EarlierSamples:
+    """Read a reopened chunk's part. Errors to redo are left out, so they start afresh."""
+    earlier = EarlierSamples()
     if chunk in manifest.reopening.kept and folder.part(chunk).exists():
         table = read_part(folder.part(chunk), sample_columns(manifest.recipe))
         reopened = find_reopened(table, manifest.recipe, manifest.reopening)
-        # To a worker that stalled here, the part may be of a later round, and longer.
+        # If this worker stalled, the part may be from a later round by now, and have more rows.
         samples = len(manifest.chunk_rows(chunk)) * manifest.recipe.n
         for number, written in enumerate(table.slice(0, samples).to_pylist()):
             if not reopened[number]:
@@ -55,7 +56,7 @@ def read_earlier(folder: OutputFolder, manifest: Manifest, chunk: int) -> Earlie
 
 
 def continue_from(written: Written, request: Request, recipe: Recipe, tokenizer: Tokenizer) -> None:
-    """Give the request's sample what was written: its tokens if they were kept, else its text's."""
+    """Restore a truncated sample into `request`, from its token ids or else from its text."""
     sample, tags = request.sample, recipe.reasoning_tags
     if recipe.token_ids:
         sample.tokens = written["completion_token_ids"]
@@ -64,7 +65,7 @@ def continue_from(written: Written, request: Request, recipe: Recipe, tokenizer:
         text = join_thinking(
             written.get("reasoning"), written["completion"], tags, sample.begins_thinking
         )
-        # The cut may have fallen inside a character.
+        # The length limit may have fallen inside a character, which left U+FFFD.
         sample.tokens = tokenizer.encode(
             text.rstrip("\ufffd"),
             add_special_tokens=False,
@@ -106,7 +107,7 @@ def retry(folder: OutputFolder, errors: bool, max_tokens: int | None) -> int:
 
 
 def grow(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> None:
-    """The last part is reopened if it gains rows."""
+    """Start a round with `wanted`'s added rows. The last chunk is reopened if it gains rows."""
     recipe = replace(stored.recipe, max_examples=wanted.recipe.max_examples)
     grown, last = replace(stored, recipe=recipe, shards=wanted.shards), stored.chunks - 1
     _end_round(folder, stored)
@@ -115,14 +116,14 @@ def grow(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> None:
 
 
 def carry_over(folder: OutputFolder, stored: Manifest) -> None:
-    """For work that is left in a round that has ended, as when a damaged part was deleted."""
+    """Start a round for work left in one that has ended, as after deleting a damaged part."""
     earlier = stored.bind(folder)
     kept = {c: t for c, t in stored.reopening.kept.items() if not earlier.is_finished(c)}
     _begin_round(folder, stored, replace(stored.reopening, kept=kept))
 
 
 def _end_round(folder: OutputFolder, stored: Manifest) -> None:
-    """Every write begins in work/, so without it a stalled worker can change nothing."""
+    """Remove the round's work/. Every write begins there, so a stalled worker's will fail."""
     work = stored.bind(folder).work
     ended = work.with_name(f"{uuid.uuid4().hex}.tmp")
     sync_folder(folder.root)

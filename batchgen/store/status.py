@@ -14,7 +14,7 @@ from tqdm import tqdm
 from batchgen.engine.speculation.stats import DraftStats
 from batchgen.store.claims import STALL_SECONDS
 from batchgen.store.folder import OutputFolder, unless_gone
-from batchgen.store.journal import Owner, glance, replay
+from batchgen.store.journal import Owner, peek, replay
 from batchgen.store.manifest import Manifest, require_manifest
 from batchgen.store.parts import read_totals
 from batchgen.store.totals import Totals
@@ -22,6 +22,8 @@ from batchgen.store.totals import Totals
 
 @dataclass(frozen=True)
 class WorkerReport:
+    """A worker's running totals, which it keeps in a file of its own for `status` to read."""
+
     owner: Owner
     device: str
     updated: float  # Unix time
@@ -47,7 +49,7 @@ class WorkerReport:
 
 
 def read_reports(folder: OutputFolder, skip: Collection[str] = ()) -> dict[str, WorkerReport]:
-    """By file name."""
+    """Read the workers' reports, keyed by file name."""
     reports = {}
     for path in sorted(folder.workers.glob("[!.]*")):
         if path.name not in skip:
@@ -61,9 +63,9 @@ def read_reports(folder: OutputFolder, skip: Collection[str] = ()) -> dict[str, 
 
 
 def sum_chunks(folder: OutputFolder, manifest: Manifest, chunks: range) -> tuple[Totals, int]:
-    """The totals of these chunks, and how many of them are finished."""
+    """Sum `chunks` from their parts' footers or their journals, and count the finished ones."""
     folder = manifest.bind(folder)
-    # Journals go first: one that is deleted meanwhile then has its part in the listing.
+    # Read the journals before listing the parts, so a chunk that finishes meanwhile is not missed.
     unfinished = {chunk: totals for chunk, totals, _ in _journals(folder, manifest, chunks)}
     parts = {chunk for chunk in folder.finished() if chunk in chunks}
     for chunk in folder.reopened.intersection(folder.parts() if folder.reopened else (), chunks):
@@ -75,7 +77,7 @@ def sum_chunks(folder: OutputFolder, manifest: Manifest, chunks: range) -> tuple
 
 
 def saved_work(folder: OutputFolder, manifest: Manifest) -> str:
-    """A word that changes when, and only when, work has been saved. It reads no part."""
+    """Return a string that changes only when work is saved, for the batch script to compare."""
     folder = manifest.bind(folder)
     journals, parts = list(_journals(folder, manifest, range(manifest.chunks))), folder.finished()
     saved = sum(t.samples_done + tokens for chunk, t, tokens in journals if chunk not in parts)
@@ -87,7 +89,7 @@ def _journals(
 ) -> Iterator[tuple[int, Totals, int]]:
     """Each chunk with a journal, its totals, and the tokens of all its samples."""
     for chunk, attempts in folder.attempts().items():
-        if chunk not in chunks or (seen := glance(folder.journal(chunk, attempts[0]))) is None:
+        if chunk not in chunks or (seen := peek(folder.journal(chunk, attempts[0]))) is None:
             continue
         if seen.totals is not None:
             yield chunk, seen.totals, seen.tokens
@@ -99,6 +101,8 @@ def _journals(
 
 @dataclass(frozen=True)
 class Status:
+    """What `batchgen status` shows."""
+
     samples_total: int
     parts_total: int
     parts_done: int
@@ -168,17 +172,17 @@ class Status:
         lines = [
             f"{state}: {totals.samples_done:,} of {self.samples_total:,} samples, "
             f"{self.parts_done:,} of {self.parts_total:,} parts",
-            f"Errors: {_share(totals.errors, totals.samples_done)}",
-            f"Cut at the length limit: {_share(totals.truncated, totals.samples_done)}",
+            f"Errors: {_with_percent(totals.errors, totals.samples_done)}",
+            f"Cut at the length limit: {_with_percent(totals.truncated, totals.samples_done)}",
             f"Prompt tokens: {totals.prompt_tokens:,}, "
-            f"of which {_share(totals.cached_tokens, totals.prompt_tokens)} were cached",
+            f"of which {_with_percent(totals.cached_tokens, totals.prompt_tokens)} were cached",
             f"Completion tokens: {totals.completion_tokens:,} "
             f"in {self.engine_seconds:,.1f} engine seconds",
         ]
         if totals.loops:
-            lines.insert(3, f"Ended in a loop: {_share(totals.loops, totals.samples_done)}")
+            lines.insert(3, f"Ended in a loop: {_with_percent(totals.loops, totals.samples_done)}")
         if totals.draft_tokens:
-            accepted = _share(totals.accepted_tokens, totals.draft_tokens)
+            accepted = _with_percent(totals.accepted_tokens, totals.draft_tokens)
             lines.append(f"Drafts: {totals.draft_tokens:,}, of which {accepted} were accepted")
         if speculation := self.speculation:
             lines += _describe_speculation(speculation)
@@ -224,5 +228,5 @@ def _describe_speculation(summary: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _share(count: int, whole: int) -> str:
+def _with_percent(count: int, whole: int) -> str:
     return f"{count:,} ({count / whole:.1%})" if whole else "0"

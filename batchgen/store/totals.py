@@ -6,7 +6,7 @@ from typing import Self
 
 from batchgen.engine.request import Sample
 
-# The job's first samples, in input order, decide whether it is worth going on.
+# Early stopping judges a job by this many of its first samples, in input order.
 EARLY_SAMPLES = 1000
 
 
@@ -26,7 +26,7 @@ class Totals:
 
     @classmethod
     def of(cls, numbered: Mapping[int, Sample], first: int) -> Self:
-        """Sum a chunk's finished samples. `first` is the place of its sample 0 in the job."""
+        """Sum a chunk's finished samples. `first` is the job-wide index of its sample 0."""
         samples = [sample for sample in numbered.values() if sample.finish_reason]
         early = [s.finish_reason for i, s in numbered.items() if first + i < EARLY_SAMPLES]
         return cls(

@@ -14,7 +14,7 @@ from batchgen.store.parts import part_columns, read_round, read_totals
 
 
 def find_problems(folder: OutputFolder, manifest: Manifest) -> Iterator[str]:
-    """One line for each, with what to do about it."""
+    """Yield a message for each missing, outdated, damaged or foreign file, with its remedy."""
     folder, parts = manifest.bind(folder), folder.parts()
     for chunk in range(manifest.chunks):
         rows = manifest.chunk_rows(chunk)
@@ -47,8 +47,8 @@ def _damage(folder: OutputFolder, manifest: Manifest, chunk: int) -> str | None:
         return " ".join(str(error).split()).rstrip(".")
     if table.column_names != part_columns(manifest.schema, manifest.recipe):
         return "it has other columns than this job writes"
-    places = (table["row_index"].to_numpy(), table["sample_index"].to_numpy())
-    if not np.array_equal(places, (np.repeat(rows, n), np.tile(np.arange(n), len(rows)))):
+    indices = (table["row_index"].to_numpy(), table["sample_index"].to_numpy())
+    if not np.array_equal(indices, (np.repeat(rows, n), np.tile(np.arange(n), len(rows)))):
         return "it does not hold each of its samples once and in order"
     try:
         read_totals(path)
