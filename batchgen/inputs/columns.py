@@ -16,6 +16,7 @@ TEXT_TYPES = {
 
 
 def choose_column(schema: pa.Schema, wanted: str | None) -> str:
+    """Find the prompt column: `wanted` in any letter case, or else the first of the usual names."""
     if wanted in schema.names:
         return str(wanted)
     for candidate in PROMPT_COLUMNS if wanted is None else [wanted.lower()]:
@@ -67,7 +68,7 @@ def check_column(column: pa.Field, has_template: bool) -> None:
 
 
 def choose_document(schema: pa.Schema, used: list[str], wanted: str | None) -> str:
-    """The column to cut or split, among those that the prompt is made from."""
+    """Choose the column to truncate or split, among the `used` ones that make up the prompt."""
     texts = [name for name in used if name in schema.names and holds_text(schema.field(name))]
     if wanted in texts:
         return str(wanted)

@@ -14,7 +14,7 @@ from batchgen.inputs.text_files import MOST_CHARACTERS, open_text, read_lines
 
 
 def read_delimited(path: Path, usual: str) -> Iterator[Block]:
-    """`usual` is the delimiter that the suffix promises."""
+    """Yield a file's rows in blocks. `usual` is the delimiter that its suffix implies."""
     with open_text(path) as file:
         records = _records(read_lines(file, path), path, usual)
         if (first := next(records, None)) is None:
@@ -31,7 +31,7 @@ def read_delimited(path: Path, usual: str) -> Iterator[Block]:
 
 
 def _records(lines: Iterator[str], path: Path, usual: str) -> Iterator[tuple[int, list[str]]]:
-    """Each with the line that it starts on."""
+    """Detect the delimiter, and yield each record with the number of the line it starts on."""
     skipped, header = next(dropwhile(lambda pair: pair[1].isspace(), enumerate(lines)), (0, ""))
     if hint := re.fullmatch(r"sep=(.)\n", header):
         delimiter, skipped = hint[1], skipped + 1
@@ -41,7 +41,7 @@ def _records(lines: Iterator[str], path: Path, usual: str) -> Iterator[tuple[int
         delimiter = max((usual, ";", "\t", ","), key=bare.count) if usual == "," else usual
         lines = chain([header], lines)
     csv.field_size_limit(MOST_CHARACTERS)
-    # Only a header typed as "a, b" makes the space a part of the delimiter.
+    # Spaces after a delimiter are skipped only if the header is written that way, as in "a, b".
     spaced = header.count(delimiter + " ") == header.count(delimiter) > 0
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = skipped + 1
@@ -69,7 +69,7 @@ def _column_names(header: list[str], path: Path) -> list[str]:
 
 
 def _rows(records: Iterator[tuple[int, list[str]]], width: int, path: Path) -> Iterator[list[str]]:
-    """A spreadsheet can add empty cells to the right and empty rows at the end."""
+    """Check each row's width, and drop the trailing empty cells and rows that spreadsheets add."""
     empty = 0
     for line, cells in records:
         if not any(cells):

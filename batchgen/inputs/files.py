@@ -26,8 +26,6 @@ FILE_KINDS = {
     ".tsv": "TSV",
     **dict.fromkeys((".txt", ".md", ".markdown", ".rst"), "documents"),
 }
-
-
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -40,6 +38,8 @@ def kind_of(path: Path) -> str | None:
 
 
 class Found(NamedTuple):
+    """An input file. Its `kind` is a value of FILE_KINDS, or "saved" for a save_to_disk folder."""
+
     path: Path
     kind: str
     root: Path  # the folder that was named, or that a glob starts from
@@ -52,6 +52,7 @@ class Found(NamedTuple):
 
 
 def find_files(pattern: str, output: Path | None) -> list[Found]:
+    """Expand a file, folder or glob into input files, leaving out those in `output`."""
     exact = Path(pattern).exists()
     # Path.glob takes no absolute pattern.
     names = [pattern] if exact else glob.glob(pattern, recursive=True)  # noqa: PTH207
@@ -92,7 +93,7 @@ def _is_saved_dataset(path: Path) -> bool:
 
 
 def _choose(folder: Path, root: Path) -> list[Found]:
-    """A folder's files of one kind."""
+    """Choose the one kind of file to read from a folder, and return those files."""
     by_kind = defaultdict(list)
     for path in _files_under(folder):
         if kind := kind_of(path):
@@ -100,13 +101,10 @@ def _choose(folder: Path, root: Path) -> list[Found]:
     notes = (file.path.stem.upper() in ("README", "LICENSE") for file in by_kind["documents"])
     if not by_kind["documents"] or (len(by_kind) > 1 and all(notes)):
         del by_kind["documents"]
-    # A job's parts must not hide the files that it was made from.
+    # If the only Parquet files are a job's output in a subfolder, read the other files instead.
     jobs = {p for p in {f.path.parent for f in by_kind.get("Parquet", [])} if _is_output(p)}
-    if (
-        len(by_kind) > 1
-        and jobs
-        and all(f.path.parent in jobs - {folder} for f in by_kind["Parquet"])
-    ):
+    nested = jobs - {folder}
+    if len(by_kind) > 1 and jobs and all(f.path.parent in nested for f in by_kind["Parquet"]):
         del by_kind["Parquet"]
     if len(by_kind) > 1:
         kinds = " and ".join(f"{kind} ({files[0].path.name})" for kind, files in by_kind.items())
@@ -122,7 +120,7 @@ def _is_output(folder: Path) -> bool:
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
-    """As Arrow does, pass over names that start with _ or a dot, such as _SUCCESS."""
+    """Walk a folder, skipping names that start with _ or a dot (_SUCCESS), as Arrow does."""
     for path in folder.iterdir():
         if not path.name.startswith(("_", ".")):
             yield from _files_under(path) if path.is_dir() else [path]

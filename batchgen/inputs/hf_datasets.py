@@ -37,7 +37,7 @@ def saved_source(folder: Path, split: str | None) -> Source:
 
 
 def hub_sources(name: str, text: TextSettings, staging: Path) -> list[Source]:
-    """One for each of its files. Once they are listed and converted, the Hub is not asked again."""
+    """Return a source for each file of a Hub dataset. Once converted, they need no network."""
     config, wanted = text.input_dataset_config, text.input_dataset_split
 
     @cache

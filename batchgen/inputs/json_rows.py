@@ -35,8 +35,8 @@ def read_json(path: Path) -> Iterator[Block]:
 
 
 def _lines(path: Path, lines: list[tuple[int, str]]) -> pa.Table:
-    places = [f"{path}, line {number}" for number, _ in lines]
-    return _table([(at, _parse(line, at)) for at, (_, line) in zip(places, lines, strict=True)])
+    located = ((f"{path}, line {number}", line) for number, line in lines)
+    return _table([(where, _parse(line, where)) for where, line in located])
 
 
 def _parse(text: str, where: str) -> Any:
@@ -48,20 +48,20 @@ def _parse(text: str, where: str) -> Any:
         ) from error
 
 
-def _table(placed: list[tuple[str, Any]]) -> pa.Table:
-    for where, row in placed:
+def _table(located: list[tuple[str, Any]]) -> pa.Table:
+    for where, row in located:
         if not isinstance(row, dict):
             raise Refusal(f'{where} is not an object, such as {{"prompt": "..."}}.')
     try:
-        return table_of([row for _, row in placed])
+        return table_of([row for _, row in located])
     except UnicodeEncodeError as error:
         broken = error.object[error.start]
-        where = next(at for at, row in placed if broken in json.dumps(row, ensure_ascii=False))
+        where = next(at for at, row in located if broken in json.dumps(row, ensure_ascii=False))
         raise Refusal(f"{where} has {broken!a}, which is half of a surrogate pair.") from error
 
 
 def table_of(rows: Sequence[dict[str, Any]]) -> pa.Table:
-    """A column whose values have no common type holds their JSON, with text left as it is."""
+    """Build a table from dicts. In a column of mixed types, non-strings become their JSON."""
     names = dict.fromkeys(name for row in rows for name in row)
     if not 0 < len(names) <= MOST_COLUMNS:
         raise Refusal(f"The rows have {len(names):,} keys, and must have 1 to {MOST_COLUMNS:,}.")
@@ -71,7 +71,7 @@ def table_of(rows: Sequence[dict[str, Any]]) -> pa.Table:
 def _column(values: list[Any]) -> pa.Array:
     try:
         column = pa.array(values)
-        if "struct<>" not in str(column.type):  # Parquet can't hold one
+        if "struct<>" not in str(column.type):  # Parquet can't hold an empty struct
             return column
     except (pa.ArrowException, OverflowError):
         pass

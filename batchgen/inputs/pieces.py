@@ -17,6 +17,8 @@ from batchgen.prompts.requests import cell_bytes
 
 @dataclass(frozen=True)
 class Splitter:
+    """Rewrites a shard with the documents in `column` split into pieces of `budget` tokens."""
+
     tokenizer: Tokenizer
     tokenizer_fingerprint: str
     column: str
@@ -34,24 +36,24 @@ class Splitter:
     def _blocks(self, path: Path, shard: Shard) -> Iterator[Block]:
         reader, rows = RowReader([path], [shard], self.schema), range(shard.rows)
         tables = (reader.read(rows[i : i + BATCH_ROWS]) for i in rows[::BATCH_ROWS])
-        # Splitting is slow, so its shards are smaller.
+        # Splitting is slow, so the factor makes these shards smaller, and progress is saved sooner.
         return in_blocks(tables, lambda table: 16 * table.get_total_buffer_size(), self._split)
 
     def _split(self, tables: list[pa.Table]) -> pa.Table:
         table = pa.concat_tables(tables)
         documents = [self._pieces(cell) for cell in table[self.column]]
-        place = self.schema.get_field_index(self.column)
-        others = table.set_column(place, self.column, pa.nulls(len(table)))
+        index = self.schema.get_field_index(self.column)
+        others = table.set_column(index, self.column, pa.nulls(len(table)))
         rows = (others.slice(row, 1) for row, pieces in enumerate(documents) for _ in pieces)
         texts = pa.array([piece for pieces in documents for piece in pieces], pa.large_string())
-        table = pa.concat_tables(rows).combine_chunks().set_column(place, self.column, texts)
+        table = pa.concat_tables(rows).combine_chunks().set_column(index, self.column, texts)
         numbers = [(i, len(pieces)) for pieces in documents for i in range(len(pieces))]
         for name, values in zip(PIECE_COLUMNS, zip(*numbers, strict=True), strict=True):
             table = table.append_column(name, pa.array(values, pa.int32()))
         return table
 
     def _pieces(self, cell: pa.Scalar) -> list[str | None]:
-        """A cell that can't be split stays one row, which then fails with its reason."""
+        """Split one document. An empty or oversized one stays a single row, which fails later."""
         try:
             text = cell.as_py()
             text = text.decode() if isinstance(text, bytes) else text

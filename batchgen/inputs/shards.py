@@ -18,20 +18,18 @@ from batchgen.store.folder import STAGING
 
 BLOCK_BYTES = 16384
 BLOCKS = 64
-
 SOURCE_KEY = b"batchgen-source"  # in the footer of a file that was converted
 # On resuming, this many shards are hashed at once. The others are hashed when they are opened.
 CHECKED_AT_START = 64
-
-Partition = dict[str, str | None]  # the keys and values in a file's Hive folder names
-
 BATCH_ROWS = 256
 # Decoding this many rows to skip them is cheaper than opening the file again.
 NEAR_ROWS = 2**16
 
+Partition = dict[str, str | None]  # the keys and values in a file's Hive folder names
+
 
 def fingerprint(path: Path, tail_bytes: int = BLOCK_BYTES) -> str:
-    """Hash the size, evenly spaced blocks, and the last `tail_bytes`. Small files count whole."""
+    """Hash a file by its size, evenly spaced blocks and its tail, without reading all of it."""
     size = path.stat().st_size
     hasher = hashlib.blake2b(str(size).encode(), digest_size=16)
     with path.open("rb") as file:
@@ -50,6 +48,8 @@ def fingerprint_all(paths: Iterable[Path], tail_bytes: int = BLOCK_BYTES) -> str
 
 @dataclass(frozen=True)
 class Shard:
+    """One Parquet file of the input, as the manifest records it."""
+
     name: str  # only for messages: a shard may move
     size: int
     rows: int
@@ -62,7 +62,7 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException) as error:
-        # A file system's passing fault says nothing about the input.
+        # A transient file system error is no reason to refuse the input.
         if getattr(error, "errno", None) not in (None, errno.ENOENT, errno.EACCES):
             raise
         raise Refusal(f"Can't read {path} as Parquet: {error}") from error
@@ -73,7 +73,7 @@ def open_shard(path: Path) -> tuple[pq.ParquetFile, Shard]:
         # A buffer makes Arrow stream a row group, rather than load each column of it whole.
         file = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20)
         if path.parent.name == STAGING:
-            # Another version of Arrow may write other bytes for the same rows.
+            # Use the source's key, as another Arrow version may write other bytes for these rows.
             digest = file.metadata.metadata[SOURCE_KEY].decode()
         else:
             digest = fingerprint(path, file.metadata.serialized_size + 8)
@@ -121,7 +121,7 @@ def open_unchanged(path: Path, expected: Shard) -> pq.ParquetFile:
 
 
 def check_unchanged(paths: Sequence[Path], shards: Sequence[Shard]) -> None:
-    """More files may follow the job's."""
+    """Refuse `paths` unless they begin with the job's `shards`. Added files may follow."""
     first = [path.name for path in paths[: len(shards)]]
     if len(paths) < len(shards) or (len(paths) > len(shards) and _displaced(first, shards)):
         names = sorted({path.name for path in paths} ^ {shard.name for shard in shards})
@@ -146,7 +146,7 @@ def changed_input(how: str) -> Refusal:
 
 
 class RowReader:
-    """A range that starts where the last one ended, or soon after, continues the same stream."""
+    """Reads ranges of input rows. A range just after the last one continues the same stream."""
 
     def __init__(self, paths: Sequence[Path], shards: Sequence[Shard], schema: pa.Schema) -> None:
         self._paths, self._shards, self._schema = paths, shards, schema

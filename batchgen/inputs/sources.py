@@ -1,4 +1,4 @@
-"""From the patterns of `--input` to Parquet files."""
+"""Resolves the patterns of `--input` to Parquet files, converting other formats."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -15,7 +15,7 @@ from batchgen.inputs.staging import Block, Source, stage
 from batchgen.inputs.text_files import read_documents
 from batchgen.settings import TextSettings
 
-DOCUMENTS_A_SOURCE = 1000
+DOCUMENTS_PER_SOURCE = 1000
 READERS: dict[str, Callable[[Path], Iterator[Block]]] = {
     "JSONL": read_json,
     "JSON": read_json,
@@ -27,7 +27,7 @@ READERS: dict[str, Callable[[Path], Iterator[Block]]] = {
 def find_shards(
     patterns: Sequence[str], text: TextSettings, staging: Path, output: Path | None
 ) -> list[tuple[Path, Partition]]:
-    """Files come once each, in sorted order, and then Hub datasets."""
+    """Return the input's shards: each file once, in sorted order, and then Hub datasets."""
     names = dict.fromkeys(filter(is_hub_name, patterns))
     files = {f.path: f for p in patterns if p not in names for f in find_files(p, output)}
     sources = list(_file_sources([files[path] for path in sorted(files)], text))
@@ -43,8 +43,8 @@ def _file_sources(
     for (kind, root), group in groupby(files, lambda file: (file.kind, file.root)):
         if kind == "documents":
             paths = [file.path for file in group]
-            for start in range(0, len(paths), DOCUMENTS_A_SOURCE):
-                some = paths[start : start + DOCUMENTS_A_SOURCE]
+            for start in range(0, len(paths), DOCUMENTS_PER_SOURCE):
+                some = paths[start : start + DOCUMENTS_PER_SOURCE]
                 identify = partial(_identify, kind, some, root)
                 yield Source("documents", identify, partial(read_documents, some, root))
             continue
@@ -54,15 +54,13 @@ def _file_sources(
             elif kind == "saved":
                 yield saved_source(file.path, text.input_dataset_split)
             else:
-                identify, blocks = (
-                    partial(_identify, kind, [file.path]),
-                    partial(READERS[kind], file.path),
-                )
+                identify = partial(_identify, kind, [file.path])
+                blocks = partial(READERS[kind], file.path)
                 yield Source(file.path.name, identify, blocks, file.partition)
 
 
 def _identify(kind: str, paths: list[Path], root: Path | None = None) -> list[object]:
-    """A document's path below its folder is a column, and so a part of its identity."""
+    """List what decides a source's rows. That includes a document's path, which is a column."""
     try:
         return [kind, *((root and str(p.relative_to(root)), fingerprint(p)) for p in paths)]
     except (FileNotFoundError, PermissionError) as error:

@@ -21,19 +21,21 @@ from batchgen.store.parts import open_writer
 
 log = logging.getLogger(__name__)
 
-# Stored jobs depend on where their shards end.
+# Changing these moves the borders of converted shards, so existing jobs could not resume.
 SHARD_BYTES, SHARD_ROWS = 2**26, 2**17
 GROUP_ROWS = 2**13
 
 Item = TypeVar("Item")
-# The rows of one shard. It is not called if that shard is already there.
+# Builds the table of one shard. It is not called if that shard already exists.
 Block = Callable[[], pa.Table]
 
 
 @dataclass(frozen=True)
 class Source:
+    """An input that must be converted to Parquet, such as a CSV file or a batch of documents."""
+
     name: str
-    identify: Callable[[], Any]  # gives all that decides its rows, and nothing of where it is
+    identify: Callable[[], Any]  # returns all that decides its rows, but not its location
     blocks: Callable[[], Iterator[Block]]
     partition: Partition = field(default_factory=dict)
 
@@ -45,6 +47,7 @@ class Source:
 def in_blocks(
     items: Iterable[Item], size_of: Callable[[Item], int], convert: Callable[[list[Item]], pa.Table]
 ) -> Iterator[Block]:
+    """Group `items` into shard-sized blocks, each of which is converted only when called."""
     block, size = [], 0
     for item in items:
         block.append(item)
@@ -59,9 +62,9 @@ def in_blocks(
 def stage(
     sources: Sequence[Source | tuple[Path, Partition]], folder: Path, most_rows: int | None
 ) -> list[tuple[Path, Partition]]:
-    """The shards in order. With `most_rows`, sources are converted only until they give as many."""
+    """Convert the sources, or only enough for `most_rows`, and return the shards in order."""
     if most_rows is None:
-        # Workers that start together then mostly convert different sources.
+        # In random order, workers that start together mostly convert different sources.
         for source in random.sample(sources, len(sources)):
             if isinstance(source, Source):
                 list(_shards_of(source, folder))
@@ -110,7 +113,7 @@ def _write(file: BinaryIO, table: pa.Table, key: str, name: str) -> None:
 
 
 def write_once(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    """The file appears whole, and the first writer wins."""
+    """Create a file atomically. If several processes do so, the first wins."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{uuid.uuid4().hex}.tmp")
     try:

@@ -12,13 +12,13 @@ import pyarrow as pa
 from batchgen.errors import Refusal
 from batchgen.inputs.staging import Block, in_blocks
 
-# Of a line, a CSV cell, a JSON array or a document.
+# The size limit of a line, a CSV cell, a JSON array or a document.
 MOST_CHARACTERS = 2**28
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Arrow decompresses by the suffix. Any line ending is read as a line feed."""
+    """Open a file as UTF-8, decompressing by its suffix. Any line ending reads as a line feed."""
     try:
         with io.TextIOWrapper(pa.input_stream(path), encoding="utf-8-sig") as file:
             yield file

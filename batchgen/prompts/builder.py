@@ -13,7 +13,7 @@ ROW = "row"  # `row["a name"]` reaches a column whose name is no identifier
 
 
 class Null(StrictUndefined):
-    """A null cell can be tested and given a default, but never becomes the word None."""
+    """A null cell. A template can test it or give it a default, but printing it is an error."""
 
     def __bool__(self) -> bool:  # type: ignore[override]
         return False
@@ -26,6 +26,8 @@ def _printable(value: Any) -> Any:
 
 
 class PromptTemplate:
+    """`--prompt-template`: sandboxed Jinja over a row. `columns` lists those that it reads."""
+
     def __init__(self, source: str) -> None:
         environment = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=_printable)
         environment.tests["none"] = lambda value: value is None or isinstance(value, Undefined)
@@ -66,6 +68,8 @@ def _value(name: str, cell: Any) -> Any:
 
 
 class PromptBuilder:
+    """Builds a row's text or chat, before any chat template or tokenizing."""
+
     def __init__(self, recipe: Recipe) -> None:
         source = recipe.prompt_template
         self._recipe = recipe
@@ -77,19 +81,19 @@ class PromptBuilder:
         return cell.decode() if isinstance(cell, bytes) else cell
 
     def prompt(self, cells: dict[str, Any], cut: int = 0) -> str | Chat:
-        """Without the last `cut` characters of the document."""
+        """Build the prompt, with the last `cut` characters of the document truncated."""
         if cut:
             cells = cells | {str(self._recipe.document_column): self.document(cells)[:-cut]}
         if self._template is None:
             return read_prompt(cells[self.columns[0]])
         text = self._template.render(cells)
-        # Instructions around nothing would be paid for and trained on.
+        # If every cell is blank, the prompt is only the template's own text, and not worth running.
         if not text.strip() or all(map(_is_blank, (cells[name] for name in self.columns))):
             raise BadPrompt("the prompt is blank")
         return text
 
     def chat(self, prompt: str | Chat) -> Chat:
-        """It ends with an assistant turn only if that is to be continued."""
+        """Make a chat of the prompt. It ends with an assistant turn only to continue that turn."""
         recipe = self._recipe
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         while recipe.drop_final_message and chat and chat[-1]["role"] == "assistant":

@@ -13,7 +13,7 @@ class BadPrompt(Exception):
 
     def __init__(self, message: str, tokens: int = 0) -> None:
         super().__init__(message)
-        self.tokens = tokens  # of a prompt that was counted and is too long
+        self.tokens = tokens  # the prompt's length if it is too long and was fully counted, else 0
 
 
 def read_prompt(cell: Any) -> str | Chat:
@@ -35,7 +35,7 @@ def read_prompt(cell: Any) -> str | Chat:
 
 
 def _stored_chat(text: str) -> list[Any] | None:
-    """The turns of a chat that was saved as JSON. Any other JSON is an ordinary prompt."""
+    """Parse a chat that was saved as a JSON string. None for any other text or JSON."""
     if not text.lstrip().startswith("["):
         return None
     try:

@@ -1,4 +1,4 @@
-"""Cuts text to a budget of tokens, tokenizing little more than what it keeps."""
+"""Truncates or splits text to a token budget, tokenizing little more than what is kept."""
 
 import re
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from batchgen.prompts.chats import Chat
 
 # A longer cell is an error row, whatever the settings.
 MOST_CELL_BYTES = 2**23
-CHARACTERS_A_TOKEN = 6  # more than most text has
-# Paragraphs, lines, sentences and words.
+CHARACTERS_PER_TOKEN = 6  # more than most text has
+# Where to split a document, best first: after a paragraph, a line, a sentence or a word.
 BREAKS = [re.compile(p) for p in (r"\n\s*\n", r"\n", r"[.!?][\"')]?\s|[\u3002\uff01\uff1f]", r"\s")]
 
 
@@ -24,8 +24,8 @@ class Tokenizer(Protocol):
 def leading_tokens(
     tokenizer: Tokenizer, text: str, enough: int, special: bool = False
 ) -> tuple[list[int], bool]:
-    """The text's tokens and True, or else those of a start that has well over `enough`."""
-    size = CHARACTERS_A_TOKEN * (enough + 64)
+    """Tokenize the text, or a prefix of well over `enough` tokens. The flag is True for all."""
+    size = CHARACTERS_PER_TOKEN * (enough + 64)
     while True:
         tokens = tokenizer.encode(text[:size], add_special_tokens=special, verbose=False)
         if size >= len(text) or len(tokens) > enough + 32:
@@ -34,7 +34,7 @@ def leading_tokens(
 
 
 def fitting_length(tokenizer: Tokenizer, text: str, budget: int) -> int:
-    """About the most leading characters that have `budget` tokens."""
+    """Estimate how many leading characters of the text fit in `budget` tokens."""
     tokens, whole = leading_tokens(tokenizer, text, budget)
     if whole and len(tokens) <= budget:
         return len(text)
@@ -43,7 +43,7 @@ def fitting_length(tokenizer: Tokenizer, text: str, budget: int) -> int:
 
 
 def split_document(tokenizer: Tokenizer, text: str, budget: int) -> Iterator[str]:
-    """Pieces that add up to the text. Only a lone character can exceed the budget."""
+    """Split text into pieces of at most `budget` tokens. Only a lone character may exceed it."""
     start = 0
     while start < len(text):
         piece = text[start : start + 32 * (budget + 64)]
@@ -57,7 +57,7 @@ def split_document(tokenizer: Tokenizer, text: str, budget: int) -> Iterator[str
 
 
 def _last_break(text: str) -> int:
-    """The end of the strongest break in the second half."""
+    """The position after the last of the best kind of break in the text's second half."""
     for pattern in BREAKS:
         if ends := [match.end() for match in pattern.finditer(text, len(text) // 2)]:
             return ends[-1]
@@ -65,7 +65,7 @@ def _last_break(text: str) -> int:
 
 
 def truncate_middle(text: str, most: int) -> str:
-    """Keep `most` characters, from both ends."""
+    """Shorten text for display, keeping `most` characters from its two ends."""
     if len(text) <= most:
         return text
     half = most // 2

@@ -25,6 +25,8 @@ Row = dict[str, pa.Scalar]
 
 
 class RowSettings(NamedTuple):
+    """The settings that a row's own columns can override. An empty cell keeps the job's value."""
+
     max_tokens: int
     sampling: Sampling
     seed: int | None
@@ -41,7 +43,7 @@ def read_settings(recipe: Recipe, cells: dict[str, Any]) -> RowSettings:
 
 
 def _number(cells: dict[str, Any], column: str | None, low: float, high: float, whole: bool) -> Any:
-    """CSV gives text, and pandas turns a column of integers with gaps into floats and NaN."""
+    """Parse a cell's number, which may be text (CSV), or 3.0 or NaN (pandas). None if empty."""
     if column is None or (cell := cells[column]) is None or not (text := str(cell).strip()):
         return None
     try:
@@ -64,9 +66,11 @@ class Prompt(NamedTuple):
 
 @dataclass(frozen=True)
 class RequestBuilder:
+    """Renders and tokenizes a row's prompt, and builds the engine's request for each sample."""
+
     tokenizer: Tokenizer
     recipe: Recipe
-    date: datetime  # what the chat template is told, so that a later run builds the same prompt
+    date: datetime  # the chat template's "today", fixed so that a resumed run has the same prompts
     vocab: int
 
     def rows(self, table: pa.Table) -> Iterator[Row]:
@@ -75,14 +79,14 @@ class RequestBuilder:
             yield dict(zip(names, cells, strict=True))
 
     def prompt(self, row: Row) -> Prompt:
-        """Raises BadPrompt for a row that can't be generated."""
+        """Tokenize a row and read its settings. Raises BadPrompt if it can't be generated."""
         context = self.recipe.max_model_len
         try:
             cells = {name: _value(name, cell) for name, cell in row.items()}
             settings = read_settings(self.recipe, cells)
             (tokens, whole), cut = self._encode(cells), 0
             if self.recipe.truncate_documents and len(tokens) > context - settings.max_tokens:
-                tokens, cut = self._shorten(cells, context - settings.max_tokens)
+                tokens, cut = self._truncate(cells, context - settings.max_tokens)
         except UnicodeError as error:
             raise BadPrompt(f"the prompt is not valid UTF-8: {error}") from error
         if not len(tokens):
@@ -104,26 +108,26 @@ class RequestBuilder:
             sample.begins_thinking = opens_thinking(tokens.tolist(), tags, self.tokenizer.decode)
         limit = max(settings.max_tokens, recipe.raised_max_tokens)
         limit = min(limit, recipe.max_model_len - len(tokens))
-        # A row's own seed stands in for its place, so that it gives the same text anywhere.
-        place = row if settings.seed is None else settings.seed
-        key = noise_key(recipe.seed, place, sample_index, tokens)
+        # A row's own seed replaces its index, so its text doesn't depend on where the row is.
+        row_key = row if settings.seed is None else settings.seed
+        key = noise_key(recipe.seed, row_key, sample_index, tokens)
         return Request(row, sample_index, tokens, limit, settings.sampling, key, sample)
 
     def _encode(self, cells: dict[str, Any], cut: int = 0) -> tuple[Tokens, bool]:
-        """The tokens, and whether they are all: a prompt far past the context is not read whole."""
+        """Return the tokens, and False if a prompt far past the context was not read to its end."""
         prompt, templated = self._builder.prompt(cells, cut), self.recipe.chat_template is not None
         if templated:
             prompt = self._render(self._builder.chat(prompt))
         elif not isinstance(prompt, str):
             raise BadPrompt("the prompt is a chat, and there is no chat template")
-        prompt.encode()  # JSON can hold half of a surrogate pair, which no tokenizer takes.
-        # A template writes its own start token.
+        prompt.encode()  # Raises for a lone surrogate, which JSON can hold but no tokenizer takes.
         context = self.recipe.max_model_len
+        # A chat template writes its own BOS token.
         ids, whole = leading_tokens(self.tokenizer, prompt, context, special=not templated)
         return np.array(ids, np.int32), whole
 
-    def _shorten(self, cells: dict[str, Any], room: int) -> tuple[Tokens, int]:
-        """The prompt with as much of its document as fits, and the characters that were cut."""
+    def _truncate(self, cells: dict[str, Any], room: int) -> tuple[Tokens, int]:
+        """Truncate the document to fit `room`. Returns the tokens and the characters removed."""
         document, budget = self._builder.document(cells), room
         while budget > 0 and (kept := fitting_length(self.tokenizer, document, budget)):
             tokens, _ = self._encode(cells, len(document) - kept)
@@ -140,7 +144,7 @@ class RequestBuilder:
     def _template(self) -> str | None:
         """The chat template, with transformers' `strftime_now` shadowed by the job's date.
 
-        It takes a macro, since transformers turns a function passed to a template into text.
+        This needs a macro, since transformers turns a function passed to a template into text.
         """
         template = self.recipe.chat_template
         if template is None or "strftime_now" not in template:

@@ -24,6 +24,8 @@ FLAWS = {"error": "errors", "length": "truncated", "loop": "loops"}
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
+    """The options of `batchgen export`."""
+
     form: str
     format: str
     keep_truncated: bool
@@ -46,10 +48,12 @@ class Counts:
 
 
 class Records:
+    """Streams a job's samples as chat or text records, without flawed ones and duplicates."""
+
     def __init__(self, folder: OutputFolder, manifest: Manifest, selection: Selection) -> None:
         self.counts = Counts()
         self._folder, self._manifest, self._selection = folder, manifest, selection
-        self._prompts, self._reasons = Prompts(manifest), bool(manifest.recipe.reasoning_tags)
+        self._prompts, self._has_reasoning = Prompts(manifest), bool(manifest.recipe.reasoning_tags)
         if selection.form == "messages" and self._prompts.missing:
             raise Refusal(
                 f"The job did not keep the column {self._prompts.missing[0]!r}, so its prompts "
@@ -63,7 +67,7 @@ class Records:
         fields = [manifest.schema.field(old).with_name(new) for old, new in kept.items()]
         known = pa.schema([*fields, *sample_columns(manifest.recipe).items()])
         require_columns(known, selection.keep_columns, "--keep-columns")
-        keys = ("role", "content", *["reasoning_content"] * self._reasons)
+        keys = ("role", "content", *["reasoning_content"] * self._has_reasoning)
         chat = pa.list_(pa.struct([(key, pa.string()) for key in keys]))
         first = pa.field(selection.form, chat if selection.form == "messages" else pa.string())
         self.schema = pa.schema([first, *map(known.field, selection.keep_columns)])
@@ -88,8 +92,8 @@ class Records:
         batches = (batch for part in parts for batch in part.to_batches(BATCH_RECORDS))
         return chain.from_iterable(batch.to_pylist() for batch in batches)
 
-    def _is_sound(self, samples: list[Written]) -> bool:
-        """Counts the record's first flaw, if it has one."""
+    def _is_usable(self, samples: list[Written]) -> bool:
+        """Whether to export the record made of `samples`. If not, its first flaw is counted."""
         for sample in samples:
             flaw = FLAWS.get(sample["finish_reason"])
             if flaw != "errors" and self._selection.keep_truncated:
@@ -100,20 +104,20 @@ class Records:
         return True
 
     def _chats(self) -> Iterator[tuple[Any, Written]]:
-        for sample in self._samples([*self._prompts.columns, *["reasoning"] * self._reasons]):
-            if self._is_sound([sample]):
+        for sample in self._samples([*self._prompts.columns, *["reasoning"] * self._has_reasoning]):
+            if self._is_usable([sample]):
                 chat = [
                     {"role": m["role"], "content": m["content"]} for m in self._prompts.chat(sample)
                 ]
                 begun = chat.pop()["content"] if chat[-1]["role"] == "assistant" else ""
                 answer = {"role": "assistant", "content": begun + sample["completion"]}
-                if self._reasons:
+                if self._has_reasoning:
                     answer["reasoning_content"] = sample["reasoning"]
                 yield [*chat, answer], sample
 
     def _texts(self) -> Iterator[tuple[Any, Written]]:
         if not self._manifest.recipe.split_tokens:
-            yield from ((s["completion"], s) for s in self._samples(()) if self._is_sound([s]))
+            yield from ((s["completion"], s) for s in self._samples(()) if self._is_usable([s]))
             return
         samples, n = self._samples(("row_index", *PIECE_COLUMNS)), self._manifest.recipe.n
         for _, group in groupby(
@@ -123,5 +127,5 @@ class Records:
             for pieces in (document[index::n] for index in range(n)):
                 if len(pieces) < pieces[0]["piece_count"]:
                     self.counts.dropped["unfinished"] += 1
-                elif self._is_sound(pieces):
+                elif self._is_usable(pieces):
                     yield "\n\n".join(piece["completion"].strip() for piece in pieces), pieces[0]

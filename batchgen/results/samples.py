@@ -21,7 +21,7 @@ def read_parts(
 
 
 class Prompts:
-    """Builds a sample's chat again from the input's columns, as the job did."""
+    """Rebuilds a sample's chat from the input columns that its part kept, as the job built it."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._builder = PromptBuilder(manifest.recipe)

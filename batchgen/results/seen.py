@@ -8,20 +8,20 @@ from numpy.typing import NDArray
 
 
 class Seen:
-    """Hashes in sorted runs, each over twice as long as the next."""
+    """A set of texts' hashes, held in sorted arrays, each over twice as long as the next."""
 
     def __init__(self) -> None:
         self._runs: list[NDArray[np.uint64]] = []
 
     def add(self, texts: Iterable[str]) -> NDArray[np.bool_]:
-        """For each text, whether it is the first of its kind."""
+        """Add the texts, and return for each whether it was new."""
         digests = b"".join(blake2b(text.encode(), digest_size=8).digest() for text in texts)
-        hashes, places = np.unique(np.frombuffer(digests, np.uint64), return_index=True)
+        hashes, indices = np.unique(np.frombuffer(digests, np.uint64), return_index=True)
         for run in self._runs:
             new = run[np.minimum(run.searchsorted(hashes), len(run) - 1)] != hashes
-            hashes, places = hashes[new], places[new]
+            hashes, indices = hashes[new], indices[new]
         first = np.zeros(len(digests) // 8, bool)
-        first[places] = True
+        first[indices] = True
         while self._runs and len(self._runs[-1]) <= 2 * len(hashes):
             hashes = np.concatenate([self._runs.pop(), hashes])
             hashes.sort()

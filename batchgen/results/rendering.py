@@ -1,4 +1,4 @@
-"""What the report and the dataset card share."""
+"""Renders the Jinja templates of the report and the dataset card."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -24,7 +24,7 @@ def render(template: str, **values: Any) -> str:
 
 
 def describe_settings(manifest: Manifest) -> dict[str, Any]:
-    """The model and the settings that are in use. A local model's path would name its owner."""
+    """List the model and the settings in use. A local model's path is private, so only its name."""
     model, recipe = manifest.model, manifest.recipe
     settings = {
         "model": model.name if model.commit else Path(model.name).name,
