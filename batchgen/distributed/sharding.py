@@ -9,21 +9,21 @@ from batchgen.errors import Refusal
 from batchgen.model.experts import EXPERT_TYPES
 
 ALL = slice(None)
-# transformers shares out these families by expert, and so has no whole plan for them.
+# transformers shards its MoE families by expert, so their TP plan may lack these entries.
 ATTENTION_PLAN = {f"self_attn.{name}_proj": "colwise" for name in "qkv"} | {
     "self_attn.o_proj": "rowwise"
 }
 
 
 class WeightShard(NamedTuple):
-    """Of an [outputs, inputs] matrix. With some of the columns, the ranks' outputs are summed."""
+    """A rank's slice of an [outputs, inputs] matrix. Slicing columns needs an all-reduce."""
 
     rows: slice = ALL
     columns: slice = ALL
 
 
 def _plan(config: PreTrainedConfig) -> dict[str, str]:
-    """How each of a layer's matrices is split, by its name within the layer."""
+    """Map each matrix's name within a layer to its TP style, such as "colwise" or "rowwise"."""
     text = config.get_text_config()
     styles = (getattr(text, "base_model_tp_plan", None) or {}).items()
     plan = {
@@ -55,7 +55,7 @@ def why_not_sharded(config: PreTrainedConfig, size: int) -> str | None:
 
 
 def drafter_ranks(config: PreTrainedConfig, size: int) -> int:
-    """Rank 0 alone holds a draft model that the target's ranks can't share evenly."""
+    """How many ranks hold a draft model: all, or only rank 0 if it can't be sharded evenly."""
     return 1 if why_not_sharded(config, size) else size
 
 
@@ -66,6 +66,8 @@ def check_sharded(config: PreTrainedConfig, size: int) -> None:
 
 
 class Sharding:
+    """Computes one rank's slices of a model that is sharded over `size` ranks."""
+
     def __init__(self, config: PreTrainedConfig, rank: int, size: int) -> None:
         check_sharded(config, size)
         text = config.get_text_config()
@@ -75,17 +77,17 @@ class Sharding:
         self.kv_heads: int = max(self._all_kv_heads // size, 1)
 
     def span(self, length: int) -> slice:
-        """The last rank's is short if the ranks don't divide `length`."""
+        """This rank's slice of `length`. The last rank's is short if the ranks don't divide it."""
         each = -(-length // self._size)
         return slice(self._rank * each, min((self._rank + 1) * each, length))
 
     def blocks(self, length: int, block: int) -> slice:
-        """Whole blocks, and as many on every rank, so the last ranks' may lie past the end."""
+        """This rank's slice, in whole blocks. All ranks get as many, even past the end."""
         each = -(-length // (block * self._size))
         return slice(self._rank * each, (self._rank + 1) * each)
 
     def splits_inputs(self, name: str) -> bool:
-        """Whether several ranks would each take some inputs of the linear layer of this name."""
+        """Whether this linear layer is row-parallel whenever there are several ranks."""
         return self._plan.get(_within_layer(name)) == "rowwise"
 
     def shard(self, name: str, outputs: int, inputs: int) -> WeightShard:
@@ -94,11 +96,9 @@ class Sharding:
         if self.splits_inputs(name):
             return WeightShard(columns=self.span(inputs))
         if within.endswith(("k_proj", "v_proj")) and self._size > self._all_kv_heads:
-            # Each KV head is on every rank that has one of its query heads.
-            head, each = (
-                self._rank * self._all_kv_heads // self._size,
-                outputs // self._all_kv_heads,
-            )
+            # A KV head is replicated on every rank that has one of its query heads.
+            head = self._rank * self._all_kv_heads // self._size
+            each = outputs // self._all_kv_heads
             return WeightShard(slice(head * each, (head + 1) * each))
         return WeightShard(self.span(outputs))
 

@@ -15,7 +15,7 @@ from batchgen.model.loader.formats import gather_quantization
 from batchgen.model.support import check_config
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
-# Exports for other engines, and second copies of the weights.
+# Never downloaded: exports for other engines, and second copies of the weights.
 UNWANTED = ["*/*", "consolidated*"]
 TOKENIZER_FILES = (
     "added_tokens.json",
@@ -29,7 +29,7 @@ TOKENIZER_FILES = (
 
 
 def fetch(name: str, revision: str | None, flag: str, patterns: list[str]) -> Path:
-    """A local folder as it is, or the Hub repository's matching files in the local cache."""
+    """Return a local folder as it is, or download a Hub repository's matching files."""
     if Path(name).is_dir():
         return Path(name)
     with opening(name, flag):
@@ -61,7 +61,7 @@ class Checkpoint:
         dummy: bool = False,
         weights: bool = True,
     ) -> None:
-        """Without `weights`, they are not downloaded until `fetch_weights` is called."""
+        """With `weights=False`, the weights are not downloaded until `fetch_weights` is called."""
         self.name = name
         self.dummy = dummy
         self.folder = fetch(name, revision, flag, SMALL_FILES)
@@ -92,7 +92,7 @@ class Checkpoint:
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        """Only what the file says. transformers' class would add defaults of its own."""
+        """The raw generation_config.json, without the defaults that transformers would add."""
         path = self.folder / "generation_config.json"
         try:
             return json.loads(path.read_bytes()) if path.exists() else {}

@@ -1,4 +1,4 @@
-"""A layer's experts, in the place of transformers' own module."""
+"""The experts of a mixture-of-experts layer, which replace transformers' own module."""
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
@@ -15,7 +15,7 @@ GPT_OSS_LIMIT, GPT_OSS_SLOPE = 7.0, 1.702
 
 
 class Experts(nn.Module):
-    """A rank holds a slice of every expert, so the ranks' work is equal for any routing."""
+    """A layer's experts. A rank holds a shard of each, so work is balanced for any routing."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class Experts(nn.Module):
     ) -> None:
         super().__init__()
         self.matrices = (gate_up, down)
-        self.share: float = config.num_experts_per_tok / len(down.weight)
+        self.active_fraction: float = config.num_experts_per_tok / len(down.weight)
         self.shapes = tuple(
             MatmulShape.of(matrix, split, config.num_experts_per_tok)
             for matrix, split in ((gate_up, False), (down, True))
@@ -45,7 +45,7 @@ class Experts(nn.Module):
         chosen: Tensor,  # [tokens, choices] int64
         shares: Tensor,  # [tokens, choices]
     ) -> Tensor:  # [tokens, width]
-        """For the stock forward pass, in which transformers' router has chosen."""
+        """Run the experts that transformers' own router chose. The fused layers use `mixture`."""
         routing = route(chosen, self.shapes[0].experts)
         return self._ranks.sum(combine(self.mixture(x, routing, shares.to(x.dtype))))
 
@@ -55,7 +55,7 @@ class Experts(nn.Module):
         routing: Routing,
         shares: Tensor,  # [tokens, choices]
     ) -> Mixture:
-        """This rank's part."""
+        """Run this rank's shard of the chosen experts, leaving the weighted sum to the caller."""
         kernels, (gate_up, down) = self._kernels, self.matrices
         inner = self._activation(kernels.expert_matmul(x, gate_up, routing), *self._gate)
         outputs = kernels.expert_matmul(inner, down, routing, split=True)

@@ -1,4 +1,4 @@
-"""Matrix products with fixed weights. On a CPU, packing them once is much faster."""
+"""Linear layers with fixed weights: packed for the CPU, in FP8, sharded, or merged."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +18,8 @@ Layer = Callable[[Tensor], Tensor]
 
 
 class Linear(nn.Module):
+    """An unquantised linear layer. On a CPU it packs its weight once, which is much faster."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
         self._weight, self._bias = weight.detach(), None if bias is None else bias.detach()
@@ -37,9 +39,10 @@ class Linear(nn.Module):
 
 
 class Projection(nn.Module):
-    """Stands in for an `nn.Linear`, with FP8 weights or a rank's share of them.
+    """Replaces an `nn.Linear` whose weight is in FP8 or sharded over ranks.
 
-    `join` makes the whole layer's output of the ranks' own. `split` is as for the kernel.
+    `join` is the all-reduce or all-gather of the ranks' outputs. `split` marks a layer that is
+    row-parallel whenever there are several ranks.
     """
 
     weight: Tensor
@@ -72,7 +75,7 @@ class Projection(nn.Module):
 
 
 class Matmul:
-    """One of the fused layers' matmuls. If it narrows its inputs, they may come quantised."""
+    """One of the fused layers' matmuls. If `narrows_inputs`, it also takes FP8 inputs."""
 
     def __init__(self, matrix: Matrix, kernels: Kernels, split: bool = False) -> None:
         self.shape, self.narrows_inputs = MatmulShape.of(matrix, split), matrix.narrows_inputs
@@ -87,7 +90,7 @@ class Matmul:
 
 
 def combine(matrices: Sequence[Matrix], how: Callable[[list[Tensor]], Tensor]) -> Matrix:
-    """Concatenate or stack each of their tensors."""
+    """Join matrices by applying `how` (cat or stack) to their weights, scales and biases."""
     if len({matrix.weight.dtype for matrix in matrices}) > 1:
         raise Refusal(
             "Only some of a layer's query, key and value weights, or of its gate and up weights "
@@ -101,7 +104,7 @@ def combine(matrices: Sequence[Matrix], how: Callable[[list[Tensor]], Tensor]) -
 
 
 def _with_equal_blocks(matrices: Sequence[Matrix]) -> Iterator[Matrix]:
-    """A matrix whose edge cuts its blocks of scales has lower ones. The others then follow."""
+    """Repeat rows of scales so that all the matrices' blocks have the same height."""
     heights = [0 if m.scale is None else len(m.weight) // len(m.scale) for m in matrices]
     common = math.gcd(*heights)
     for matrix, height in zip(matrices, heights, strict=True):
@@ -113,7 +116,7 @@ def _with_equal_blocks(matrices: Sequence[Matrix]) -> Iterator[Matrix]:
 def merged(
     weights: Mapping[str, Tensor], kernels: Kernels, *names: str, split: bool = False
 ) -> Matmul:
-    """One product for the named layers, with their outputs side by side."""
+    """Build one matmul for the named layers, such as Q, K and V, with outputs concatenated."""
     parts = [Matrix._make(weights.get(f"{n}.{field}") for field in Matrix._fields) for n in names]
     return Matmul(combine(parts, torch.cat) if len(parts) > 1 else parts[0], kernels, split)
 
@@ -127,7 +130,7 @@ def can_pack(weight: Tensor) -> bool:
 
 
 def pack_linear_layers(module: nn.Module) -> None:
-    """Replace them one at a time, so that the weights are never held twice."""
+    """Pack the linear layers for the CPU one at a time, so the model is never held twice."""
     for name in [name for name, _ in module.named_children()]:
         child = getattr(module, name)
         if type(child) in (nn.Linear, Conv1D) and can_pack(child.weight):

@@ -1,4 +1,4 @@
-"""What a loaded model's matrices cost a step."""
+"""Counts a loaded model's parameters and bytes, which decide what a step costs."""
 
 from typing import NamedTuple
 
@@ -12,14 +12,14 @@ from batchgen_kernels.matmul import MatmulShape, Matrix
 
 
 class Weights(NamedTuple):
-    """Of one rank."""
+    """The size of one rank's matrices."""
 
-    body: int  # how many a token is multiplied by
-    head: int
+    body: int  # active parameters per token, without the LM head
+    head: int  # parameters of the LM head
     dense_bytes: int
     expert_bytes: int
-    expert_share: float  # of the experts, that one token uses
-    narrows_inputs: bool
+    expert_share: float  # the fraction of a layer's experts that one token uses
+    narrows_inputs: bool  # whether any matmul quantises its inputs to FP8
 
     @property
     def used(self) -> int:
@@ -31,14 +31,15 @@ def count_weights(module: PreTrainedModel) -> Weights:
     dense += [Matrix(m.weight) for m in module.modules() if isinstance(m, nn.Linear | Conv1D)]
     layers = [m for m in module.modules() if isinstance(m, Experts)]
     stacked = [matrix for layer in layers for matrix in layer.matrices]
-    share, head = layers[0].share if layers else 0.0, module.get_output_embeddings().weight.numel()
-    used = sum(map(_count, dense)) + share * sum(map(_count, stacked))
+    fraction = layers[0].active_fraction if layers else 0.0
+    head = module.get_output_embeddings().weight.numel()
+    used = sum(map(_count, dense)) + fraction * sum(map(_count, stacked))
     return Weights(
         body=int(used) - head,
         head=head,
         dense_bytes=sum(map(_bytes, dense)),
         expert_bytes=sum(map(_bytes, stacked)),
-        expert_share=share,
+        expert_share=fraction,
         narrows_inputs=any(m.narrows_inputs for m in dense + stacked),
     )
 
@@ -48,14 +49,14 @@ def _count(matrix: Matrix) -> int:
 
 
 def _bytes(matrix: Matrix) -> int:
-    """MXFP4's scales add a sixteenth. FP8's are too few to count."""
+    """A matrix's size. MXFP4's scales add a sixteenth, and FP8's are too few to count."""
     if matrix.scale is not None and matrix.format == "mxfp4":
         return matrix.weight.nbytes + matrix.scale.nbytes
     return matrix.weight.nbytes
 
 
 def matmul_shapes(module: nn.Module) -> list[MatmulShape]:
-    """Of a model that runs its layers as they are, with nothing merged."""
+    """List the matmul shapes of a model that runs its stock layers, with nothing merged."""
     shapes: list[MatmulShape] = []
     for child in module.modules():
         if isinstance(child, Projection):

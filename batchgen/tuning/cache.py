@@ -12,7 +12,7 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-# The holder of a claim touches it with each candidate, which takes seconds.
+# A claim untouched for this long is stale. Its holder touches it before each candidate.
 STALE_SECONDS = 120
 
 
@@ -21,19 +21,19 @@ def _digest(value: object) -> str:
 
 
 class TuningCache:
-    """A small file for each result. Nothing that goes wrong with them can stop a run."""
+    """Stores each result in a small JSON file. No error in reading or writing can stop a run."""
 
     def __init__(self, root: Path, platform: Mapping[str, str]) -> None:
         self.folder = root / _digest(platform)
         self._has_warned = False
 
     def read(self, name: str) -> Any:
-        """None if the result is missing or damaged."""
+        """Return the stored result, or None if it is missing or damaged."""
         entry = self._load(self._path(name))
         return entry[1] if entry and entry[0] == name else None
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        """Every whole result, with its name."""
+        """Yield the name and result of every undamaged entry."""
         return iter(sorted(filter(None, map(self._load, self.folder.glob("*.json")))))
 
     def write(self, name: str, result: object) -> None:
@@ -87,7 +87,7 @@ class Claim:
             return False
 
     def take(self) -> bool:
-        """Whether this worker should tune. It should also if no claim can be made."""
+        """Try to take the claim. True if this worker should tune, even if it can't write one."""
         with suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             try:

@@ -23,8 +23,8 @@ CRASHED = "the process ended while it ran"
 class Trial(NamedTuple):
     """A workload on which one kernel's candidates are compared."""
 
-    name: str  # with all that the result depends on, besides the GPU and the versions
-    kernel: str  # how the kernel's case in the launch table begins
+    name: str  # the cache key: all that the result depends on, besides the GPU and the versions
+    kernel: str  # the prefix of the kernel's case in the launch table
     build: Callable[[], Launch]  # allocates the inputs
     check: Callable[[], None]  # raises if the chosen config computes wrongly
 
@@ -37,13 +37,13 @@ class Clock(NamedTuple):
 
 @dataclass
 class Outcome:
-    """What is known of a trial."""
+    """A trial's results so far, as stored in the cache."""
 
     case: str = ""
     candidates: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
-    dropped: dict[str, str] = field(default_factory=dict)  # with the reasons
-    allowance: float = 0.0  # the most --tune-seconds of any search that has ended
+    dropped: dict[str, str] = field(default_factory=dict)  # failed candidates, with the reasons
+    allowance: float = 0.0  # the largest --tune-seconds of any search that has ended
 
     @property
     def untried(self) -> list[str]:
@@ -51,12 +51,12 @@ class Outcome:
 
     @property
     def chosen(self) -> str | None:
-        """The fastest, or else the first that is not known to be wrong."""
+        """The fastest candidate, or else the first that is not known to be wrong."""
         fastest = min(self.seconds, key=self.seconds.__getitem__, default=None)
         return fastest or next(iter(self.untried), None)
 
     def is_settled(self, allowance: float) -> bool:
-        """A search that ran out of time is continued only by one that is allowed more."""
+        """Whether all candidates were tried, or an earlier search had at least this much time."""
         return self.allowance >= allowance or (bool(self.candidates) and not self.untried)
 
     def __str__(self) -> str:
@@ -71,17 +71,17 @@ class Outcome:
 
 
 class Tuner:
-    """Its `allowance` of seconds runs from when it is made."""
+    """Picks each kernel's fastest correct config, within `allowance` seconds of its creation."""
 
     def __init__(
         self, table: LaunchTable, cache: TuningCache, clock: Clock, allowance: float
     ) -> None:
         self._table, self._cache, self._clock = table, cache, clock
         self._allowance, self._deadline = allowance, clock.now() + allowance
-        self._longest = 0.0  # of the pieces of work so far
+        self._longest = 0.0  # the most seconds that a call of `timed` has taken
 
     def has_time(self) -> bool:
-        """A compiler can't be interrupted, so work starts only if the longest so far would fit."""
+        """Whether the longest work so far would still fit. A compile can't be interrupted."""
         return self._clock.now() + self._longest < self._deadline
 
     def timed(self, work: Launch) -> None:
@@ -92,7 +92,7 @@ class Tuner:
             self._longest = max(self._longest, self._clock.now() - started)
 
     def tune(self, trials: Sequence[Trial], again: bool = False) -> dict[str, Outcome]:
-        """Fill in the launch table, from the cache where it can. The trials are by importance.
+        """Fill in the launch table, from the cache where it can. Put important trials first.
 
         With `again`, the cache's timings are measured anew.
         """
@@ -139,7 +139,7 @@ class Tuner:
         table.offered.clear()
         if outcome.chosen:
             table.chosen[outcome.case] = outcome.chosen
-        # The kernel offers its candidates before it compiles one. A failure is recorded below.
+        # A launch makes the kernel list its candidates, even if it fails. That is recorded below.
         with suppress(Exception):
             self.timed(launch)
         cases = [case for case in table.offered if case.startswith(trial.kernel)]
@@ -156,7 +156,7 @@ class Tuner:
             if not self.has_time():
                 break
             claim.renew()
-            # A fault on the GPU ends the process, and must not end the next job too.
+            # Record it as crashed first, so that after a GPU fault the next job skips it.
             self._cache.write(
                 trial.name, asdict(outcome) | {"dropped": outcome.dropped | {candidate: CRASHED}}
             )

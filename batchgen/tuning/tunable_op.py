@@ -25,14 +25,16 @@ log = logging.getLogger(__name__)
 
 PREFIX = "library matmuls"
 LARGE_CLASS_WIDTH = 512
-# The other kernels do the padding's work too, and gain nothing from it.
+# Padding must speed up the matmuls by this much, since it only slows the other kernels down.
 LEAST_GAIN_FROM_PADDING = 1.03
 SOLUTION_MILLISECONDS = 5
 
 
 class LibraryTuning(NamedTuple):
+    """TunableOp's solutions for a model, and the token counts to pad large steps to."""
+
     rows: Sequence[Sequence[Any]] = ()  # of TunableOp's CSV file
-    large_sizes: Sequence[int] = ()  # that large steps are padded to, if that pays
+    large_sizes: Sequence[int] = ()  # empty if padding doesn't pay
 
     def __str__(self) -> str:
         tuned = sum(row[0] != "Validator" for row in self.rows)
@@ -64,7 +66,7 @@ def use(tuning: LibraryTuning) -> None:
 def search(
     model: PagedModel, capacity: Capacity, cache: TuningCache, tuner: Tuner, clock: Clock
 ) -> LibraryTuning:
-    """Continue from the cache's solutions, for as long as the tuner has time."""
+    """Tune the model's matmuls, continuing from the cache, for as long as the tuner has time."""
     name, shapes = entry_name(model), _shapes(model)
     checks = Checks(model.kernels, model.device, model.dtype)
     tuning = LibraryTuning(*cache.read(name) or ())
@@ -94,11 +96,11 @@ def search(
             tunable.tuning_enable(False)
 
     def seconds(sizes: Sequence[int]) -> float:
-        # The output layer, which comes last, sees only the rows that are sampled.
+        # Leave out the LM head, which comes last and runs only on the logit rows.
         layer = [shape for shape in shapes if shape != model.matmuls[-1]]
         return sum(clock.measure(checks.matmul_launcher(s, n)) for s in layer for n in sizes)
 
-    # The middle of each class stands for the sizes that it would take the place of.
+    # Compare each padded size with the midpoint of the sizes that would be padded up to it.
     unpadded = [(low + high) // 2 + 1 for low, high in zip([first, *large], large, strict=False)]
     pays = seconds(unpadded) > LEAST_GAIN_FROM_PADDING * seconds(large)
     tuning = tuning._replace(large_sizes=large if pays else ())
@@ -107,7 +109,7 @@ def search(
 
 
 def _shapes(model: PagedModel) -> list[MatmulShape]:
-    """FP8 weights with a scale for each row may go to the library too."""
+    """The dense matmuls that may go to the library, including FP8 with a scale per row."""
     computes_fp8 = model.kernels.fp8_dtype(model.device) != torch.uint8
     dense = [shape for shape in model.matmuls if not (shape.experts or shape.has_block_scales)]
     return [shape for shape in dense if shape.is_library or computes_fp8]
@@ -115,6 +117,6 @@ def _shapes(model: PagedModel) -> list[MatmulShape]:
 
 def _rows() -> list[list[Any]]:
     validators = [["Validator", *pair] for pair in tunable.get_validators()]
-    # torch annotates one result, and returns a tuple of them.
+    # torch's type annotation says one result, but it returns a tuple of them.
     results: Any = tunable.get_results()
     return validators + [list(result) for result in results]

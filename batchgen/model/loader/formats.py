@@ -53,5 +53,5 @@ def _is_fp8(method: str, settings: dict[str, Any]) -> bool:
 
 
 def _powers_of_two(sizes: list[int] | None) -> bool:
-    """Then the size of a block follows from the shape of the scales."""
+    """Whether all block sizes are powers of two, so that the scales' shape implies them."""
     return all(size & (size - 1) == 0 for size in sizes or ())

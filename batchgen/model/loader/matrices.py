@@ -1,4 +1,4 @@
-"""Reads a rank's share of a matrix, from plain, FP8 or MXFP4 weights."""
+"""Reads a rank's shard of a matrix, from plain, FP8 or MXFP4 weights."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,9 +14,9 @@ from batchgen.model.loader.tensors import RandomTensors, Tensors
 from batchgen_kernels import fp8, mxfp4
 from batchgen_kernels.matmul import Matrix
 
-# In spite of its name, the second also multiplies.
+# Weights are multiplied by either one, in spite of the `_inv` in the second name.
 SCALE_NAMES = ("weight_scale", "weight_scale_inv")
-LEAST_GROUP = 32  # inputs under one scale, for the chips' FP8 products
+LEAST_GROUP = 32  # the fewest inputs per scale that the GPUs' FP8 matmuls can use
 # Gate, up and down: Mixtral's names, and Qwen's.
 EXPERT_NAMES = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))
 # Random 4-bit numbers times 2**-7 have about the spread of the other random weights.
@@ -24,7 +24,10 @@ RANDOM_EXPONENT = mxfp4.EXPONENT_BIAS - 7
 
 
 class MatrixReader:
-    """`fp8_dtype` is what FP8 weights become. With `quantize`, plain ones become that too."""
+    """Copies shards of a checkpoint's weights to `device`, in the format that the kernels use.
+
+    FP8 weights become `fp8_dtype`. With `quantize`, plain linear and expert weights do too.
+    """
 
     def __init__(
         self,
@@ -38,22 +41,28 @@ class MatrixReader:
         self._fp8_dtype, self._quantize = fp8_dtype, quantize
 
     def plain(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = ()) -> Tensor:
+        """Read the slices `part` of an unquantised tensor, in the model's dtype."""
         tensor = self._tensors.read(name, *shape)
         if tensor.element_size() == 1:
             raise Refusal(f"{name} is in {tensor.dtype}, and only a layer's matrices may be.")
         return self._copy(tensor[part], self._dtype)
 
-    def linear(self, name: str, shape: tuple[int, ...], has_bias: bool, cut: WeightShard) -> Matrix:
+    def linear(
+        self, name: str, shape: tuple[int, ...], has_bias: bool, shard: WeightShard
+    ) -> Matrix:
         weight = self._tensors.read(f"{name}.weight", *shape)
         bias = self._tensors.read(f"{name}.bias", shape[0]) if has_bias else None
         scales = [f"{name}.{kind}" for kind in SCALE_NAMES if f"{name}.{kind}" in self._tensors]
         scale = self._tensors.read(scales[0]) if scales else None
-        return self._take(name, Matrix(weight, scale, bias), cut)
+        return self._load_shard(name, Matrix(weight, scale, bias), shard)
 
     def experts(
         self, name: str, sizes: tuple[int, int, int], own: slice, gpt_oss: bool
     ) -> tuple[Matrix, Matrix]:
-        """Gate above up, and down. `sizes` are the experts, the model's width and an expert's."""
+        """Read the stacked gate_up and down matrices, for the intermediate features `own`.
+
+        `sizes` is (number of experts, hidden size, intermediate size).
+        """
         (experts, width, inner), gate, down = sizes, WeightShard(own), WeightShard(columns=own)
         if f"{name}.down_proj" in self._tensors or f"{name}.down_proj_blocks" in self._tensors:
             up = WeightShard(slice(inner + own.start, inner + own.stop))
@@ -63,8 +72,8 @@ class MatrixReader:
                 )
             firsts = self._stacked(f"{name}.gate_up_proj", (experts, 2 * inner, width), gpt_oss)
             seconds = self._stacked(f"{name}.down_proj", (experts, width, inner), gpt_oss)
-            halves = [[take(gate), take(up)] for take in firsts]
-            downs = [take(down) for take in seconds]
+            halves = [[load(gate), load(up)] for load in firsts]
+            downs = [load(down) for load in seconds]
         else:
             *first, second = EXPERT_NAMES[f"{name}.0.w1.weight" not in self._tensors]
             names = [f"{name}.{expert}" for expert in range(experts)]
@@ -85,14 +94,14 @@ class MatrixReader:
     def packed_experts(
         self, name: str, sizes: tuple[int, int, int], own: slice
     ) -> tuple[Matrix, Matrix]:
-        """As `experts`, for gpt-oss in MXFP4. `own` counts blocks of an expert's inner features.
+        """Like `experts`, but keeps gpt-oss's weights in MXFP4. `own` counts MXFP4 blocks.
 
-        Blocks past the last are filled with zeros, which add nothing.
+        Blocks past the end of the intermediate size are filled with zeros, which add nothing.
         """
         (experts, width, inner), block = sizes, mxfp4.BLOCK
         count, gate_up, down = own.stop - own.start, f"{name}.gate_up_proj", f"{name}.down_proj"
 
-        def gate_above_up(rows: Tensor, dtype: torch.dtype) -> Tensor:  # they alternate
+        def gate_above_up(rows: Tensor, dtype: torch.dtype) -> Tensor:  # stored interleaved
             halves = rows[:, 2 * block * own.start : 2 * block * own.stop].to(self._device, dtype)
             result = halves.new_zeros((experts, 2, count * block, *rows.shape[2:]))
             for half in range(2):
@@ -110,14 +119,14 @@ class MatrixReader:
         bias = self._tensors.read(f"{gate_up}_bias", experts, 2 * inner)
         first = Matrix(pairs.flatten(2), exponents, gate_above_up(bias, self._dtype))
         pairs, exponents = map(own_blocks, self._read_mxfp4(down, (experts, width, inner)))
-        # Outputs that are summed need the bias from one rank only.
+        # A row-parallel layer's outputs are all-reduced, so only rank 0 adds the bias.
         bias = self.plain(f"{down}_bias", (experts, width)) * (not own.start)
         return first, Matrix(pairs.flatten(2), exponents, bias)
 
     def _stacked(
         self, name: str, shape: tuple[int, int, int], gpt_oss: bool
     ) -> Iterator[Callable[[WeightShard], Matrix]]:
-        """For each expert in a tensor that holds them all, what takes a cut of it."""
+        """For each expert in a tensor that stacks them all, yield a function to load a shard."""
         (experts, outputs, inputs), read = shape, self._tensors.read
         biases = read(f"{name}_bias", experts, outputs) if gpt_oss else [None] * experts
         scales = read(f"{name}_scale_inv") if f"{name}_scale_inv" in self._tensors else None
@@ -133,7 +142,7 @@ class MatrixReader:
         for expert, weight in enumerate(weights):
             scale = None if scales is None else scales[expert]
             yield partial(
-                self._take, name, Matrix(weight, scale, biases[expert]), from_fp4=from_fp4
+                self._load_shard, name, Matrix(weight, scale, biases[expert]), from_fp4=from_fp4
             )
 
     def _read_mxfp4(
@@ -150,37 +159,39 @@ class MatrixReader:
             raise Refusal(f"The blocks and scales of {name} are not bytes, as MXFP4's must be.")
         return pairs, exponents
 
-    def _take(self, name: str, whole: Matrix, cut: WeightShard, from_fp4: bool = False) -> Matrix:
-        weight, bias = whole.weight[cut.rows, cut.columns], None
+    def _load_shard(
+        self, name: str, whole: Matrix, shard: WeightShard, from_fp4: bool = False
+    ) -> Matrix:
+        weight, bias = whole.weight[shard.rows, shard.columns], None
         if whole.bias is not None:
-            # Outputs that are summed need the bias from one rank only.
-            bias = self._copy(whole.bias[cut.rows], self._dtype) * (not cut.columns.start)
+            # A row-parallel layer's outputs are all-reduced, so only rank 0 adds the bias.
+            bias = self._copy(whole.bias[shard.rows], self._dtype) * (not shard.columns.start)
         if weight.element_size() > 1:
             if not self._quantize:
                 return Matrix(self._copy(weight, self._dtype), None, bias)
-            # Whole rows, so that their scales don't depend on the number of ranks.
-            rows = whole.weight[cut.rows].to(self._device)
+            # Quantise whole rows, so that their scales don't depend on the number of ranks.
+            rows = whole.weight[shard.rows].to(self._device)
             bits, scale = fp8.quantize(rows, power_of_two=from_fp4)
-            bits = bits[:, cut.columns].contiguous()
+            bits = bits[:, shard.columns].contiguous()
         elif weight.dtype == torch.float8_e4m3fn and whole.scale is not None:
             bits = fp8.clean(self._copy(weight.view(torch.uint8), torch.uint8))
             scale = self._copy(
-                _cut_scale(name, whole.scale, whole.weight.shape, cut), torch.float32
+                _shard_scale(name, whole.scale, whole.weight.shape, shard), torch.float32
             )
         else:
             raise Refusal(f"{name} is in {weight.dtype}, not in float8_e4m3fn with a scale.")
         return Matrix(*fp8.reinterpret(bits, scale, self._fp8_dtype), bias)
 
     def _copy(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """It never shares memory with the file."""
+        """Copy to the device. The result never shares memory with the mapped file."""
         return tensor.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def _cut_scale(name: str, scale: Tensor, shape: torch.Size, cut: WeightShard) -> Tensor:
-    """From one for the tensor, for each row or for each block, to the cut's own blocks.
+def _shard_scale(name: str, scale: Tensor, shape: torch.Size, shard: WeightShard) -> Tensor:
+    """Convert a per-tensor, per-row or per-block FP8 scale to a grid of blocks for the shard.
 
-    Those are all of one size: the largest that fits between the stored blocks' borders and the
-    cut's. A scale that doesn't change along a row becomes one for each row, as libraries want it.
+    The blocks are all of one size: the largest that fits the borders of both the stored blocks and
+    the shard. A scale that is constant along a row becomes one per row, as BLAS libraries want.
     """
     blocks = scale.float() if scale.dim() == 2 else scale.float().reshape(-1, 1)
     height, width = (
@@ -192,13 +203,13 @@ def _cut_scale(name: str, scale: Tensor, shape: torch.Size, cut: WeightShard) ->
         -(-shape[1] // width),
     ):
         raise Refusal(f"The scales of {name}, {list(scale.shape)}, don't fit its {list(shape)}.")
-    owners = torch.arange(shape[0])[cut.rows] // height
+    owners = torch.arange(shape[0])[shard.rows] // height
     if blocks.shape[1] == 1:
         return blocks[owners]
     borders = owners.diff().nonzero().flatten() + 1
     rows = blocks[owners[:: math.gcd(height, len(owners), *borders.tolist())]]
-    start, stop, _ = cut.columns.indices(shape[1])
+    start, stop, _ = shard.columns.indices(shape[1])
     if (group := math.gcd(width, start, stop)) < LEAST_GROUP:
-        advice = "" if cut.columns == ALL else " Use a lower -tp."
+        advice = "" if shard.columns == ALL else " Use a lower -tp."
         raise Refusal(f"The FP8 blocks of {name} leave only {group} inputs to a scale.{advice}")
     return rows[:, torch.arange(start, stop, group) // width]

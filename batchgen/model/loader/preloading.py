@@ -1,4 +1,4 @@
-"""A checkpoint that is already on the GPU, in a form that transformers' loader takes.
+"""Reads a checkpoint onto the GPU, in a form that transformers' loader takes.
 
 The loader still renames, converts, ties and checks the weights. Left to itself it would map the
 files, and could place tensors on a GPU only with the `accelerate` package.
@@ -27,17 +27,17 @@ class Preloaded:
         return self
 
     def to(self, device: object, dtype: torch.dtype | None) -> Tensor:
-        """It stays on the GPU, and is given away, so that a conversion can free it."""
+        """Return the GPU tensor and drop our reference, so that a conversion can free it."""
         tensor, self._tensor = self._tensor, None
         if tensor is None or tensor.dtype != dtype:
-            # A few weights stay in float32, and must not be rounded on the way. The loader calls
-            # this from several threads, which can't share a buffer.
+            # Read it again, since a weight that stays in float32 must not have been rounded. The
+            # loader calls this from several threads, so each call needs its own reader.
             ((_, tensor),) = SequentialReader(self._device).read([self._entry])
         return tensor.to(dtype=dtype)
 
 
 def preload(files: list[Path], dtype: torch.dtype, device: torch.device) -> dict[str, Preloaded]:
-    """Each tensor is converted as it arrives, so that the GPU never holds the model twice."""
+    """Read all tensors, casting each as it arrives so that the GPU never holds two copies."""
     listed = [list_entries(path) for path in files]
     reader = SequentialReader(device)
     return {

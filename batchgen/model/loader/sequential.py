@@ -19,7 +19,7 @@ from torch import Tensor
 from batchgen.errors import Refusal
 
 BUFFER_BYTES = 2**26
-# Of the GPU's memory, for tensors that a file stores before the one that is wanted. Files sort a
+# GPU memory for holding tensors that a file stores before the one that is wanted. Files sort a
 # layer's weights by name, so this is a little more than one layer of a 70B model.
 READ_AHEAD_BYTES = 2**31
 HEADER_LENGTH_BYTES = 8
@@ -47,7 +47,7 @@ DTYPES = {
 
 
 def reads_sequentially(device: torch.device) -> bool:
-    """A CPU computes on the mapped file's own pages, or packs them, and so needs no copy."""
+    """Whether to load through the buffer. A CPU uses the mapped file itself, with no copy."""
     return device.type != "cpu"
 
 
@@ -67,7 +67,7 @@ class Entry(NamedTuple):
 
 
 def open_safetensors(path: Path) -> Any:
-    """The library checks the header, and that its tensors fill the file without a gap."""
+    """Open a file with safetensors, which checks the header and that no data is missing."""
     try:
         return safe_open(path, "pt")
     except (OSError, SafetensorError) as error:
@@ -75,7 +75,7 @@ def open_safetensors(path: Path) -> Any:
 
 
 def list_entries(path: Path) -> list[Entry]:
-    """In the file's order. The library doesn't tell where a tensor is."""
+    """List a file's tensors in stored order, parsing the header for the offsets."""
     open_safetensors(path)
     with path.open("rb") as file:
         length = int.from_bytes(file.read(HEADER_LENGTH_BYTES), "little")
@@ -89,7 +89,7 @@ def list_entries(path: Path) -> list[Entry]:
 
 
 class SequentialReader:
-    """With `temporary`, the caller copies what it keeps of each tensor."""
+    """Reads tensors onto a device. Set `temporary` if the caller copies what it keeps."""
 
     def __init__(self, device: torch.device, temporary: bool = False) -> None:
         on_gpu = device.type == "cuda"
@@ -100,7 +100,7 @@ class SequentialReader:
         self._pool = torch.cuda.Stream(device) if on_gpu and temporary else None
 
     def read(self, run: Sequence[Entry]) -> Iterator[tuple[Entry, Tensor]]:
-        """The entries must be neighbours in one file, in its order."""
+        """Yield each entry with its tensor. They must be consecutive in one file."""
         chunks, chunk = self._chunks(run), self._buffer[:0]
         for entry in run:
             if entry.dtype not in DTYPES:
@@ -158,7 +158,7 @@ class ReadAhead:
             self._held.update(self._reader.read(run))
             self._held_bytes += sum(entry.size for entry in run)
         tensor = self._release(wanted)
-        # The oldest are the likeliest to be of no use, such as a vision tower's.
+        # Evict the oldest tensors, which are the likeliest never to be used (a vision tower's).
         while self._held_bytes > READ_AHEAD_BYTES + BUFFER_BYTES:
             self._release(next(iter(self._held)))
         return tensor
@@ -168,7 +168,7 @@ class ReadAhead:
         return self._held.pop(entry)
 
     def _run_around(self, entries: list[Entry], index: int) -> list[Entry]:
-        """From where the file's reading stopped, if all that can be held, to a buffer's end."""
+        """Choose entries to read: unread ones before `index` if all fit, and a buffer from it."""
         room, end = READ_AHEAD_BYTES - self._held_bytes, entries[index].start + BUFFER_BYTES
         first = index
         while first and entries[first - 1] in self._unread:

@@ -11,14 +11,14 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 
 class EmptyIsMeta(TorchFunctionMode):
-    """Even an untouched tensor takes address space, which login nodes limit."""
+    """Puts `torch.empty` on the meta device, as login nodes limit even untouched address space."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **(kwargs or {}) | ({"device": "meta"} if func is torch.empty else {}))
 
 
 def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    """Parameters are on the meta device, and buffers are real. A vision tower is left out."""
+    """Build the model with meta parameters and real buffers, and without any vision tower."""
 
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
         return None if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)

@@ -1,4 +1,4 @@
-"""Fills a model with a rank's share of its weights, one matrix at a time.
+"""Fills a model with a rank's shard of its weights, one matrix at a time.
 
 The result is still transformers' class, with fewer heads and narrower layers, so its stock
 forward pass works on every rank.
@@ -28,7 +28,7 @@ def fill(
     ranks: Ranks,
     whole_embedding: bool,
 ) -> None:
-    """`module` is a skeleton. Without `whole_embedding`, a rank has some of the table's columns."""
+    """Load the skeleton `module` in place. The embedding is sharded unless `whole_embedding`."""
     config, sharding = module.config, Sharding(module.config, ranks.rank, ranks.size)
     embedding, head = module.get_input_embeddings(), module.get_output_embeddings()
     names = {child: name for name, child in module.named_modules()}
@@ -52,9 +52,9 @@ def fill(
         if child is embedding or child is head:
             continue
         if type(child) is nn.Linear:
-            cut = sharding.shard(name, child.out_features, child.in_features)
-            matrix = reader.linear(name, tuple(child.weight.shape), child.bias is not None, cut)
-            join: Callable[[Tensor], Tensor] | None = None if cut.columns == ALL else ranks.sum
+            shard = sharding.shard(name, child.out_features, child.in_features)
+            matrix = reader.linear(name, tuple(child.weight.shape), child.bias is not None, shard)
+            join: Callable[[Tensor], Tensor] | None = None if shard.columns == ALL else ranks.sum
             module.set_submodule(
                 name, Projection(matrix, kernels, join, sharding.splits_inputs(name))
             )
@@ -83,16 +83,16 @@ def fill(
 def _head(
     head: nn.Linear, source: str, name: str, reader: MatrixReader, sharding: Sharding, ranks: Ranks
 ) -> Matrix:
-    """Each rank has as many rows. The last one's spare rows give logits past the vocabulary."""
+    """Read this rank's vocabulary shard of the LM head, padded with zeros to equal size."""
     own, each = (sharding.span(head.out_features),), -(-head.out_features // ranks.size)
 
-    def share(key: str, shape: torch.Size) -> Tensor:
+    def padded_shard(key: str, shape: torch.Size) -> Tensor:
         rows = reader.plain(key, tuple(shape), own)
         spare = rows.new_zeros((each - len(rows), *shape[1:]))
         return torch.cat([rows, spare]) if len(spare) else rows
 
-    bias = None if head.bias is None else share(f"{name}.bias", head.bias.shape)
-    return Matrix(share(f"{source}.weight", head.weight.shape), None, bias)
+    bias = None if head.bias is None else padded_shard(f"{name}.bias", head.bias.shape)
+    return Matrix(padded_shard(f"{source}.weight", head.weight.shape), None, bias)
 
 
 def _set(module: nn.Module, name: str, tensor: Tensor) -> None:

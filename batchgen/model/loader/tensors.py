@@ -20,11 +20,11 @@ class Tensors(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, *shape: int) -> Tensor:
-        """It must have `shape`, if one is given."""
+        """Return the whole tensor, which must have `shape` if one is given."""
 
 
 def plain_name(name: str) -> str:
-    """Without the prefixes that differ between a class and its checkpoints."""
+    """Normalise a weight's name, whose prefixes differ between a class and its checkpoints."""
     name = re.sub(r"^((language_)?model\.)+", "", name)
     return name.replace(".block_sparse_moe.", ".mlp.")
 
@@ -46,19 +46,19 @@ class MappedFiles:
 
 
 class StoredTensors:
-    """Whole tensors on `device`. The caller must copy the part that it keeps."""
+    """Reads whole tensors from safetensors files. The caller must copy the part that it keeps."""
 
     def __init__(self, folder: Path, files: list[Path], device: torch.device) -> None:
         self._folder = folder
-        self._places: dict[str, tuple[Path, str]] = {}
+        self._locations: dict[str, tuple[Path, str]] = {}
         for path in files:
             names: list[str] = sequential.open_safetensors(path).keys()
-            self._places |= {plain_name(name): (path, name) for name in names}
+            self._locations |= {plain_name(name): (path, name) for name in names}
         in_order = sequential.reads_sequentially(device)
         self._files = sequential.ReadAhead(files, device) if in_order else MappedFiles()
 
     def __contains__(self, name: str) -> bool:
-        return plain_name(name) in self._places
+        return plain_name(name) in self._locations
 
     def read(self, name: str, *shape: int) -> Tensor:
         if name not in self:
@@ -66,7 +66,7 @@ class StoredTensors:
                 f"{self._folder} has no safetensors file with the weight {name}. "
                 "Download or save it again."
             )
-        path, stored_name = self._places[plain_name(name)]
+        path, stored_name = self._locations[plain_name(name)]
         tensor = self._files.get(path, stored_name)
         if shape and tensor.shape != shape:
             raise Refusal(
@@ -77,7 +77,7 @@ class StoredTensors:
 
 
 class RandomTensors:
-    """Each depends on its name alone, so that every rank takes its share of the same one."""
+    """Dummy weights. Each is seeded by its name, so all ranks shard the same tensor."""
 
     def __init__(self, names: set[str], dtype: torch.dtype, device: torch.device) -> None:
         self._names, self._dtype, self._device = names, dtype, device
