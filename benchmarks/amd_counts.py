@@ -79,7 +79,7 @@ def workloads(checks: Checks) -> Iterator[tuple[str, Callable[[], object]]]:
         yield "norm into FP8, one token", partial(checks.add_norm_fp8, 1, 4096)
         yield "SiLU into FP8, one token", partial(checks.silu_mul_fp8, 1, 14336)
     yield "routing 64 tokens to 8 of 128 experts", partial(checks.routing, 64, 128, 8)
-    yield "combining 8 experts, one token", partial(checks.combining, 1, 8, 4096)
+    yield "combining 8 experts, one token", partial(checks.combine, 1, 8, 4096)
     yield "sampling a row with Qwen3's top-k and top-p", partial(checks.sampling, 1, QWEN3_VOCAB)
     yield "sampling an EAGLE-3 draft", partial(checks.draft_sampling, 1, QWEN3_VOCAB, 32000)
     yield "a token's logprob", partial(checks.logprobs, 1, QWEN3_VOCAB)

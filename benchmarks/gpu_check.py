@@ -97,7 +97,7 @@ def kernel_steps(checks: Checks, small: bool) -> Iterator[Step]:
         yield f"experts in MXFP4, {tokens} tokens", partial(checks.matmul, packed, tokens)
     rows, width = (4, 64) if small else (2048, 4096)
     yield "expert routing", partial(checks.routing, rows, width // 8 if small else 128, 4)
-    yield "combining experts", partial(checks.combining, rows, 8, width)
+    yield "combining experts", partial(checks.combine, rows, 8, width)
     yield "norm into FP8", partial(checks.add_norm_fp8, rows, width)
     yield "SiLU into FP8", partial(checks.silu_mul_fp8, rows, 7 * width)
     if not small:

@@ -24,8 +24,7 @@ from tokenizers import Tokenizer
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.engine import Engine
 from batchgen.engine.stops import StopRules
-from batchgen.job.crash_recovery import WorkerContext
-from batchgen.job.worker import Worker
+from batchgen.job.worker import Worker, WorkerContext
 from batchgen.prompts.requests import RequestBuilder
 from batchgen.settings import Job, TextSettings
 from batchgen.store.folder import OutputFolder

@@ -36,7 +36,7 @@ def loss(model: PagedModel, tokens: Tensor) -> float:
     """The mean over one sequence. Attention reads every key and value back from the cache."""
     positions = torch.arange(len(tokens) - 1, device=tokens.device)
     table, ends = positions[None, ::PAGE_SIZE] // PAGE_SIZE, tokens.new_tensor([0, len(positions)])
-    model.cache.allocate(table.shape[1])
+    model.cache.allocate(table.shape[1], slots=1)
     batch = Batch(tokens[:-1], positions, [positions], [table.int()], ends, ends[1:])
     logits = model.head(model.body(batch)[0]).float()
     return float(torch.nn.functional.cross_entropy(logits, tokens[1:].long()))

@@ -33,9 +33,9 @@ RANDOM = "random:"
 class Side:
     def __init__(self, models: Models, speed: SpeedSettings, workload: Workload) -> None:
         # The sides share the weights, and each has its own caches.
-        for cache in models.caches:
-            cache.layers = [copy.copy(layer) for layer in cache.layers]
-        self._caches = [(cache, cache.layers) for cache in models.caches]
+        for shared in models.caches:
+            shared.layers = [copy.copy(layer) for layer in shared.layers]
+        self._caches = [(shared, shared.layers) for shared in models.caches]
         self.engine = build_engine(models, speed, workload.context, workload.rules, workload.stops)
         self.requests = copy.deepcopy(workload.requests)
         self.seconds = self.prompt_seconds = 0.0

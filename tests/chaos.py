@@ -51,7 +51,7 @@ def is_first(job, point):
 def doomed_worker(job, salt, seed, log, limit):
     rng, events = random.Random(seed), count()
     doom, stall = rng.randrange(rng.choice([25, 100, 300])), rng.randrange(400)
-    claims.SURVEY_SECONDS = 0.1
+    claims.SCAN_SECONDS = 0.1
     claims.STALL_SECONDS, worker.SAVE_SECONDS, worker.POLL_SECONDS = 0.2, 0, (0.02, 0.05)
 
     def trip(event, arguments):
@@ -86,7 +86,7 @@ def doomed_worker(job, salt, seed, log, limit):
             model=lambda key, tokens: salt * MODULUS + checksum(key, tokens),
             drafts=rng.choice([0, 2]),
             steps_ahead=rng.randrange(2),
-            rank=rng.randrange(4),
+            index=rng.randrange(4),
             workers=4,
         )
     except Refusal as refusal:

@@ -9,9 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from batchgen.device.backend import Backend
+from batchgen.drafters.registry import open_drafters
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.runtime.builder import load_models
-from batchgen.settings import Precision
+from batchgen.settings import Precision, SpeedSettings
 from batchgen_kernels.cpu import CPU_KERNELS
 from random_models import random_model, save_model
 
@@ -63,7 +64,8 @@ def busy_model(name="llama", **settings):
 
 def load(folder, backend=BACKEND, drafter=None, dummy=False, **precision):
     target = Checkpoint(str(folder), dummy=dummy)
-    return load_models(target, drafter, backend, Precision(**precision))
+    drafters = open_drafters(SpeedSettings(draft_model=drafter), target)
+    return load_models(target, drafters, backend, Precision(**precision))
 
 
 def save_fp8(folder, module, form):

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 import batchgen_kernels
+from batchgen.drafters.draft_model import draft_model_spec
 from batchgen.runtime.builder import Models
 from batchgen_kernels import triton_kernels
 from batchgen_kernels.checks import Checks
@@ -35,14 +36,14 @@ def compile_for(target):
 
     def two_layers(name, settings, fp8=False):
         module = meta_weights(name, settings | {"num_hidden_layers": 2}, fp8=fp8, kernels=kernels)
-        # The trial pass launches the unmerged products, which no step does.
+        # The trial pass launches the unmerged matmuls, which no step does.
         with record_launches():
             return meta_model(module, fp8_cache=fp8, kernels=kernels)
 
     with Emulator(target) as emulator:
         small, large = (two_layers("llama", shape) for shape in (LLAMA_3_8B, LLAMA_3_70B))
-        launch_steps(Models(large, small))
-        launch_steps(Models(small, meta_head(small)), sizes=[2048], speculate="eagle3")
+        launch_steps(Models(large, [draft_model_spec(small)]))
+        launch_steps(Models(small, [meta_head(small)]), sizes=[2048], speculate="eagle3")
         launch_steps(Models(two_layers("gemma2", GEMMA_2_9B)), sizes=[2048])
         launch_steps(Models(two_layers("llama", LLAMA_3_70B, fp8=True)), sizes=[2048])
         launch_steps(Models(two_layers("gpt_oss", GPT_OSS_20B)), sizes=[16, 2048])

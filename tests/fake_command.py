@@ -31,7 +31,10 @@ def run_job(assignment, link):
     from batchgen.store.manifest import read_manifest
     from fake_job import work
 
-    job, seat = assignment.job, link.take_seat(assignment, int(os.environ.get("FAKE_GPUS", 0)))
+    job, worker = (
+        assignment.job,
+        link.worker_context(assignment, int(os.environ.get("FAKE_GPUS", 0))),
+    )
     if os.environ.get("FAKE_BROKEN") == "loading":
         raise MemoryError("no room for the weights")
     if os.environ.get("FAKE_BROKEN") == "stuck":
@@ -41,7 +44,7 @@ def run_job(assignment, link):
         fake_engine(slots=8, step_tokens=128, model=model),
     )
     link.stop.defer()
-    work(folder, read_manifest(folder), [Path(job.inputs[0])], engine, seat, job.safeguards)
+    work(folder, read_manifest(folder), [Path(job.inputs[0])], engine, worker, job.safeguards)
 
 
 if __name__ == "__main__":
@@ -50,6 +53,6 @@ if __name__ == "__main__":
     from batchgen.runtime import run
 
     supervisor.GRACE_SECONDS = 0.2
-    supervisor.FIRST_LOOK_SECONDS, supervisor.LOOK_SECONDS = 0, 1
+    supervisor.FIRST_POLL_SECONDS, supervisor.POLL_SECONDS = 0, 1
     run.ENTRY = "fake_command:run_job"
     main()

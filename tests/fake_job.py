@@ -6,8 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.inputs.shards import scan
-from batchgen.job.crash_recovery import WorkerContext
-from batchgen.job.worker import Worker
+from batchgen.job.worker import Worker, WorkerContext
 from batchgen.prompts.requests import RequestBuilder
 from batchgen.settings import Recipe, Safeguards
 from batchgen.store.folder import OutputFolder
@@ -26,9 +25,9 @@ class ByteTokenizer:
         return chat[-1]["content"]
 
 
-def work(folder, manifest, paths, engine, seat, safeguards):
+def work(folder, manifest, paths, engine, worker, safeguards):
     request_builder = RequestBuilder(ByteTokenizer(), manifest.recipe, manifest.created, 256)
-    Worker(folder, manifest, paths, request_builder, engine, safeguards, seat).run()
+    Worker(folder, manifest, paths, request_builder, engine, safeguards, worker).run()
 
 
 class FakeJob:
@@ -53,16 +52,16 @@ class FakeJob:
         if begin:
             join_job(self.folder, self.manifest)
 
-    def work(self, should_stop=lambda runner: False, rank=0, workers=1, **options):
+    def work(self, should_stop=lambda runner: False, index=0, workers=1, **options):
         """Run one worker in this process, and return its engine."""
         engine, runner = fake_engine(**options)
-        seat = WorkerContext(rank, workers, should_stop=lambda: should_stop(runner))
+        worker = WorkerContext(index, workers, should_stop=lambda: should_stop(runner))
         work(
             self.folder,
             join_job(self.folder, self.manifest),
             self.paths,
             engine,
-            seat,
+            worker,
             Safeguards(),
         )
         return engine

@@ -174,7 +174,7 @@ def test_a_lone_task_takes_all_gpus_and_one_of_many_takes_its_own(under_srun, gp
     environment = {"SLURM_PROCID": "13", "SLURM_NTASKS": "16", "SLURM_LOCALID": "5"}
     task = Task.from_environment(environment | ({"SLURM_STEP_ID": "0"} if under_srun else {}))
     assert task.devices("auto", gpus) == expected
-    assert len(Task(rank=1, tasks=2, nodes=2).devices("auto", gpus)) == gpus
+    assert len(Task(index=1, tasks=2, nodes=2).devices("auto", gpus)) == gpus
     assert task.devices("cuda:2", gpus) == ["cuda:2"]
 
 

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from batchgen.engine.capacity import Capacity
-from batchgen.engine.plan import Drafters, StepResult, Timing
+from batchgen.engine.plan import DrafterInfo, Plan, StepResult, Timing
+from batchgen.engine.scheduler import Demand, Load, Schedule
 from batchgen.engine.speculation.budget import Budget
-from batchgen.engine.speculation.cost_model import CostModel, Load
-from batchgen.engine.speculation.pricing import AcceptanceEstimate, Demand
+from batchgen.engine.speculation.cost_model import CostModel
+from batchgen.engine.speculation.pricing import AcceptanceEstimate
 from batchgen.engine.speculation.stats import DraftRuns
 from batchgen.settings import SpeedSettings
 from simulation import Recording, invented_recordings, simulate, step_seconds
@@ -77,7 +78,7 @@ def test_the_estimated_gain_is_near_the_real_one_in_a_job_of_many_batches(batch)
 def test_a_useless_draft_model_is_paused_but_still_probed(batch):
     _, runner = run(batch, copying=0.0, guesser=USELESS)
     assert seconds(batch, copying=0.0, num_speculative_tokens=0) / runner.seconds > 0.97
-    working = [plan.passes.depth > 0 for plan in runner.plans]
+    working = [bool(plan.passes) for plan in runner.plans]
     assert 0 < np.mean(working) < 0.25
 
 
@@ -95,7 +96,7 @@ def test_a_draft_model_sits_out_a_full_batch_and_returns_as_it_drains():
 
     def share(least, most):
         chosen = [plan for plan in plans if least <= plan.sampling_slots <= most]
-        return np.mean([p.passes.depth > 0 and p.passes.slots >= most for p in chosen])
+        return np.mean([0 in p.passes and p.passes[0].slots >= most for p in chosen])
 
     assert share(800, 1024) == 0 and share(1, 4) > 0.9
 
@@ -153,12 +154,14 @@ def test_drafts_are_not_taken_for_free_while_prompts_fill_every_step(copying):
 @pytest.mark.parametrize(("tokens", "drafted"), [(1000, True), (120, False)])
 def test_after_steps_of_one_size_a_smaller_one_is_first_timed_without_drafts(tokens, drafted):
     capacity = Capacity(slots=128, step_tokens=1024, pages=9, page_size=16, context=64, drafts=4)
-    budget, slots = Budget(capacity, Drafters(("ngram",)), steps_ahead=0), np.arange(120)
+    budget, slots = Budget(capacity, [DrafterInfo("ngram")], steps_ahead=0), np.arange(120)
     zeros, confidence = np.zeros(128, np.int32), np.full((128, 1, 4), 0.2, np.float32)
 
     def step(tokens):
         demand = Demand(Load(tokens, 120, 12000, 12000), 120, 12000, crowded=False)
-        drafts = budget.order(demand, 4, zeros, 0.0).drafts
+        drafts = budget.add_drafts(
+            Schedule(Plan(None, zeros, zeros, 120, 4), demand, None), None
+        ).drafts
         timing = Timing(1e-3 * tokens)
         budget.update(
             StepResult(zeros + 1, zeros, zeros, zeros, zeros, confidence, timing), slots, slots
@@ -170,16 +173,16 @@ def test_after_steps_of_one_size_a_smaller_one_is_first_timed_without_drafts(tok
     assert bool(step(tokens)) == drafted
 
 
-def test_the_outlook_is_the_mean_of_the_last_steps_scaled_to_the_batch():
-    outlook, totals = AcceptanceEstimate(steps=2, most_drafts=4), np.array([0, 1, 2, 3, 100])
-    outlook.add(np.ones((2, 2), np.float32))
-    assert outlook.accepted(totals, slots=2) == pytest.approx([0, 1, 2, 3, 4])
+def test_expected_acceptance_is_the_mean_of_the_last_steps_scaled_to_the_batch():
+    estimate, totals = AcceptanceEstimate(steps=2, most_drafts=4), np.array([0, 1, 2, 3, 100])
+    estimate.add(np.ones((2, 2), np.float32))
+    assert estimate.accepted(totals, slots=2) == pytest.approx([0, 1, 2, 3, 4])
 
     # Two slots like this one have two drafts at 0.8 and two at 0.4.
-    outlook.add(np.array([[0.8, 0.4]], np.float32))
-    outlook.add(np.array([[0.0, 0.0], [0.5, 0.0]], np.float32))
+    estimate.add(np.array([[0.8, 0.4]], np.float32))
+    estimate.add(np.array([[0.0, 0.0], [0.5, 0.0]], np.float32))
     expected = (np.array([0, 0.8, 1.6, 2.0, 2.4]) + np.array([0, 0.5, 0.5, 0.5, 0.5])) / 2
-    assert outlook.accepted(totals, slots=2) == pytest.approx(expected)
+    assert estimate.accepted(totals, slots=2) == pytest.approx(expected)
 
 
 def test_a_run_of_drafts_counts_for_its_drafter_at_each_position_that_it_reaches():

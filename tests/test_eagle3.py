@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from batchgen.drafters.eagle3 import Eagle3Head
+from batchgen.drafters.eagle3 import Eagle3Head, eagle3_spec
 from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
 from batchgen.model.attention import Batch
 from batchgen.model.checkpoint import Checkpoint
@@ -79,8 +79,8 @@ def test_logits_match_the_speculators_package_at_every_depth(target, tmp_path, v
 
     model = paged(target_module())
     head = load_head(tmp_path, target, model)
-    model.cache.allocate(3)
-    head.cache.allocate(3)
+    model.cache.allocate(3, slots=1)
+    head.cache.allocate(3, slots=1)
 
     def batch(first, end, shift):
         places, table = torch.arange(first, end), torch.tensor([[1, 2]]).int()
@@ -108,7 +108,7 @@ def test_a_head_s_columns_are_its_different_real_tokens_in_rising_order(target, 
         d2t = {"d2t": torch.tensor(tokens) - torch.arange(6)}
         folder = rewritten(tmp_path / "head", tmp_path / name, weights=lambda w: w | d2t)
         head, zero, one = load_head(folder, target, model), torch.tensor([0]), torch.tensor([1])
-        head.cache.allocate(1)
+        head.cache.allocate(1, slots=1)
         table, start = zero[None].int(), torch.tensor([0, 1]).int()
         batch = Batch(one, zero, [zero], [table], start, one.int())
         return head.ids, head.forward(batch, torch.ones(1, head.width))[0][0]
@@ -128,7 +128,7 @@ def test_every_draft_is_the_one_that_speculators_would_make(tmp_path, name, over
     target = save_model(tmp_path / "target", module)
     reference = save_head(tmp_path / "head", target, draft_vocab_size=2)
     model = paged(module)
-    models = Models(model, load_head(tmp_path / "head", target, model))
+    models = Models(model, [eagle3_spec(load_head(tmp_path / "head", target, model))])
     settings = {"speculate": "eagle3", "num_speculative_tokens": 3, "max_num_batched_tokens": 24}
     runner = real_runner(models, overlap=overlap, max_num_seqs=3, **settings)
     launch, state, seen = runner.launch, runner.ctx.slots, set()
@@ -157,7 +157,7 @@ def test_a_head_never_changes_the_tokens(target, head, speculate, drafts, temper
     prompts, model = random_prompts(1, 15, 16, 17, 33, 60, 21, 5, 9), paged(target_module())
     plain = real_engine(target_module(), speculate="off")
     runner = real_runner(
-        Models(model, load_head(head, target, model)),
+        Models(model, [eagle3_spec(load_head(head, target, model))]),
         overlap=overlap,
         speculate=speculate,
         num_speculative_tokens=drafts,

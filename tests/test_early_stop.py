@@ -50,5 +50,5 @@ def test_a_worker_elsewhere_in_the_input_stops_too(tmp_path, monkeypatch):
         job.work()
     monkeypatch.setattr("batchgen.job.worker.SAVE_SECONDS", 0)
     with pytest.raises(MostlyFailing):
-        job.work(rank=1, workers=2)
+        job.work(index=1, workers=2)
     assert job.folder.parts() == {0, 1}

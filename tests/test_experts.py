@@ -84,7 +84,7 @@ def test_routing_matches_its_reference_whatever_the_padding_holds(tokens, expert
 
 
 def test_combining_matches_its_reference():
-    Checks(triton_kernels(), CPU, torch.float32).combining(3, 3, 2100)
+    Checks(triton_kernels(), CPU, torch.float32).combine(3, 3, 2100)
 
 
 def test_a_routing_kernel_that_differs_from_transformers_router_is_refused_at_load(tmp_path):

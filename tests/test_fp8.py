@@ -137,7 +137,7 @@ def test_fp8_takes_a_byte_a_number_and_changes_the_logits_a_little(name, setting
     if setting == "quantization":
         assert narrow.weights.dense_bytes == plain.weights.body + 4 * plain.weights.head
     else:
-        assert 4 * narrow.cache.page_bytes == plain.cache.page_bytes
+        assert 4 * narrow.cache.pages[0].nbytes == plain.cache.pages[0].nbytes
 
 
 def test_the_settings_are_pinned_and_speed_settings_still_change_nothing(tiny, prompts, tmp_path):

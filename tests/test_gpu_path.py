@@ -65,6 +65,6 @@ def test_the_start_up_check_passes_right_kernels_and_stops_on_a_wrong_one():
 def test_a_wrong_mask_kernel_stops_only_the_jobs_that_need_it():
     capacity = Capacity(slots=8, step_tokens=64, pages=9, page_size=16, context=64, drafts=0)
     wrong = make_paged(random_model(), Kernels(restrict=lambda *_: None), VOCAB)
-    check_kernels(wrong, capacity, SamplingRules().shaped)
+    check_kernels(wrong, capacity, SamplingRules().has_logits_processors)
     with pytest.raises(Failure, match="differs from its reference"):
-        check_kernels(wrong, capacity, SamplingRules(grammar=object()).shaped)
+        check_kernels(wrong, capacity, SamplingRules(grammar=object()).has_logits_processors)

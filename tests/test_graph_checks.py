@@ -11,7 +11,6 @@ import torch
 from batchgen.device import graphs as graphs_module
 from batchgen.device.graphs import EARLY_CHECKS, Graphs
 from batchgen.distributed.follower import start_ranks
-from batchgen.model.checkpoint import Checkpoint
 from batchgen.runtime.builder import Models
 from batchgen.settings import SpeedSettings
 from batchgen_kernels.cpu import CPU_KERNELS
@@ -25,6 +24,7 @@ from engines import (
     real_runner,
     slightly_different,
     tokens_of,
+    with_draft_models,
 )
 from faulty_graphs import RECHECK, FaultyRecorder
 from random_models import random_model, save_model
@@ -61,7 +61,7 @@ def expected(module):
 
 @pytest.fixture(scope="module")
 def models(module):
-    return Models(paged(module), paged(slightly_different(module)))
+    return with_draft_models(paged(module), paged(slightly_different(module)))
 
 
 def test_checking_every_replay_changes_nothing(models, expected, monkeypatch, caplog):
@@ -177,7 +177,7 @@ class TestTwoRanks:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
             with start_ranks(speed, on_loss=print) as backend:
-                yield load(target, backend, Checkpoint(drafter))
+                yield load(target, backend, drafter)
 
     @staticmethod
     def replays(folder):

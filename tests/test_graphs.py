@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from batchgen.device.graphs import size_classes
-from batchgen.drafters.eagle3 import Eagle3Head
+from batchgen.drafters.draft_model import draft_model_spec
+from batchgen.drafters.eagle3 import Eagle3Head, eagle3_spec
 from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.runtime.builder import Models
@@ -38,7 +39,10 @@ def test_every_phase_replays_as_it_runs_on_other_inputs_of_its_size(
     monkeypatch.setattr("batchgen.device.graphs.CLASS_WIDTHS", ((12, 6),))
     module, kernels, tapes, replays = random_model(name, **SMALL), triton_kernels(), [], []
     model = paged(module, kernels)
-    second = paged(module, kernels) if drafter == "draft" else eagle3_head(module, model, tmp_path)
+    if drafter == "draft":
+        second = draft_model_spec(paged(module, kernels))
+    else:
+        second = eagle3_spec(eagle3_head(module, model, tmp_path))
 
     def record(function):
         tapes.append(tape := Tape(function))
@@ -58,7 +62,7 @@ def test_every_phase_replays_as_it_runs_on_other_inputs_of_its_size(
         return checked_replay
 
     speed = SPEED | {"max_num_batched_tokens": 12, "num_speculative_tokens": 2}
-    runner = real_runner(Models(model, second), recorder=record, **speed)
+    runner = real_runner(Models(model, [second]), recorder=record, **speed)
     replays.append("the rehearsal is over")
     engine = engine_on(runner)
     found = complete(engine, PROMPTS, 5, temperature=0.8)

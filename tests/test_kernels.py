@@ -9,7 +9,7 @@ from batchgen_kernels import REFERENCE, Kernels, triton_kernels
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.cpu import CPU_KERNELS, matmul
 from batchgen_kernels.cpu.compiler import compile_library
-from batchgen_kernels.ngrams import KINDS
+from batchgen_kernels.ngrams import BUCKETS
 
 CPU = torch.device("cpu")
 TRITON = triton_kernels()
@@ -111,7 +111,7 @@ def test_the_table_drafts_what_usually_followed_in_other_slots():
         REFERENCE.learn(table, torch.tensor([row], dtype=torch.int32), 5 * one, 4 * one)
     nothing = torch.zeros((1, 5), dtype=torch.int32)
     tokens = torch.tensor([[0, 1]], dtype=torch.int32)
-    drafts, kinds = REFERENCE.guess(table, tokens, 2 * one, nothing, 0 * one, torch.ones(KINDS))
+    drafts, kinds = REFERENCE.guess(table, tokens, 2 * one, nothing, 0 * one, torch.ones(BUCKETS))
     assert drafts[kinds > 0].tolist() == [2, 3, 4]
 
 

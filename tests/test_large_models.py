@@ -77,9 +77,7 @@ def test_llama_3_70b_is_shared_planned_and_stepped(ranks):
     assert loaded_bytes(module) == weights
     model = meta_model(module, ranks)
     launch_steps(Models(model), sizes=[256], pages=fit.pool_tokens // 16)
-    assert (
-        sum(tensor.nbytes for tensor in model.cache.tensors) == fit.pool_tokens // 16 * 16 * token
-    )
+    assert sum(tensor.nbytes for tensor in model.cache.pages) == fit.pool_tokens // 16 * 16 * token
 
 
 @pytest.mark.parametrize("ranks", [4], indirect=True)

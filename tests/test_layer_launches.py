@@ -51,7 +51,7 @@ def layer_launches(chip, name, weights):
                     child.matrices = tuple(map(with_block_scales, child.matrices))
             with record_launches() as names:
                 model = meta_model(module)
-                model.cache.allocate(100)
+                model.cache.allocate(100, slots=1)
                 batch = meta_batch(tokens=256, slots=64)
                 names.clear()
                 model.head(model.body(batch)[0])

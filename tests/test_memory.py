@@ -6,15 +6,25 @@ import pytest
 import torch
 
 from batchgen.device.memory import count_logical_pages
+from batchgen.engine.cache_layout import CacheSpec, plan_layout
 from batchgen.errors import Failure, Refusal
-from batchgen.runtime.builder import Models
 from batchgen.settings import SpeedSettings
 from batchgen_kernels import REFERENCE
-from engines import complete, engine_on, paged, random_prompts, real_engine, real_runner, tokens_of
+from engines import (
+    complete,
+    engine_on,
+    paged,
+    random_prompts,
+    real_engine,
+    real_runner,
+    tokens_of,
+    with_draft_models,
+)
 from random_models import random_model
 
 PROMPTS = random_prompts(60, 70, 33, 5, 90, 21)
 GIB = 2**30
+MIB_PAGES = plan_layout([CacheSpec(2**16)], context=256)
 
 
 def test_the_pool_gets_what_the_trial_leaves_of_the_allowed_share(monkeypatch):
@@ -28,10 +38,10 @@ def test_the_pool_gets_what_the_trial_leaves_of_the_allowed_share(monkeypatch):
         torch.cuda, "mem_get_info", lambda _: ((48 - 7 * len(held)) * GIB, 64 * GIB)
     )
     speed, gpu = SpeedSettings(gpu_memory_utilization=0.75), torch.device("cuda")
-    assert count_logical_pages(speed, gpu, 2**20, trial) == (48 - 7 - 16) * 1024
+    assert count_logical_pages(speed, gpu, MIB_PAGES, 8, trial) == (48 - 7 - 16) * 1024
     assert not held
     with pytest.raises(Refusal, match="--gpu-memory-utilization"):
-        count_logical_pages(SpeedSettings(gpu_memory_utilization=0.3), gpu, 2**20, trial)
+        count_logical_pages(SpeedSettings(gpu_memory_utilization=0.3), gpu, MIB_PAGES, 8, trial)
 
 
 class Scarce:
@@ -51,7 +61,7 @@ class Scarce:
 
 def scarce_runner(kernel, **options):
     kernels = type(REFERENCE)(silu_mul=kernel)
-    models = Models(paged(random_model(), kernels), paged(random_model(), kernels))
+    models = with_draft_models(paged(random_model(), kernels), paged(random_model(), kernels))
     return real_runner(models, max_num_batched_tokens=128, num_speculative_tokens=3, **options)
 
 

@@ -16,8 +16,6 @@ from transformers import AutoConfig
 from batchgen.cluster.placement import Task
 from batchgen.distributed.follower import start_ranks
 from batchgen.distributed.sharding import Sharding, WeightShard
-from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
-from batchgen.model.checkpoint import Checkpoint
 from batchgen.settings import SpeedSettings
 from checkpoints import WIDE, busy_model, load, save_fp8, save_mxfp4
 from command import DEFAULTS, ids, invoke, refused, run, run_arguments, spawn, wait_for
@@ -98,21 +96,15 @@ class TestTwoRanks:
         target = save_model(tmp_path / "target", module)
         if kind == "eagle3":
             save_head(folder, target)
-            config = json.loads((folder / "config.json").read_text())
-            drafter = HeadCheckpoint(str(folder), config, Checkpoint(target))
         else:
             odd = busy_model(num_attention_heads=3, num_key_value_heads=1, hidden_size=48)
-            drafter = Checkpoint(
-                save_model(folder, slightly_different(module) if kind == "shared" else odd)
-            )
-        models, speed = (
-            load(target, pair, drafter),
-            SPEED | {"overlap": overlap, "speculate": "draft"},
-        )
-        assert kind == "eagle3" or models.drafter.ranks.size == 1 + (kind == "shared")
+            save_model(folder, slightly_different(module) if kind == "shared" else odd)
+        models = load(target, pair, folder)
+        speed = SPEED | {"overlap": overlap, "speculate": "draft"}
+        assert kind == "eagle3" or models.decoders[1].ranks.size == 1 + (kind == "shared")
         tokens, engine = sampled(models, **speed)
         assert tokens == sampled(load(target), speculate="off")[0]
-        assert engine.counts == sampled(load(target, drafter=drafter), **speed)[1].counts
+        assert engine.counts == sampled(load(target, drafter=folder), **speed)[1].counts
         assert engine.counts.drafts and (engine.counts.accepted or kind != "shared")
 
     def test_when_one_rank_can_t_capture_all_go_on_eagerly(self, pair, tiny, caplog):
@@ -128,10 +120,10 @@ def test_graphs_replay_on_both_ranks(tmp_path, monkeypatch):
     target = save_model(tmp_path, module)
     speed = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "num_speculative_tokens": 1}
     for pair in two_ranks("triton"):
-        models = load(target, pair, Checkpoint(target))
+        models = load(target, pair, target)
         options = {"overlap": True, "recorder": Tape, "speculate": "draft"}
         engine = assert_generates_as(module, models, random_prompts(9, 3), 3, **speed, **options)
-        graphs = engine._runner.ctx.graphs
+        graphs = engine.runner.ctx.graphs
         assert graphs.failure is None and len(graphs) >= 6 and engine.counts.accepted
 
 
@@ -160,7 +152,7 @@ def test_a_model_that_can_t_be_shared_is_refused(name, reason, prompts, tmp_path
 
 def test_each_engine_gets_neighbouring_gpus():
     assert Task().devices("auto", 8, ranks=4) == ["cuda:0", "cuda:4"]
-    assert Task(rank=3, tasks=4, local_rank=1, nodes=2).devices("auto", 8, 4) == ["cuda:4"]
+    assert Task(index=3, tasks=4, local_index=1, nodes=2).devices("auto", 8, 4) == ["cuda:4"]
 
 
 def test_a_hung_rank_ends_its_group_and_a_signal_to_all_still_saves(tiny, tmp_path):

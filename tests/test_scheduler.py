@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from batchgen.engine.capacity import Groups
+from batchgen.engine.cache_layout import Groups
 from batchgen.engine.pages import page_hashes
 from batchgen.engine.request import Request
 from batchgen.engine.waiting import Entry, Waiting

@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import pytest
 
-from batchgen.runtime.builder import Models
 from batchgen_kernels import REFERENCE
 from engines import (
     complete,
@@ -15,6 +14,7 @@ from engines import (
     real_runner,
     slightly_different,
     tokens_of,
+    with_draft_models,
 )
 from fake_runner import allow_preemption
 from random_models import VOCAB, random_model
@@ -112,7 +112,7 @@ def test_embedding_tables_padded_to_other_sizes_never_give_a_padding_id(target_r
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_paused_draft_model_catches_up_rightly_also_on_shared_pages(overlap):
     runner = real_runner(
-        Models(paged(TARGET), paged(TARGET)),
+        with_draft_models(paged(TARGET), paged(TARGET)),
         speculate="draft",
         num_speculative_tokens=3,
         overlap=overlap,
@@ -123,8 +123,9 @@ def test_a_paused_draft_model_catches_up_rightly_also_on_shared_pages(overlap):
     launch, rng = runner.launch, random.Random(0)
 
     def fitfully(plan):
-        passes = plan.passes._replace(slots=rng.choice([1, 4]), depth=rng.choice([0, 0, 0, 1, 3]))
-        launch(replace(plan, passes=passes))
+        slots, depth = rng.choice([1, 4]), rng.choice([0, 0, 0, 1, 3])
+        passes = {0: plan.passes[0]._replace(slots=slots, depth=depth)}
+        launch(replace(plan, passes=passes if depth else {}))
 
     runner.launch = fitfully
     samples = complete(engine_on(runner), PROMPTS + PROMPTS, 40, temperature=1.0)
@@ -136,7 +137,7 @@ def test_a_paused_draft_model_catches_up_rightly_also_on_shared_pages(overlap):
 def test_a_draft_model_reads_a_shared_prompt_once():
     drafter, fed = paged(DRAFTER), []
     runner = real_runner(
-        Models(paged(TARGET), drafter), speculate="draft", num_speculative_tokens=1
+        with_draft_models(paged(TARGET), drafter), speculate="draft", num_speculative_tokens=1
     )
     body = drafter.body
     drafter.body = lambda batch, aux_layers: (

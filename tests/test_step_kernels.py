@@ -10,7 +10,7 @@ from batchgen.device.transfer import upload_together
 from batchgen_kernels import REFERENCE, triton_kernels
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.draft_model import DraftCache
-from batchgen_kernels.step_state import ChainState, Chosen, Orders, Report, Sequences, Work
+from batchgen_kernels.step_state import ChainState, Chosen, Report, Sequences, StepPlan, Work
 
 CPU = torch.device("cpu")
 TRITON = triton_kernels()
@@ -40,17 +40,24 @@ def test_running_totals_carry_over_from_one_block_of_slots_to_the_next(monkeypat
     # These take one slot a program, and so have no blocks.
     kernels = replace(TRITON, skip_cached=REFERENCE.skip_cached)
     checks = Checks(
-        replace(kernels, keep_right_drafts=REFERENCE.keep_right_drafts), CPU, torch.float32
+        replace(kernels, keep_accepted_kv=REFERENCE.keep_accepted_kv), CPU, torch.float32
     )
     checks.batching(70)
-    checks.granting(70, 16)
+    checks.allot_drafts(70, 16)
     checks.chains(70, 3)
     checks.catching_up(70, 3)
 
 
 @pytest.mark.parametrize(
     "name",
-    ["allot_drafts", "settle", "choose", "extend_chains", "skip_cached", "keep_right_drafts"],
+    [
+        "allot_drafts",
+        "calibrate",
+        "choose_drafts",
+        "extend_chains",
+        "skip_cached",
+        "keep_accepted_kv",
+    ],
 )
 def test_the_checks_notice_a_kernel_that_does_nothing(name):
     checks = Checks(replace(REFERENCE, **{name: lambda *_: None}), CPU, torch.float32)
@@ -67,10 +74,10 @@ def test_a_step_s_drafts_go_to_the_most_confident_and_ties_to_the_first_slot(ker
     def granted(total, reach=3):
         state = Sequences(None, ints([5] * 5), ints([4, 4, 4, 2, 4]), ints([9, 9, 9, 9, 5]))
         work, report = blank(5, 3)
-        orders = Orders(ints([1] * 5), *ints([total, reach, 0, 0]))
+        orders = StepPlan(ints([1] * 5), *ints([total, reach, 0, 0]))
         kernels.allot_drafts(orders, state, chosen, work, report)
         assert (work.fed - report.verified).tolist() == [1, 1, 1, 1, 0]
-        assert (work.rows - report.verified).tolist() == [1, 1, 1, 0, 0]
+        assert (work.num_logits - report.verified).tolist() == [1, 1, 1, 0, 0]
         return report.verified.tolist()[:2]
 
     found = [granted(total) for total in (0, 1, 3, 4, 5, 99)]
@@ -85,7 +92,7 @@ def test_a_batch_has_each_slot_s_tokens_in_turn_and_then_padding(kernels):
     start = kernels.prefix_sums(ints([3, 0, 1]))
     packed = kernels.pack(tokens, table, first, start, 5)
     assert packed.tokens.tolist() == [115, 116, 117, 302, 0]
-    assert packed.cells.tolist() == [[4 * 16 + 15, 7 * 16, 7 * 16 + 1, 5 * 16 + 2, 0]]
+    assert packed.slot_mapping.tolist() == [[4 * 16 + 15, 7 * 16, 7 * 16 + 1, 5 * 16 + 2, 0]]
     assert packed.context.tolist() == [18, 3, 3]
     rows = kernels.logit_rows(ints([0, 2, 2, 3]), start, first, ints([10, 0, 3]), 4)
     assert [column.tolist() for column in rows] == [[0, 0, 2, 0], [1, 2, 3, 0], [7, 8, 0, 0]]
@@ -113,7 +120,9 @@ def test_a_draft_model_reads_the_slots_that_lag_least_and_a_shared_page_once(ker
     state = Sequences(torch.zeros((4, 32), dtype=torch.int32), length, length - 1, length + 9)
     cache = DraftCache(table, torch.arange(8) == 6, ints([0] * 4))
     chain = ChainState(*torch.zeros((4, 4), dtype=torch.int32))
-    kernels.begin_catch_up(cache, chain, state, blank(4, 3)[0], Orders(*ints([0, 0, 0, 4, 30])), 99)
+    kernels.begin_catch_up(
+        cache, chain, state, blank(4, 3)[0], StepPlan(*ints([0, 0, 0, 4, 30])), 99
+    )
     assert (chain.first.tolist(), chain.fed.tolist()) == ([0, 0, 0, 16], [20, 0, 5, 5])
     assert chain.going.tolist() == [1, 0, 0, 1]
     assert cache.filled.nonzero()[:, 0].tolist() == [1, 6]

@@ -106,13 +106,13 @@ def test_memory_stays_flat_over_a_long_job(tmp_path):
 
 
 def test_workers_that_start_together_begin_far_apart(job):
-    job.work(after(1), rank=2, workers=4)
+    job.work(after(1), index=2, workers=4)
     assert list(job.folder.attempts()) == [2]
 
 
 def test_the_early_chunks_do_not_wait_for_a_worker_that_never_starts(tmp_path):
     job = FakeJob(tmp_path, rows=4000, rows_per_part=500, max_tokens=1)
-    job.work(lambda runner: len(job.folder.parts()) == 4, rank=1, workers=2, slots=64)
+    job.work(lambda runner: len(job.folder.parts()) == 4, index=1, workers=2, slots=64)
     assert job.folder.parts() == {4, 0, 1, 5}
 
 

@@ -44,8 +44,8 @@ def start_ranks(speed: SpeedSettings, on_loss: Callable[[Loss], None]) -> Iterat
     port, threads = listener.getsockname()[1], torch.get_num_threads()
     store = TCPStore(LOOPBACK, port, size, True, TIMEOUT, False, master_listen_fd=listener.detach())
     with Followers(f"{__name__}:follow", size - 1, on_loss) as followers:
-        followers.tell(speed, port)
-        yield _join(backend, Ranks(0, size, backend.device, followers.tell), store)
+        followers.send((speed, port))
+        yield _join(backend, Ranks(0, size, backend.device, followers.send), store)
     # RCCL's teardown could wait for the ranks that have just been ended.
     if backend.is_cpu:
         distributed.destroy_process_group()
@@ -58,7 +58,7 @@ def follow(rank: int, pipe: Connection) -> None:
     store = TCPStore(LOOPBACK, port, size, False, TIMEOUT)
     follower = Follower(_join(backend, Ranks(rank, size, backend.device), store))
     while True:
-        follower.obey(*pipe.recv())
+        follower.obey(pipe.recv())
 
 
 def _join(backend: Backend, ranks: Ranks, store: Store) -> Backend:

@@ -71,7 +71,7 @@ class ModelDrafter(Drafter):
         torch.mul(length - self._cache.computed, length <= self._context, out=behind)
 
     def _keep_accepted(self) -> None:
-        self._ctx.kernels.keep_right_drafts(
+        self._ctx.kernels.keep_accepted_kv(
             self._cache, self._chain.state, self.proposal.proposed, self._ctx.slots.sequences
         )
 

@@ -208,7 +208,7 @@ class Eagle3Drafter(Drafter):
 
     def _choose_slots(self) -> None:
         ctx, state = self._ctx, self._ctx.slots
-        last_accepted = ctx.kernels.begin_head(
+        last_accepted = ctx.kernels.begin_eagle_chains(
             self._chain.state, state.sequences, state.work, ctx.plan, ctx.capacity.context
         )
         torch.index_select(self._mixed, 0, last_accepted, out=self._hidden)

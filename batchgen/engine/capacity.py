@@ -28,7 +28,7 @@ class Capacity:
 
     @property
     def requests(self) -> int:
-        """How many may run at once. Each takes a slot, and a token and a logit row in every step."""
+        """How many may run at once. Each takes a slot, and a token and a logit row a step."""
         return min(self.slots, self.step_tokens, self.step_logits)
 
     @property

@@ -95,7 +95,7 @@ def list_checks(backend: Backend) -> Iterator[Check]:
     yield "experts", partial(checks.matmul_by_sizes, 100, 512, 1024, groups=0, experts=8)
     yield "experts in MXFP4", partial(checks.matmul, PACKED_EXPERTS, 100)
     yield "expert routing", partial(checks.routing, 100, 128, 8)
-    yield "combining experts", partial(checks.combining, 20, 8, 4096)
+    yield "combining experts", partial(checks.combine, 20, 8, 4096)
     yield "norm into FP8", partial(checks.add_norm_fp8, 20, 4096)
     yield "SiLU into FP8", partial(checks.silu_mul_fp8, 20, 14336)
     yield "fused layers", partial(checks.layers, 20, 4096, 14336, 32, 8, 128)

@@ -33,7 +33,7 @@ class Experts(nn.Module):
             for matrix, split in ((gate_up, False), (down, True))
         )
         self._kernels, self._ranks = kernels, ranks
-        self._activation = kernels.silu_mul_fp8 if down.narrows_inputs else kernels.silu_mul
+        self._activation = kernels.silu_mul_fp8 if down.quantizes_inputs else kernels.silu_mul
         self._gate: tuple[float, ...] = ()
         if config.model_type == "gpt_oss":
             limit = getattr(config, "swiglu_limit", GPT_OSS_LIMIT)

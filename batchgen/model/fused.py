@@ -38,7 +38,7 @@ class DenseMLP:
     def __init__(self, weights: Mapping[str, Tensor], kernels: Kernels, ranks: Ranks) -> None:
         self._gate_up = merged(weights, kernels, "mlp.gate_proj", "mlp.up_proj")
         self._down = merged(weights, kernels, "mlp.down_proj", split=True)
-        self._activation = kernels.silu_mul_fp8 if self._down.narrows_inputs else kernels.silu_mul
+        self._activation = kernels.silu_mul_fp8 if self._down.quantizes_inputs else kernels.silu_mul
         self._kernels, self._ranks = kernels, ranks
         self.matmuls: tuple[MatmulShape, ...] = (self._gate_up.shape, self._down.shape)
 
@@ -46,7 +46,7 @@ class DenseMLP:
         self, update: Tensor, residual: Tensor, norm: Tensor, eps: float
     ) -> tuple[Update, Tensor]:
         x: Tensor | Quantized
-        if self._gate_up.narrows_inputs:
+        if self._gate_up.quantizes_inputs:
             x, residual = self._kernels.add_norm_fp8(update, residual, norm, eps, keep=False)
         else:
             x, residual = self._kernels.add_norm(update, residual, norm, eps)
@@ -75,7 +75,7 @@ class RoutedMLP:
     ) -> tuple[Update, Tensor]:
         kernels = self._kernels
         x: Tensor | Quantized
-        if self._experts.matrices[0].narrows_inputs:
+        if self._experts.matrices[0].quantizes_inputs:
             x, residual = kernels.add_norm_fp8(update, residual, norm, eps, keep=True)
             assert x.plain is not None
             logits = nn.functional.linear(x.plain, *self._router)
@@ -136,7 +136,7 @@ class FusedLayer:
     def begin(self, update: Update | None, residual: Tensor) -> tuple[Tensor | Quantized, Tensor]:
         """Add the previous layer's output to the residual stream. Return it normed, and as is."""
         kernels, operands = self._kernels, (update, residual, self._input_norm, self._eps)
-        if self._qkv.narrows_inputs:
+        if self._qkv.quantizes_inputs:
             return kernels.add_norm_fp8(*operands, keep=False)
         return kernels.add_norm(*operands)
 

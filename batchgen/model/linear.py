@@ -75,10 +75,10 @@ class Projection(nn.Module):
 
 
 class Matmul:
-    """One of the fused layers' matmuls. If `narrows_inputs`, it also takes FP8 inputs."""
+    """One of the fused layers' matmuls. If `quantizes_inputs`, it also takes FP8 inputs."""
 
     def __init__(self, matrix: Matrix, kernels: Kernels, split: bool = False) -> None:
-        self.shape, self.narrows_inputs = MatmulShape.of(matrix, split), matrix.narrows_inputs
+        self.shape, self.quantizes_inputs = MatmulShape.of(matrix, split), matrix.quantizes_inputs
         self._multiply: Callable[..., Tensor] = (
             Linear(matrix.weight, matrix.bias).forward
             if matrix.scale is None

@@ -19,7 +19,7 @@ class Weights(NamedTuple):
     dense_bytes: int
     expert_bytes: int
     expert_share: float  # the fraction of a layer's experts that one token uses
-    narrows_inputs: bool  # whether any matmul quantises its inputs to FP8
+    quantizes_inputs: bool  # whether any matmul quantises its inputs to FP8
 
     @property
     def used(self) -> int:
@@ -40,7 +40,7 @@ def count_weights(module: PreTrainedModel) -> Weights:
         dense_bytes=sum(map(_bytes, dense)),
         expert_bytes=sum(map(_bytes, stacked)),
         expert_share=fraction,
-        narrows_inputs=any(m.narrows_inputs for m in dense + stacked),
+        quantizes_inputs=any(m.quantizes_inputs for m in dense + stacked),
     )
 
 

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any, Self
+from typing import Self
 
 from batchgen.errors import Failure, file_errors
 from batchgen.process.child import Crash
@@ -40,7 +40,7 @@ class Followers:
         for process in self._processes:
             process.kill()
 
-    def tell(self, *order: Any) -> None:
+    def send(self, order: object) -> None:
         for pipe in self._pipes:
             pipe.send(order)
 

@@ -152,17 +152,17 @@ def _describe(files: list[tuple[Path, shards.Partition]], stored: Manifest | Non
 
 def run_job(assignment: Assignment, link: Link) -> None:
     """A worker process's work: generate until the output is complete or a signal comes."""
-    job, seat = assignment.job, link.take_seat(assignment, torch.cuda.device_count())
-    if seat.rank or not sys.stderr.isatty():
+    job, worker = assignment.job, link.worker_context(assignment, torch.cuda.device_count())
+    if worker.index or not sys.stderr.isatty():
         disable_progress_bar()
     folder, paths, target, drafters, wanted, rules = prepare(
-        job, seat.workers, local_gpu(seat.device)
+        job, worker.workers, local_gpu(worker.device)
     )
     if folder.state.exists() and (manifest := join_job(folder, wanted)).is_complete(folder):
         manifest.bind(folder).clear_work(folder.parts())
         return
 
-    speed, stops = replace(job.speed, device=seat.device), stop_rules(wanted.recipe, target)
+    speed, stops = replace(job.speed, device=worker.device), stop_rules(wanted.recipe, target)
     with start_ranks(speed, link.abandon) as backend:
         models = load_models(target, drafters, backend, wanted.recipe)
         engine = build_engine(models, speed, wanted.recipe.max_model_len, rules, stops)
@@ -172,4 +172,4 @@ def run_job(assignment: Assignment, link: Link) -> None:
         request_builder = RequestBuilder(
             target.tokenizer, manifest.recipe, manifest.created, target.vocab
         )
-        Worker(folder, manifest, paths, request_builder, engine, job.safeguards, seat).run()
+        Worker(folder, manifest, paths, request_builder, engine, job.safeguards, worker).run()

@@ -65,7 +65,7 @@ def complete_job(job: Job, stop: StopSignal, show: Callable[[str], None]) -> Non
     # worker that failed or was stopped may not have got far enough to find that out.
     unsure = manifest and manifest.round == finished_round and (failures or stop.received)
     if manifest is not None and manifest.is_complete(folder) and not unsure:
-        if task.rank == 0:
+        if task.index == 0:
             show(f"{read_status(folder)}\nOutput: {job.output}")
         check_early_samples(folder, manifest, job.safeguards)
     elif failures:

@@ -18,9 +18,9 @@ from batchgen_kernels.attention import paged_attention
 from batchgen_kernels.batching import LogitRows, Packed, logit_rows, pack, prefix_sums
 from batchgen_kernels.draft_model import (
     begin_catch_up,
-    begin_head,
+    begin_eagle_chains,
     extend_chains,
-    keep_right_drafts,
+    keep_accepted_kv,
     skip_cached,
 )
 from batchgen_kernels.fp8 import Quantized
@@ -81,9 +81,9 @@ class Kernels:
     guess: Callable[..., tuple[Tensor, Tensor]] = guess
     # A draft model or an EAGLE-3 head.
     skip_cached: Callable[..., None] = skip_cached
-    keep_right_drafts: Callable[..., None] = keep_right_drafts
+    keep_accepted_kv: Callable[..., None] = keep_accepted_kv
     begin_catch_up: Callable[..., None] = begin_catch_up
-    begin_head: Callable[..., Tensor] = begin_head
+    begin_eagle_chains: Callable[..., Tensor] = begin_eagle_chains
     extend_chains: Callable[..., None] = extend_chains
     # The dtype in which `matmul` expects FP8 weights on a given device.
     fp8_dtype: Callable[[torch.device], torch.dtype] = lambda device: torch.uint8
@@ -131,9 +131,9 @@ def triton_kernels(chip: "Chip | None" = None) -> Kernels:
         learn=ngrams_triton.learn,
         guess=ngrams_triton.guess,
         skip_cached=draft_model_triton.skip_cached,
-        keep_right_drafts=draft_model_triton.keep_right_drafts,
+        keep_accepted_kv=draft_model_triton.keep_accepted_kv,
         begin_catch_up=draft_model_triton.begin_catch_up,
-        begin_head=draft_model_triton.begin_head,
+        begin_eagle_chains=draft_model_triton.begin_eagle_chains,
         extend_chains=draft_model_triton.extend_chains,
         **sampling_triton.bind(table),
         add_norm=layers_triton.add_norm,

@@ -26,7 +26,7 @@ def has_room(
     return (positions <= max_context) & (positions + 1 < sequences.limit)
 
 
-def begin_head(
+def begin_eagle_chains(
     chain: ChainState, sequences: Sequences, work: Work, plan: StepPlan, max_context: int
 ) -> Tensor:  # [slots] int64
     """Start an EAGLE-3 head's chains for the first `plan.pass_slots` decoding slots.
@@ -83,7 +83,7 @@ def skip_cached(
     cache.computed[slots] = torch.maximum(cache.computed[slots], pages * PAGE_SIZE)
 
 
-def keep_right_drafts(
+def keep_accepted_kv(
     cache: DraftCache, chain: ChainState, proposed: Proposed, sequences: Sequences
 ) -> None:
     """End the chains, and keep the KV of the drafts that were right. The last draft has no KV."""

@@ -20,7 +20,7 @@ def has_room(position: tl.tensor, limit: tl.tensor, max_context: tl.tensor) -> t
 
 
 @triton.jit
-def begin_head_kernel(
+def begin_eagle_chains_kernel(
     last_accepted: tl.tensor,
     pass_firsts: tl.tensor,
     pass_fed: tl.tensor,
@@ -102,12 +102,12 @@ def extend_chains_kernel(
     tl.store(fed + slots, goes_on.to(tl.int32), real)
 
 
-def begin_head(
+def begin_eagle_chains(
     chain: ChainState, sequences: Sequences, work: Work, plan: StepPlan, max_context: int
 ) -> Tensor:
     slots = len(work.fed)
     last_accepted = work.fed.new_empty(slots, dtype=torch.int64)
-    begin_head_kernel[(1,)](
+    begin_eagle_chains_kernel[(1,)](
         *(last_accepted, *chain, sequences.length, sequences.computed, sequences.limit),
         *(work.first, work.fed, work.decoding, plan.pass_slots, slots, max_context),
         **one_workgroup(slots),
@@ -161,7 +161,7 @@ def skip_cached_kernel(
 
 
 @triton.jit
-def keep_right_drafts_kernel(
+def keep_accepted_kv_kernel(
     cached: tl.tensor,
     depths: tl.tensor,
     drafts: tl.tensor,
@@ -227,7 +227,7 @@ def load_lags(
 
 
 @triton.jit
-def share_pass_kernel(
+def plan_catch_up_kernel(
     firsts: tl.tensor,
     fed: tl.tensor,
     going: tl.tensor,
@@ -310,11 +310,11 @@ def skip_cached(cache: DraftCache, sequences: Sequences, slots: Tensor | None) -
     )
 
 
-def keep_right_drafts(
+def keep_accepted_kv(
     cache: DraftCache, chain: ChainState, proposed: Proposed, sequences: Sequences
 ) -> None:
     slots, drafts = proposed.tokens.shape
-    keep_right_drafts_kernel[(slots,)](
+    keep_accepted_kv_kernel[(slots,)](
         *(cache.computed, chain.depth, proposed.tokens, sequences.tokens, sequences.computed),
         sequences.tokens.stride(0),
         DRAFTS=drafts,
@@ -342,7 +342,7 @@ def begin_catch_up(
         *(slots, slot_pages, max_context),
         **ONE_WAVE,
     )
-    share_pass_kernel[(1,)](
+    plan_catch_up_kernel[(1,)](
         *(*chain, writers, claimed, cached, sequences.length, sequences.limit),
         *(plan.pass_slots, plan.pass_tokens, slots, max_context),
         LAG_BITS=sequences.tokens.shape[1].bit_length(),

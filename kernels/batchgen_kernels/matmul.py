@@ -41,7 +41,7 @@ class Matrix(NamedTuple):
         return self.weight.shape[-1] * (2 if self.format == "mxfp4" else 1)
 
     @property
-    def narrows_inputs(self) -> bool:  # whether the activations are quantised to FP8 too
+    def quantizes_inputs(self) -> bool:  # whether the activations are quantised to FP8 too
         return self.scale is not None and self.weight.dtype.is_floating_point
 
 
@@ -86,7 +86,7 @@ class MatmulShape(NamedTuple):
 
 
 def matmul(
-    x: Tensor | Quantized,  # [rows, inputs]. It may be `Quantized` only if `narrows_inputs`
+    x: Tensor | Quantized,  # [rows, inputs]. It may be `Quantized` only if `quantizes_inputs`
     matrix: Matrix,
     split: bool = False,
 ) -> Tensor:  # [rows, outputs]
@@ -98,7 +98,7 @@ def matmul(
         return torch.nn.functional.linear(x, wide, bias)
     blocks = fp8.decode(weight).view(len(scale), len(weight) // len(scale), scale.shape[1], -1)
     wide = blocks.mul_(scale[:, None, :, None]).view(weight.shape)
-    if matrix.narrows_inputs:
+    if matrix.quantizes_inputs:
         bits, row_scale = fp8.quantize(x, split) if isinstance(x, Tensor) else (x.bits, x.scale)
         inputs = bits.view(weight.dtype).float() * row_scale
     else:

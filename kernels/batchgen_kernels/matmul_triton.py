@@ -185,12 +185,12 @@ def expert_matmul(
     """With `routing=None`, this is an ordinary matmul with a single matrix."""
     assert all(part is None or part.is_contiguous() for part in matrix)
     weight, scale, bias = matrix
-    if isinstance(x, Tensor) and matrix.narrows_inputs:
+    if isinstance(x, Tensor) and matrix.quantizes_inputs:
         x = Quantized(*quantize(x.contiguous(), power_of_two=split), x.dtype)
     if isinstance(x, Tensor):
         inputs, x_scale = x.contiguous(), None
     else:
-        assert matrix.narrows_inputs
+        assert matrix.quantizes_inputs
         inputs, x_scale = x.bits.view(weight.dtype), x.scale
 
     shape, rows = MatmulShape.of(matrix), len(x) if routing is None else len(routing.order)

@@ -59,7 +59,7 @@ class Report(NamedTuple):
     tokens: Tensor  # [slots, drafts + 1]: the new tokens, padded with zeros
     verified: Tensor  # [slots]: how many drafts were verified in this step
     source: Tensor  # [slots]: the index of the drafter that proposed those drafts
-    behind: Tensor  # [slots]: how many known tokens are missing from the draft model's KV cache
+    behind: Tensor  # [drafters, slots]: known tokens that a drafter has yet to read
     confidence: Tensor  # [slots, drafters, drafts] float32: of the next step's drafts
     logprobs: Tensor | None = None  # [slots, drafts + 1] float32: those of `tokens`
 

@@ -59,4 +59,4 @@ def disagreement(paged: Tensor, stock: Tensor) -> float:
 
 def tolerance(model: PagedModel) -> float:
     routed = model.weights.expert_share and model.dtype != torch.float32
-    return ROUGH_TOLERANCE if routed or model.weights.narrows_inputs else TOLERANCE[model.dtype]
+    return ROUGH_TOLERANCE if routed or model.weights.quantizes_inputs else TOLERANCE[model.dtype]

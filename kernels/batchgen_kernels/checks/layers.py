@@ -58,7 +58,7 @@ class LayerChecks(MatmulChecks):
         elif narrows:
             self.add_norm_fp8(tokens, shape.inputs)
         if shape.experts and shape.split:
-            self.combining(tokens, shape.choices, shape.outputs)
+            self.combine(tokens, shape.choices, shape.outputs)
         elif shape.experts:
             self.routing(tokens, shape.experts, shape.choices)
 
@@ -115,7 +115,7 @@ class LayerChecks(MatmulChecks):
         assert_close(chosen[::2], _chosen(routing, choices)[::2])
         assert_close(padded_shares[::2], shares[::2], rtol=0, atol=0)
 
-    def combining(self, tokens: int, choices: int, width: int) -> None:
+    def combine(self, tokens: int, choices: int, width: int) -> None:
         """Check the weighted sum of expert outputs, alone and fused into the norms."""
         shares = self._normal(tokens, choices).softmax(1)
         mixture = Mixture(self._normal(tokens, choices, width), shares)

@@ -43,7 +43,7 @@ class MatmulChecks(RandomInputs):
     def matmul_launcher(self, shape: MatmulShape, tokens: int) -> Callable[[], Tensor]:
         """Return a function for timing the matmul. Each call uses the currently chosen config."""
         operands = self._operands(shape, tokens, skewed=False)
-        if isinstance(x := operands.x, Tensor) and operands.matrix.narrows_inputs:
+        if isinstance(x := operands.x, Tensor) and operands.matrix.quantizes_inputs:
             operands = operands._replace(x=Quantized(*fp8.quantize(x, shape.split), x.dtype))
         return operands.bind(self.kernels)
 
@@ -67,7 +67,7 @@ class MatmulChecks(RandomInputs):
         rows = torch.arange(len(x), device=self.device).view(tokens, -1)[some].flatten()
         sample = Operands(x[rows], matrix, None if chosen is None else chosen[some], split)
         found = operands.bind(self.kernels)().unflatten(0, (tokens, -1))[some].flatten(0, 1)
-        tolerance = FP8_TOLERANCE if matrix.narrows_inputs else TOLERANCE[self.dtype]
+        tolerance = FP8_TOLERANCE if matrix.quantizes_inputs else TOLERANCE[self.dtype]
         assert_close(found, sample.bind(REFERENCE)(), rtol=tolerance, atol=tolerance)
 
     def _operands(self, shape: MatmulShape, tokens: int, skewed: bool) -> Operands:

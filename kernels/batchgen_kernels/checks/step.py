@@ -42,7 +42,7 @@ class StepChecks(RandomInputs):
     def step(self, slots: int, drafts: int) -> None:
         """Check every bookkeeping kernel that an engine with these slots and drafts can use."""
         self.batching(slots)
-        self.granting(slots, drafts)
+        self.allot_drafts(slots, drafts)
         self.acceptance(slots, drafts + 1)
         if drafts:
             self.proposals(slots, drafts)
@@ -69,7 +69,7 @@ class StepChecks(RandomInputs):
             size = max(int(rows.sum()) + padding, 1)
             self._agree("logit_rows", logit_start, query_start, first, prompt_length, size, shift)
 
-    def granting(self, slots: int, drafts: int) -> None:
+    def allot_drafts(self, slots: int, drafts: int) -> None:
         """Check `allot_drafts` with many ties, and budgets from zero to more than is proposed."""
         sequences, work, report, chosen, *_ = self._state(slots, drafts)
         # Most slots reach their last known token, and a few have finished.
@@ -117,7 +117,7 @@ class StepChecks(RandomInputs):
         sequences, work, _, _, proposed, chain = self._state(slots, drafts)
         for most in (slots // 3, slots):
             plan = self._plan(work.fed, pass_slots=most)
-            self._agree("begin_head", chain, sequences, work, plan, WIDTH // 2)
+            self._agree("begin_eagle_chains", chain, sequences, work, plan, WIDTH // 2)
         rows = int(chain.going.sum()) + 1
         drawn = (self._ints(0, 2**17, rows), (1.2 * self._uniform(rows)).clamp(max=1))
         for shift in range(2):
@@ -134,7 +134,7 @@ class StepChecks(RandomInputs):
         self._agree("skip_cached", cache, sequences, torch.arange(slots).flip(0)[::2].clone())
         actual = sequences.tokens.gather(1, cached[:, None] + torch.arange(drafts))
         proposed.tokens.copy_(actual + self._one_in(5, slots, drafts))
-        self._agree("keep_right_drafts", cache, chain, proposed, sequences)
+        self._agree("keep_accepted_kv", cache, chain, proposed, sequences)
         for most_slots, tokens in ((slots // 4, 2**30), (slots, slots), (slots, slots * WIDTH)):
             plan = self._plan(work.fed, pass_slots=most_slots, pass_tokens=tokens)
             self._agree("begin_catch_up", cache, chain, sequences, work, plan, WIDTH - 9)
