@@ -190,7 +190,7 @@ def test_status_and_summary_agree_with_the_parts(tiny, drafter, prompts, tmp_pat
 
 def test_a_terminal_gets_a_bar(tiny, prompts, tmp_path):
     screen, terminal = pty.openpty()
-    termios.tcsereferencesize(terminal, (24, 120))
+    termios.tcsetwinsize(terminal, (24, 120))
     shown = b""
     with spawn(*run_arguments(tiny, prompts, tmp_path), stderr=terminal) as process:
         os.close(terminal)

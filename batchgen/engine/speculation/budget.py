@@ -136,6 +136,8 @@ class Budget:
                 self._wanted = int(np.count_nonzero(best_proposals(result.confidence[unfinished])))
         for index, controller in self._controllers.items():
             self._behind[index, sampled] = result.behind[index, sampled]
+            if self._capacity.fixed_drafts:
+                continue
             if (passes := plan.passes.get(index)) and passes.slots < len(unfinished):
                 # The sample could miss the few slots that it drafted for.
                 confidence = result.confidence[unfinished]

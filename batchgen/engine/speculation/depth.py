@@ -93,9 +93,10 @@ class DepthController:
         if not timing.sizes:
             return
         priced = sum(self._price(tokens, logits, context) for tokens, logits in timing.sizes)
-        # A stall, or a kernel's first launch, must not make the drafter look slow for long.
-        measured = min(timing.seconds / priced, 2 * self._relative_cost)
-        self._relative_cost += 0.2 * (measured - self._relative_cost)
+        if priced:  # An early fit can price a small pass at nothing.
+            # A stall, or a kernel's first launch, must not make the drafter look slow for long.
+            measured = min(timing.seconds / priced, 2 * self._relative_cost)
+            self._relative_cost += 0.2 * (measured - self._relative_cost)
         drafted = confidence[confidence[:, self._index, 0] > 0][:KEPT_PROPOSALS]
         # The very first confidences are only priors.
         self._proposals.extend(drafted if self._calibrated else ())
