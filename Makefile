@@ -3,18 +3,22 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
 # The oldest Triton that clusters have. It is installed beside the environment's own.
 OLD_TRITON := $(VENV)/triton-3.6
 
-.PHONY: demo test lint gpu-check amd-check amd-counts
+.PHONY: demo test test-all lint gpu-check amd-check amd-counts
 
 demo: $(VENV)/.installed
 	$(BIN)/batchgen run --input jobs/prompts.parquet --max-tokens 128
 
+test: $(VENV)/.installed-dev
+	$(PYTEST) --numprocesses 2 -m 'not slow'
+
 # Three processes fill two cores, since the Slurm tests mostly wait.
-test: $(VENV)/.installed-dev $(OLD_TRITON)/.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+test-all: test $(OLD_TRITON)/.installed
+	$(PYTEST) --numprocesses 3 -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -113,7 +113,7 @@ class SimulatedRunner:
 def simulate(
     recordings: Sequence[Recording],
     speed: SpeedSettings,
-    guesser: tuple[float, float] | None = None,  # its size and accuracy
+    *guessers: tuple[float, float] | None,  # each one's relative cost and accuracy
     experts: bool = False,
 ) -> tuple[Engine, SimulatedRunner]:
     longest = max(len(recording.completion) for recording in recordings)
@@ -140,8 +140,7 @@ def simulate(
     drafters: list[Drafter] = []
     if capacity.drafts and speed.speculate != "draft":
         drafters.append(NgramDrafter(ctx, speed.ngram_table_bytes))
-    if capacity.drafts and guesser:
-        drafters.append(Guesser(ctx, script, *guesser))
+    drafters += [Guesser(ctx, script, *each) for each in guessers if each and capacity.drafts]
     runner = SimulatedRunner(DeviceRunner(ctx, cast(PagedModel, model), drafters, SamplingRules()))
     engine = Engine(runner, capacity, NO_STOPS)
     for row, (prompt, completion) in enumerate(recordings):

@@ -2,7 +2,6 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import datasets
 import jsonschema
@@ -10,10 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import batchgen
-from command import PROMPTS, InlineSupervisor, ids, invoke, refused, run
+from command import PROMPTS, ROOT, InlineSupervisor, ids, invoke, refused, run
 from random_models import random_model, save_model
 
-JOBS = Path(__file__).parents[1] / "jobs"
+JOBS = ROOT / "jobs"
 SETTINGS = {"dtype": "float32", "max_tokens": 24, "token_ids": True}
 
 

@@ -1,17 +1,15 @@
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from command import ids, run, run_arguments
+from command import ROOT, ids, run, run_arguments
 from engines import greedy
 
-ROOT = Path(__file__).parents[1]
 HEAVY = ["torch", "transformers", "triton", "datasets"]
 
 
@@ -30,6 +28,7 @@ def test_help_and_status_import_nothing_heavy(arguments, unwanted):
     assert "click" in imported and not imported & set(unwanted)
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_a_job_outside_the_checkout(tiny, prompts, tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)

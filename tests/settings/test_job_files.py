@@ -1,0 +1,65 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from command import ROOT, ids, invoke, run
+
+JOBS = ROOT / "jobs"
+FILE = """\
+input: {prompts}
+output: out
+model: {tiny}
+device: cpu
+dtype: float32
+max_tokens: 5   # either spelling
+seed: 010
+token-ids: true
+top-p:
+stop: [no, "Grüße\\n"]
+time: 2:00:00
+"""
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_job_file_is_the_same_as_flags_and_the_command_line_wins(
+    tiny, prompts, tmp_path, monkeypatch, encoding, newline
+):
+    monkeypatch.chdir(tmp_path)
+    Path("job.yaml").write_text(FILE.format(tiny=tiny, prompts=prompts), encoding, newline=newline)
+    invoke("run", "--max-tokens=7", "--job=job.yaml")
+    recipe = json.loads(Path("out/.batchgen/manifest.json").read_text())["recipe"]
+    assert (recipe["max_tokens"], recipe["seed"], recipe["stop"]) == (7, 10, ["Grüße\n", "no"])
+    flags = ("--max-tokens=7", "--seed=10", "--stop=no", "--stop=Grüße\n")
+    assert ids(run(tiny, prompts, "out", *flags)) == ids(run(tiny, prompts, "again", *flags))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            "input: x\ntemprature: 1",
+            "line 2: unknown key `temprature`. The nearest is `temperature`",
+        ),
+        ("max-tokens: 1\nmax_tokens: 2", "`max-tokens` is given twice"),
+        ("input: x\nmax-tokens: many", "'many' is not a valid"),
+        ("model: [a, b]", "takes one value"),
+        ("stop: {a}", "Quote text"),
+        ("- input", "`key: value` lines"),
+        ("input: 'x", "as YAML"),
+        ("#" * 2**20 + "\ninput: x", "too large"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_job_file_is_refused_with_its_cause(tmp_path, content, message):
+    (tmp_path / "job.yaml").write_text(content)
+    assert message in invoke("run", "--job", tmp_path / "job.yaml", code=2).stderr
+
+
+@pytest.mark.parametrize("path", sorted(JOBS.glob("*.yaml")), ids=lambda path: path.name)
+def test_the_example_job_files_are_valid(path):
+    flags = ("--site=frontier", "--nodes=1", "--account=abc123", "--dry-run")
+    time = () if "time:" in path.read_text() else ("--time=120",)
+    assert "--time=2:00:00" in invoke("submit", "--job", path, *flags, *time).stdout
