@@ -17,7 +17,7 @@ from typing import Any
 
 import click
 
-from batchgen.measure.workload import read_workload
+from batchgen.measure.bench import read_workload
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.settings import TextSettings
 

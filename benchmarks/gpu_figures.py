@@ -4,7 +4,7 @@ import torch
 
 from batchgen.measure.limit import best_seconds
 from batchgen_kernels import Kernels
-from batchgen_kernels.kv_cache import PAGE_SIZE
+from batchgen_kernels.attention import PAGE_SIZE
 
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 

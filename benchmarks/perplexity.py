@@ -19,7 +19,7 @@ from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.paged import PagedModel
 from batchgen.runtime.builder import load_models
 from batchgen.settings import Precision, SpeedSettings
-from batchgen_kernels.kv_cache import PAGE_SIZE
+from batchgen_kernels.attention import PAGE_SIZE
 
 
 def settings(backend: Backend) -> Iterator[tuple[str, Backend, Precision]]:

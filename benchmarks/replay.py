@@ -14,7 +14,7 @@ import click
 import numpy as np
 import pyarrow.parquet as pq
 
-from batchgen.measure.workload import read_workload
+from batchgen.measure.bench import read_workload
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.settings import SpeedSettings, TextSettings
 from batchgen.store.folder import OutputFolder

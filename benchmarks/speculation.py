@@ -19,8 +19,8 @@ import click
 from batchgen.device.backend import choose_backend
 from batchgen.drafters.registry import open_drafters
 from batchgen.engine.plan import Plan
+from batchgen.measure.bench import Workload, read_workload
 from batchgen.measure.limit import wait_for
-from batchgen.measure.workload import Workload, read_workload
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.paged import PagedModel
 from batchgen.runtime.builder import Models, build_engine, load_models

@@ -17,7 +17,7 @@ import jsonschema
 
 from batchgen.device.backend import choose_backend
 from batchgen.inputs.text_files import read_text
-from batchgen.measure.workload import read_workload
+from batchgen.measure.bench import read_workload
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.runtime.builder import load_models
 from batchgen.settings import SpeedSettings, TextSettings

@@ -81,6 +81,7 @@ def test_the_columns_and_the_keys_of_status_and_bench_stay(tiny, prompts, tmp_pa
     assert {field.name for field in fields(Recipe)} >= set(RELEASED["recipe_keys"])
 
 
+@pytest.mark.slow
 def test_a_chain_that_the_first_release_queued_finishes_its_half_done_job(tmp_path):
     job, tools = shutil.copytree(FIXTURES / "format-1", tmp_path / "job"), tmp_path / "tools"
     # Their owner is on another node, so a worker would watch them for two minutes first.

@@ -47,6 +47,7 @@ def test_the_wheel_runs_a_job_outside_the_checkout(tiny, prompts, tmp_path):
     assert pq.read_table(tmp_path / "out").num_rows == 6
 
 
+@pytest.mark.slow
 def test_a_real_model_completes_the_example_prompts_as_generate_does(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     flags = ("--temperature=0", "--max-examples=4", "--max-tokens=16", "--speculate=ngram")

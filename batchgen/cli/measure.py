@@ -14,7 +14,7 @@ from batchgen.cli.options import (
     reporting,
     setting_options,
 )
-from batchgen.cluster.placement import reconcile_visible_devices
+from batchgen.cluster.gpus import reconcile_visible_devices
 from batchgen.errors import Refusal
 from batchgen.settings import JOB_GROUPS, BackendSettings, SpeedSettings, TextSettings
 from batchgen.settings.declaration import COUNT
@@ -67,11 +67,11 @@ def tune(context: click.Context, /, **flags: Any) -> None:
     elif not flags["tune_seconds"]:
         raise click.UsageError("--tune-seconds 0 leaves no time to tune.")
     reconcile_visible_devices(os.environ)
-    from batchgen.measure import tune
+    from batchgen.measure import bench
 
     with reporting():
         text, speed = TextSettings.select(flags), SpeedSettings.select(flags)
-        summary, folder = tune.tune(text, speed)
+        summary, folder = bench.tune(text, speed)
     for name, result in summary.items():
         click.echo(f"{name}: {result}")
     click.echo(f"Kept in {folder}")

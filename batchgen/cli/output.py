@@ -114,8 +114,7 @@ def export(output: Path, destination: Path, keep_columns: str, **flags: Any) -> 
 
     Errors and empty completions are always left out.
     """
-    from batchgen.results.export import export_dataset
-    from batchgen.results.records import Selection
+    from batchgen.results.export import Selection, export_dataset
     from batchgen.store.folder import OutputFolder
 
     columns = tuple(dict.fromkeys(filter(None, map(str.strip, keep_columns.split(",")))))

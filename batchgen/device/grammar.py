@@ -11,7 +11,7 @@ import torch
 from batchgen.device.context import StepContext
 from batchgen.device.transfer import Download, upload_into
 from batchgen.engine.plan import Admissions
-from batchgen.engine.reasoning import opens_thinking
+from batchgen.engine.stops import opens_thinking
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.settings import Recipe

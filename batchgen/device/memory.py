@@ -20,7 +20,7 @@ from batchgen.errors import Refusal
 from batchgen.model.footprint import measure_footprint
 from batchgen.model.loader.skeleton import build_skeleton
 from batchgen.settings import Precision, SpeedSettings
-from batchgen_kernels.kv_cache import PAGE_SIZE
+from batchgen_kernels.attention import PAGE_SIZE
 
 CPU_POOL_BYTES = 4 * 2**30
 # (slots, tokens a step). A CPU gains nothing from steps whose activations leave its cache.

@@ -1,4 +1,4 @@
-"""Drafts with a small model, which catches up on a request only when it is asked to draft."""
+"""Drafts with a small model, one token for each pass. It reads a request only when it drafts."""
 
 from typing import Any
 
@@ -6,16 +6,45 @@ import torch
 from torch import Tensor
 
 from batchgen.device.context import Arrivals, StepContext
-from batchgen.device.forward import Forward
-from batchgen.drafters.base import DraftCheckpoint, Drafter, DrafterSpec
-from batchgen.drafters.chain import Chain
+from batchgen.device.forward import Forward, Logits
+from batchgen.drafters.base import DraftCheckpoint, Drafter, DrafterSpec, Proposal
 from batchgen.engine.plan import SPARE_PAGE, Passes
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.paged import PagedModel
 from batchgen.model.support import context_limit
-from batchgen_kernels.draft_model import DraftCache
-from batchgen_kernels.kv_cache import PAGE_SIZE
+from batchgen_kernels.attention import PAGE_SIZE
+from batchgen_kernels.draft_model import DEPTHS, LEVELS, DraftCache
+from batchgen_kernels.step_state import ChainState
+
+PRIOR_WEIGHT = 2.0
+
+
+class Chain:
+    """`context` is the longest sequence that the model can read, and `shift` is as in `pack`."""
+
+    def __init__(self, ctx: StepContext, context: int, shift: int = 0) -> None:
+        prior = 0.3 + 0.65 * (torch.arange(LEVELS) + 0.5) / LEVELS
+        prior = torch.cat([torch.zeros(1), prior.repeat(DEPTHS)])
+        self.proposal = Proposal(ctx, prior, PRIOR_WEIGHT)
+        slots = ctx.capacity.slots
+        self.state = ChainState(*(ctx.buffers.zeros(slots) for _ in ChainState._fields))
+        self._ctx, self._context, self._shift = ctx, context, shift
+
+    def extend(
+        self,
+        logits: Logits,  # a logit row for each slot that is drafting
+        ids: Tensor | None = None,  # [columns] int32, rising: the tokens of a reduced vocabulary
+    ) -> None:
+        """Draw a draft for each of those slots, and put it after the slot's tokens."""
+        kernels, slots, rows = self._ctx.kernels, self._ctx.slots, logits.rows
+        drawn, probability = kernels.sample_draft(
+            logits.values, rows.slots, rows.positions, slots.sampling, ids
+        )
+        state = (self.state, self.proposal.proposed, slots.sequences)
+        kernels.extend_chains(
+            drawn, probability, logits.logit_start, *state, self._context, self._shift
+        )
 
 
 class ModelDrafter(Drafter):

@@ -10,7 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from batchgen.device.context import StepContext
 from batchgen.device.forward import Logits, lay_out, pack
 from batchgen.drafters.base import DraftCheckpoint, Drafter, DrafterSpec
-from batchgen.drafters.chain import Chain
+from batchgen.drafters.draft_model import Chain
 from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
 from batchgen.engine.plan import Passes
 from batchgen.model.attention import Batch, LayerShape

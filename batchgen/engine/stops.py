@@ -1,7 +1,7 @@
-"""Where a completion ends, and its text."""
+"""Where a completion ends, what its text is, and which part of that is a model's thinking."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,8 @@ SHORTEST_LOOP = 128
 # The shortest loop repeats 96 tokens, which always cover ANCHOR tokens that end at a multiple of
 # STRIDE. So only the periods at which those tokens recur need to be tried.
 ANCHOR, STRIDE = 32, 64
+
+TAIL_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -76,3 +78,29 @@ def find_loop(tokens: list[int], checked: int = 0) -> int | None:
         run = (recent[period:] == recent[:-period]).tobytes().find(b"\1" * needed)
         ends += [first + period + run + needed] if run >= 0 else []
     return min(ends, default=None)
+
+
+def opens_thinking(
+    prompt: Sequence[int], tags: Sequence[str], decode: Callable[[list[int]], str]
+) -> bool:
+    """Some chat templates write the start tag themselves, as the last thing in the prompt."""
+    return bool(tags) and decode(list(prompt[-TAIL_TOKENS:])).rstrip().endswith(tags[0])
+
+
+def split_thinking(text: str, tags: Sequence[str], opened: bool) -> tuple[str | None, str]:
+    """The thinking, if there is any, and the answer, which is empty if the thinking never ends."""
+    start, end = tags
+    if text.lstrip().startswith(start):
+        text = text.lstrip().removeprefix(start)
+    elif not opened:
+        return None, text
+    thinking, closed, answer = text.partition(end)
+    return (thinking.strip("\n") if closed else thinking.lstrip("\n")), answer.lstrip("\n")
+
+
+def join_thinking(thinking: str | None, answer: str, tags: Sequence[str], opened: bool) -> str:
+    """The text that was split, with the line breaks that most models put around the tags."""
+    if thinking is None:
+        return answer
+    start, end = tags
+    return ("" if opened else f"{start}\n") + thinking + (answer and f"\n{end}\n\n{answer}")

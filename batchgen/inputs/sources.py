@@ -1,18 +1,24 @@
-"""Resolves the patterns of `--input` to Parquet files, converting other formats."""
+"""From the patterns of `--input` to Parquet files, with documents split by `--split-tokens`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
 
+import pyarrow as pa
+
 from batchgen.errors import Refusal
+from batchgen.inputs.columns import PIECE_COLUMNS
 from batchgen.inputs.delimited import read_delimited
 from batchgen.inputs.files import Found, find_files
 from batchgen.inputs.hf_datasets import hub_sources, is_hub_name, saved_source
 from batchgen.inputs.json_rows import read_json
-from batchgen.inputs.shards import Partition, fingerprint
-from batchgen.inputs.staging import Block, Source, stage
+from batchgen.inputs.shards import BATCH_ROWS, Partition, RowReader, Shard, fingerprint
+from batchgen.inputs.staging import Block, Source, in_blocks, stage
 from batchgen.inputs.text_files import read_documents
+from batchgen.prompts.documents import MOST_CELL_BYTES, Tokenizer, split_document
+from batchgen.prompts.requests import cell_bytes
 from batchgen.settings import TextSettings
 
 DOCUMENTS_PER_SOURCE = 1000
@@ -65,3 +71,55 @@ def _identify(kind: str, paths: list[Path], root: Path | None = None) -> list[ob
         return [kind, *((root and str(p.relative_to(root)), fingerprint(p)) for p in paths)]
     except (FileNotFoundError, PermissionError) as error:
         raise Refusal(f"Can't read the input: {error}") from error
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Rewrites a shard with the documents in `column` split into pieces of `budget` tokens."""
+
+    tokenizer: Tokenizer
+    tokenizer_fingerprint: str
+    column: str
+    budget: int
+    schema: pa.Schema
+
+    def source(self, path: Path, shard: Shard) -> Source:
+        if taken := set(PIECE_COLUMNS).intersection(self.schema.names):
+            raise Refusal(f"--split-tokens adds the column {min(taken)}, which the input has.")
+        settings = (self.tokenizer_fingerprint, self.column, self.budget, self.schema.names)
+        identity = (shard.fingerprint, shard.partition, *settings)
+        name = f"{path.name.split('.')[0]}-pieces"
+        return Source(name, partial(list, identity), partial(self._blocks, path, shard))
+
+    def _blocks(self, path: Path, shard: Shard) -> Iterator[Block]:
+        reader, rows = RowReader([path], [shard], self.schema), range(shard.rows)
+        tables = (reader.read(rows[i : i + BATCH_ROWS]) for i in rows[::BATCH_ROWS])
+        # Splitting is slow, so the factor makes these shards smaller, and progress is saved sooner.
+        return in_blocks(tables, lambda table: 16 * table.get_total_buffer_size(), self._split)
+
+    def _split(self, tables: list[pa.Table]) -> pa.Table:
+        table = pa.concat_tables(tables)
+        documents = [self._pieces(cell) for cell in table[self.column]]
+        index = self.schema.get_field_index(self.column)
+        others = table.set_column(index, self.column, pa.nulls(len(table)))
+        rows = (others.slice(row, 1) for row, pieces in enumerate(documents) for _ in pieces)
+        texts = pa.array([piece for pieces in documents for piece in pieces], pa.large_string())
+        table = pa.concat_tables(rows).combine_chunks().set_column(index, self.column, texts)
+        numbers = [(i, len(pieces)) for pieces in documents for i in range(len(pieces))]
+        for name, values in zip(PIECE_COLUMNS, zip(*numbers, strict=True), strict=True):
+            table = table.append_column(name, pa.array(values, pa.int32()))
+        return table
+
+    def _pieces(self, cell: pa.Scalar) -> list[str | None]:
+        """Split one document. An empty or oversized one stays a single row, which fails later."""
+        try:
+            text = cell.as_py()
+            text = text.decode() if isinstance(text, bytes) else text
+        except UnicodeError as error:
+            raise Refusal(
+                f"Column {self.column!r} holds text that is not UTF-8: {error}"
+            ) from error
+        if not text or cell_bytes(cell) > MOST_CELL_BYTES:
+            return [text]
+        pieces = split_document(self.tokenizer, text, self.budget)
+        return [piece for piece in pieces if not piece.isspace()] or [text]

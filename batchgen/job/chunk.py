@@ -10,9 +10,8 @@ from batchgen.job.crash_recovery import Suspicion
 from batchgen.prompts.chats import BadPrompt
 from batchgen.prompts.requests import Prompt, RequestBuilder, Row
 from batchgen.store.journal import Journal
-from batchgen.store.parts import build_part
+from batchgen.store.parts import Totals, build_part
 from batchgen.store.rounds import EarlierSamples, continue_from
-from batchgen.store.totals import Totals
 
 
 class Chunk:
@@ -80,9 +79,8 @@ class Chunk:
         """Yield a request for each unfinished sample, tokenizing lazily, and None for a bad row."""
         recipe = self._recipe
         for offset, cells in enumerate(self._request_builder.rows(self._inputs)):
-            numbers = (
-                i for i in range(offset * recipe.n, (offset + 1) * recipe.n) if i not in self._kept
-            )
+            of_row = range(offset * recipe.n, (offset + 1) * recipe.n)
+            numbers = (i for i in of_row if i not in self._kept)
             unfinished = {i: self.samples[i] for i in numbers if not self.samples[i].finish_reason}
             if not unfinished:
                 continue

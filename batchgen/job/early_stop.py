@@ -9,8 +9,8 @@ from batchgen.settings import Safeguards
 from batchgen.store.folder import OutputFolder
 from batchgen.store.journal import replay
 from batchgen.store.manifest import Manifest
+from batchgen.store.parts import EARLY_SAMPLES
 from batchgen.store.status import sum_chunks
-from batchgen.store.totals import EARLY_SAMPLES
 
 
 class MostlyFailing(Failure):

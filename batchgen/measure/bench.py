@@ -1,36 +1,51 @@
-"""Runs a workload through the engine, and compares its speed with the hardware's limit."""
+"""`bench`, which compares the engine's speed with the hardware's limit, and `tune`."""
 
 import logging
 import os
 import re
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from datetime import datetime
 from itertools import count
-from typing import Any
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from batchgen.device.backend import Backend
-from batchgen.device.memory import default_slots
+from batchgen.device.memory import default_slots, plan_capacity
+from batchgen.device.sampler import SamplingRules
 from batchgen.distributed.follower import start_ranks
 from batchgen.drafters.registry import open_drafters
 from batchgen.engine.engine import Engine
-from batchgen.engine.request import Request
+from batchgen.engine.request import Request, Sample
+from batchgen.engine.stops import NO_STOPS, StopRules
+from batchgen.errors import Refusal
+from batchgen.inputs.shards import RowReader
 from batchgen.measure.limit import count_work, measure_machine, wait_for
-from batchgen.measure.workload import random_workload, read_workload
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.support import context_limit
 from batchgen.process.child import Crash
 from batchgen.process.followers import Loss
+from batchgen.prompts.chats import BadPrompt
+from batchgen.prompts.requests import RequestBuilder
 from batchgen.runtime.builder import build_engine, load_models
 from batchgen.runtime.fit import Planner, Samples, local_gpu
+from batchgen.runtime.prepare import open_input
+from batchgen.runtime.recipe import resolve_recipe, resolve_sampling, sampling_rules, stop_rules
 from batchgen.settings import SpeedSettings, TextSettings
+from batchgen.store.folder import STAGING
+from batchgen.store.manifest import count_rows
+from batchgen.tuning import startup
 
 log = logging.getLogger(__name__)
+
 
 # A kernel is of the first kind whose pattern matches its name. The keys are in `bench --json`.
 KINDS = {
@@ -46,6 +61,44 @@ KINDS = {
 
 # One step in this many is profiled. On a GPU that empties the queue of launches, so it is rarer.
 CPU_PROFILE_STEPS, GPU_PROFILE_STEPS = 16, 128
+
+
+class Workload(NamedTuple):
+    requests: list[Request]
+    context: int
+    stops: StopRules
+    rules: SamplingRules
+
+
+def read_workload(inputs: tuple[str, ...], text: TextSettings, target: Checkpoint) -> Workload:
+    """Rows that can't be generated are left out."""
+    with TemporaryDirectory() as temporary:
+        found = open_input(inputs, text, lambda: target, Path(temporary, STAGING))
+        recipe = resolve_recipe(text, target, found.schema)
+        table = RowReader(*found).read(range(count_rows(found.shards, recipe)))
+    request_builder = RequestBuilder(target.tokenizer, recipe, datetime.now(), target.vocab)
+    requests, problem = [], None
+    for row, cells in enumerate(request_builder.rows(table)):
+        try:
+            prompt = request_builder.prompt(cells)
+            requests += [request_builder.request(row, n, prompt, Sample()) for n in range(recipe.n)]
+        except BadPrompt as error:
+            problem = error
+    if not requests:
+        raise Refusal(f"None of the first {len(table):,} rows can be generated: {problem}.")
+    stops, rules = stop_rules(recipe, target), sampling_rules(recipe, target)
+    return Workload(requests, recipe.max_model_len, stops, rules)
+
+
+def random_workload(length: int, rows: int, text: TextSettings, target: Checkpoint) -> Workload:
+    """Each completion runs to the limit."""
+    context, (limit, reason) = length + text.max_tokens, context_limit(target.config)
+    if context > limit:
+        raise Refusal(f"--input-len plus --max-tokens can be at most {limit}: {reason}.")
+    random, sampling = np.random.default_rng(0), resolve_sampling(text, target)
+    prompts = random.integers(0, target.vocab, (rows, length), np.int32)
+    requests = [Request(i, 0, p, text.max_tokens, sampling, key=i) for i, p in enumerate(prompts)]
+    return Workload(requests, context, NO_STOPS, SamplingRules())
 
 
 class Profile:
@@ -186,3 +239,17 @@ def describe(result: dict[str, Any]) -> str:
     if summary := result["speculation"]:
         lines.append(f"Speculation: {summary['tokens_per_step']:.2f} tokens a step")
     return "\n".join(lines)
+
+
+def tune(text: TextSettings, speed: SpeedSettings) -> tuple[Mapping[str, str], Path]:
+    """What was chosen, and the folder that keeps it."""
+    with start_ranks(speed, give_up) as backend:
+        if startup.device_clock(backend.kernels, backend.device, 0) is None:
+            raise Refusal(f"Tuning needs a GPU and the Triton kernels, and this is {backend}.")
+        target = Checkpoint(text.model, text.revision, dummy=text.load_format == "dummy")
+        models = load_models(target, open_drafters(speed, target), backend, text)
+        context, _ = context_limit(target.config)
+        capacity = plan_capacity(speed, backend.device, context, graphs=True)
+        startup.tune_kernels(models.decoders, capacity, speed, thorough=True)
+        cache = startup.open_cache(speed, backend.device)
+        return backend.kernels.launch_table.summary, cache.folder

@@ -81,8 +81,7 @@ def count_work(
     cached, prompt, new = np.array(sizes, float).T
     last = prompt + np.maximum(new - 1, 0)
     read, decoded = (prompt - cached).sum(), (last - prompt).sum()
-    weights, size = model.weights, (1 if model.cache.is_fp8 else model.dtype.itemsize)
-    body, head = weights.body, weights.head
+    weights, body, head = model.weights, model.weights.body, model.weights.head
 
     def read_bytes(tokens: float, steps: float) -> float:
         active = active_share(weights.expert_share, tokens / max(steps, 1))
@@ -94,8 +93,9 @@ def count_work(
     prefill_bytes = read_bytes(read, np.ceil(read / capacity.step_tokens))
     prefill_flops = 2 * (body * read + head * len(requests))
     decode_bytes, decode_flops = read_bytes(decoded, steps), 2 * (body + head) * decoded
-    for shape in model.cache.shapes:
-        token, pair = 2 * shape.kv_heads * shape.head_dim * size, 4 * shape.heads * shape.head_dim
+    for layer in model.cache.layers:
+        shape, token = layer.shape, layer.spec.token_bytes
+        pair = 4 * shape.heads * shape.head_dim * bool(token)
         before, during, after = (_pairs(end, shape.window) for end in (cached, prompt, last))
         prefill_bytes += token * read
         prefill_flops += pair * (during - before)

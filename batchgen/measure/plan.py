@@ -191,9 +191,8 @@ def _describe_cost(
         "to its limit at that speed"
     )
     token_bytes = TEXT_BYTES + ID_BYTES * recipe.token_ids + LOGPROB_BYTES * recipe.logprobs
-    size = (
-        tokens * token_bytes + samples * STATISTICS_BYTES + survey.kept_bytes * rows / survey.rows
-    )
+    size = tokens * token_bytes + samples * STATISTICS_BYTES
+    size += survey.kept_bytes * rows / survey.rows
     yield f"Output size: roughly {tqdm.format_sizeof(size, 'B')}"
     if model != job.text.model:
         yield f"Warning: the benchmark ran another model, {model}."

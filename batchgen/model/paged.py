@@ -9,10 +9,10 @@ from transformers import PreTrainedModel
 from batchgen.distributed.group import SINGLE_RANK, Ranks
 from batchgen.model.attention import AttentionCall, Batch
 from batchgen.model.cache import CACHE_KINDS, KVCache, layer_types
+from batchgen.model.footprint import count_weights, matmul_shapes
 from batchgen.model.fused import FusedDecoder, can_fuse
 from batchgen.model.linear import pack_linear_layers
 from batchgen.model.support import survey_layers
-from batchgen.model.weights import count_weights, matmul_shapes
 from batchgen_kernels import Kernels
 from batchgen_kernels.matmul import MatmulShape
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn, Self
 
-from batchgen.cluster.placement import Task
+from batchgen.cluster.gpus import Task
 from batchgen.errors import EXIT_STOPPED, Failure, file_errors
 from batchgen.job.crash_recovery import InFlight
 from batchgen.job.worker import WorkerContext

@@ -12,8 +12,8 @@ import jinja2
 import numpy as np
 import pyarrow as pa
 
-from batchgen.engine.reasoning import opens_thinking
 from batchgen.engine.request import Request, Sample, Tokens, noise_key
+from batchgen.engine.stops import opens_thinking
 from batchgen.prompts.builder import PromptBuilder
 from batchgen.prompts.chats import BadPrompt, Chat
 from batchgen.prompts.documents import MOST_CELL_BYTES, Tokenizer, fitting_length, leading_tokens

@@ -13,8 +13,7 @@ import pyarrow as pa
 from batchgen.prompts.chats import BadPrompt
 from batchgen.prompts.documents import truncate_middle
 from batchgen.results.rendering import describe_settings, render
-from batchgen.results.samples import Prompts, read_parts
-from batchgen.results.seen import Seen
+from batchgen.results.samples import Prompts, Seen, read_parts
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import require_manifest
 from batchgen.store.rounds import Written

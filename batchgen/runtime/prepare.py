@@ -20,8 +20,7 @@ from batchgen.distributed.sharding import check_sharded
 from batchgen.drafters.base import DraftCheckpoint
 from batchgen.drafters.registry import open_drafters
 from batchgen.inputs import shards
-from batchgen.inputs.pieces import Splitter
-from batchgen.inputs.sources import find_shards
+from batchgen.inputs.sources import Splitter, find_shards
 from batchgen.inputs.staging import stage
 from batchgen.job.early_stop import check_early_samples
 from batchgen.job.worker import Worker
@@ -108,10 +107,8 @@ def prepare(job: Job, workers: int, gpu: Gpu | None = None) -> Prepared:
         check_early_samples(folder, stored, job.safeguards)
         if job.speed.rows_per_part not in (None, stored.rows_per_part):
             log.warning("--rows-per-part stays %d, as when the job began", stored.rows_per_part)
-    source = (
-        f"of column {recipe.prompt_column!r}" if recipe.prompt_column else "through the template"
-    )
-    log.info("Prompts: %s rows %s", f"{rows:,}", source)
+    source = f"of column {recipe.prompt_column!r}" * bool(recipe.prompt_column)
+    log.info("Prompts: %s rows %s", f"{rows:,}", source or "through the template")
     penalties = vars(recipe.penalties).items() - vars(Penalties()).items()
     settings = (*vars(recipe.sampling).items(), *sorted(penalties))
     log.info("Sampling: %s", ", ".join(f"{name} {value}" for name, value in settings))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from batchgen.cluster.placement import Task, reconcile_visible_devices
+from batchgen.cluster.gpus import Task, reconcile_visible_devices
 from batchgen.errors import Refusal, Stopped
 from batchgen.inputs.files import FILE_KINDS, uncompressed
 from batchgen.job.early_stop import check_early_samples

@@ -23,6 +23,7 @@ from batchgen.settings.declaration import (
     settings_class,
     size,
     size_or_zero,
+    switch,
     text,
 )
 
@@ -31,6 +32,7 @@ PathLike = str | os.PathLike[str]
 # What Python callers may pass, and what the code reads.
 Plain = Setting[T, T]
 Maybe = Setting[T, T | None]
+Switch = Setting[bool, bool]
 Strings = Setting[Sequence[str], tuple[str, ...]]
 TextOrPath = Setting[PathLike, str | None]
 JsonOrPath = Setting[PathLike | dict[str, Any], str | None]
@@ -90,15 +92,9 @@ class PinnedSettings(Precision):
     )
     system_prompt: Maybe[str] = Setting(None, text, "For each chat that has no system turn.")
     chat_template_kwargs: JsonOrPath = Setting(None, text, "Values for the chat template.", "JSON")
-    continue_final_message: Plain[bool] = Setting(
-        False, bool, "Continue a chat's final assistant turn."
-    )
-    drop_final_message: Plain[bool] = Setting(
-        False, bool, "Write a chat's final assistant turn anew."
-    )
-    truncate_documents: Plain[bool] = Setting(
-        False, bool, "Cut a long document to leave room for --max-tokens."
-    )
+    continue_final_message: Switch = switch("Continue a chat's final assistant turn.")
+    drop_final_message: Switch = switch("Write a chat's final assistant turn anew.")
+    truncate_documents: Switch = switch("Cut a long document to leave room for --max-tokens.")
     split_tokens: Maybe[int] = Setting(
         None, COUNT, "Split documents into pieces of at most N tokens.", "N"
     )
@@ -115,8 +111,8 @@ class PinnedSettings(Precision):
     seed: Plain[int] = Setting(0, IntRange(-(2**63), 2**63 - 1), "Changes every sample.", "N")
     n: Plain[int] = Setting(1, COUNT, "Samples for each row.", "N")
     stop: Strings = Setting((), text, "End a sample at this string. May be repeated.")
-    ignore_eos: Plain[bool] = Setting(False, bool, "Go on past the model's end tokens.")
-    stop_on_loop: Plain[bool] = Setting(False, bool, "End a sample that keeps repeating itself.")
+    ignore_eos: Switch = switch("Go on past the model's end tokens.")
+    stop_on_loop: Switch = switch("End a sample that keeps repeating itself.")
     max_tokens_column: Maybe[str] = Setting(
         None, text, "A column with each row's own --max-tokens."
     )
@@ -125,10 +121,8 @@ class PinnedSettings(Precision):
     )
     seed_column: Maybe[str] = Setting(None, text, "A column with each row's own seed.")
     max_examples: Maybe[int] = Setting(None, IntRange(1), "Use only the first N rows.", "N")
-    token_ids: Plain[bool] = Setting(False, bool, "Add the column completion_token_ids.")
-    logprobs: Plain[bool] = Setting(
-        False, bool, "Add the tokens and their log probabilities as columns."
-    )
+    token_ids: Switch = switch("Add the column completion_token_ids.")
+    logprobs: Switch = switch("Add the tokens and their log probabilities as columns.")
 
 
 @settings_class
@@ -153,9 +147,7 @@ class ResolvedSettings(Group):
     keep_columns: Setting[Sequence[str], str | None] = Setting(
         None, COMMA_LIST, "The input's columns to keep. Default: all.", "A,B"
     )
-    no_chat_template: Plain[bool] = Setting(
-        False, bool, "Feed text as it is, not as a user's turn."
-    )
+    no_chat_template: Switch = switch("Feed text as it is, not as a user's turn.")
     max_model_len: Size = Setting(
         None, size, "The longest prompt plus completion. Default: the model's."
     )
@@ -166,9 +158,7 @@ class ResolvedSettings(Group):
     repetition_penalty: Maybe[float] = Setting(None, POSITIVE, f"{FROM_MODEL} 1.")
     presence_penalty: Maybe[float] = Setting(None, FiniteRange(-2, 2), f"{FROM_MODEL} 0.")
     frequency_penalty: Maybe[float] = Setting(None, FiniteRange(-2, 2), f"{FROM_MODEL} 0.")
-    reasoning: Plain[bool] = Setting(
-        False, bool, "Put the model's thinking in the column reasoning."
-    )
+    reasoning: Switch = switch("Put the model's thinking in the column reasoning.")
     reasoning_start: Plain[str] = Setting("<think>", text, "The tag before the thinking.")
     reasoning_end: Plain[str] = Setting("</think>", text, "The tag after it.")
 
@@ -222,9 +212,7 @@ class SpeedSettings(BackendSettings):
     tensor_parallel_size: Plain[int] = Setting(
         1, IntRange(1, 64), "GPUs of one node that share a model.", "N", alias="-tp"
     )
-    enforce_eager: Plain[bool] = Setting(
-        False, bool, "Launch each kernel from Python, without GPU graphs."
-    )
+    enforce_eager: Switch = switch("Launch each kernel from Python, without GPU graphs.")
     max_num_seqs: Maybe[int] = Setting(None, IntRange(1, 2**16), "The most requests at once.", "N")
     max_num_batched_tokens: Size = Setting(None, size, "The most tokens in a step.")
     gpu_memory_utilization: Plain[float] = Setting(

@@ -64,6 +64,10 @@ class Setting(Generic[Given, Value]):
         return values if self.repeats else values[0]
 
 
+def switch(help: str) -> Setting[bool, bool]:
+    return Setting(False, bool, help)
+
+
 @dataclass_transform(kw_only_default=True, field_specifiers=(field,))
 def settings_class(cls: type[Value]) -> type[Value]:
     """A frozen dataclass. mypy isn't told so, or it would mistype inherited descriptors."""

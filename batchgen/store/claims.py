@@ -8,7 +8,7 @@ from batchgen.engine.request import Sample
 from batchgen.store.folder import OutputFolder
 from batchgen.store.journal import Journal, Owner, peek, replay
 from batchgen.store.manifest import Manifest
-from batchgen.store.totals import Totals
+from batchgen.store.parts import Totals
 
 STALL_SECONDS = 120.0  # a journal that stays unchanged this long is taken over
 # While unclaimed chunks are left, other workers' journals are scanned only this often.

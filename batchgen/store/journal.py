@@ -18,7 +18,7 @@ import psutil
 
 from batchgen.engine.request import Sample
 from batchgen.store.folder import OutputFolder, sync, unless_gone
-from batchgen.store.totals import Totals
+from batchgen.store.parts import Totals
 
 TAIL_BYTES = 1024
 STATISTICS = [field.name for field in fields(Sample) if field.name not in ("tokens", "logprobs")]

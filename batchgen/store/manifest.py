@@ -14,7 +14,7 @@ from batchgen.errors import Refusal
 from batchgen.inputs.shards import Shard
 from batchgen.settings import Recipe
 from batchgen.store.folder import MOST_CHUNKS, OutputFolder
-from batchgen.store.totals import EARLY_SAMPLES, Totals
+from batchgen.store.parts import EARLY_SAMPLES, Totals
 
 FORMAT = 1
 FEWEST_CHUNK_SAMPLES = 256

@@ -10,15 +10,21 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from batchgen.engine.reasoning import join_thinking
 from batchgen.engine.request import Request
+from batchgen.engine.stops import join_thinking
 from batchgen.errors import Failure, Refusal
 from batchgen.prompts.documents import Tokenizer
 from batchgen.settings import Recipe
 from batchgen.store.folder import OutputFolder, publish_folder, sync_folder, unless_gone
 from batchgen.store.manifest import Manifest, Reopening, require_manifest
-from batchgen.store.parts import TOTALS_COLUMNS, read_part, read_totals, sample_columns, sum_samples
-from batchgen.store.totals import Totals
+from batchgen.store.parts import (
+    TOTALS_COLUMNS,
+    Totals,
+    read_part,
+    read_totals,
+    sample_columns,
+    sum_samples,
+)
 
 Written = dict[str, Any]  # a sample as written in a part: its value in each column
 

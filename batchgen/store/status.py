@@ -16,8 +16,7 @@ from batchgen.store.claims import STALL_SECONDS
 from batchgen.store.folder import OutputFolder, unless_gone
 from batchgen.store.journal import Owner, peek, replay
 from batchgen.store.manifest import Manifest, require_manifest
-from batchgen.store.parts import read_totals
-from batchgen.store.totals import Totals
+from batchgen.store.parts import Totals, read_totals
 
 
 @dataclass(frozen=True)

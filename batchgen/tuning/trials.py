@@ -30,12 +30,7 @@ def list_trials(model: PagedModel, capacity: Capacity) -> Iterator[Trial]:
         name += f", window {shape.window}" * bool(shape.window)
         check = partial(checks.attention_paths, *sizes, *features)
 
-        token_bytes = (
-            2
-            * shape.kv_heads
-            * shape.head_dim
-            * (1 if model.cache.is_fp8 else model.dtype.itemsize)
-        )
+        token_bytes = max(spec.token_bytes for spec in model.cache.specs)
         count = min(requests, MOST_KV_BYTES // (token_bytes * MEAN_CONTEXT))
         # Contexts vary, and one request in four has four drafts.
         contexts = torch.linspace(0.5 * MEAN_CONTEXT, 1.5 * MEAN_CONTEXT, count).int().tolist()

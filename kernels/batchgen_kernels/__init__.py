@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from batchgen_kernels.acceptance import accept, allot_drafts, calibrate, choose_drafts
-from batchgen_kernels.attention import paged_attention
+from batchgen_kernels.attention import allocate_kv, paged_attention, write_kv
 from batchgen_kernels.batching import LogitRows, Packed, logit_rows, pack, prefix_sums
 from batchgen_kernels.draft_model import (
     begin_catch_up,
@@ -24,7 +24,6 @@ from batchgen_kernels.draft_model import (
     skip_cached,
 )
 from batchgen_kernels.fp8 import Quantized
-from batchgen_kernels.kv_cache import allocate_kv, write_kv
 from batchgen_kernels.launch_table import LaunchTable
 from batchgen_kernels.layers import (
     add_norm,
@@ -104,7 +103,6 @@ def triton_kernels(chip: "Chip | None" = None) -> Kernels:
         attention_triton,
         batching_triton,
         draft_model_triton,
-        kv_cache_triton,
         layers_triton,
         logits_processors_triton,
         matmul_triton,
@@ -116,7 +114,7 @@ def triton_kernels(chip: "Chip | None" = None) -> Kernels:
     table = LaunchTable(chip)
     return Kernels(
         name="triton",
-        write_kv=kv_cache_triton.write_kv,
+        write_kv=attention_triton.write_kv,
         paged_attention=partial(attention_triton.paged_attention, launches=table),
         penalize=logits_processors_triton.penalize,
         restrict=logits_processors_triton.restrict,

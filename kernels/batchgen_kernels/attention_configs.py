@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import triton
 
+from batchgen_kernels.attention import PAGE_SIZE
 from batchgen_kernels.chips import Chip
-from batchgen_kernels.kv_cache import PAGE_SIZE
 
 # The number of rows of the smallest matrix (MFMA) instruction.
 MIN_ROWS = 16

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels import kv_cache
+from batchgen_kernels import attention
 from batchgen_kernels.batching import LogitRows, Packed
 
-PAGE_SIZE = tl.constexpr(kv_cache.PAGE_SIZE)
+PAGE_SIZE = tl.constexpr(attention.PAGE_SIZE)
 WAVE, MOST_WAVES = 64, 16
 # Launch options for a kernel that updates a tensor in place. With several waves, the compiler may
 # give one element to more than one wave, and one could store it before another has loaded it.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from batchgen_kernels.kv_cache import PAGE_SIZE
+from batchgen_kernels.attention import PAGE_SIZE
 from batchgen_kernels.step_state import ChainState, Proposed, Sequences, StepPlan, Work
 
 # A draft's bucket combines its depth with the drafter's own probability for it, in LEVELS bins.

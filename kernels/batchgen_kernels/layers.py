@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from batchgen_kernels.attention import write_kv
 from batchgen_kernels.fp8 import Quantized, quantize
-from batchgen_kernels.kv_cache import write_kv
 from batchgen_kernels.routing import Mixture, combine
 
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels import noise, sampling
+from batchgen_kernels import sampling
 from batchgen_kernels.launch_table import LaunchTable
 from batchgen_kernels.logits_triton import (
     LOG2_E,
@@ -37,8 +37,8 @@ from batchgen_kernels.top_k_top_p_triton import (
 )
 
 NO_TOKEN = tl.constexpr(sampling.NO_TOKEN)
-BLOCK_LEVEL = tl.constexpr(noise.BLOCK_LEVEL)
-TOKEN_LEVEL = tl.constexpr(noise.TOKEN_LEVEL)
+BLOCK_LEVEL = tl.constexpr(sampling.BLOCK_LEVEL)
+TOKEN_LEVEL = tl.constexpr(sampling.TOKEN_LEVEL)
 NO_INDEX = tl.constexpr(2**31 - 1)
 # How many blocks get their Gumbel noise at once: about one for each thread.
 DRAWN_BLOCKS = tl.constexpr(256)

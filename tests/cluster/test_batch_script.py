@@ -10,8 +10,8 @@ import pytest
 
 from batchgen.cli import main
 from batchgen.cli.slurm import minutes
-from batchgen.cluster import commands, placement
-from batchgen.cluster.placement import Task, reconcile_visible_devices
+from batchgen.cluster import commands, gpus
+from batchgen.cluster.gpus import Task, reconcile_visible_devices
 from batchgen.runtime.run import build_job
 from command import invoke, status
 
@@ -191,7 +191,7 @@ def test_a_lone_task_takes_all_gpus_and_one_of_many_takes_its_own(under_srun, gp
 def test_a_task_finds_its_gpu_when_slurm_sets_both_variables(
     tmp_path, monkeypatch, nvidia, rocr, cuda, expected
 ):
-    monkeypatch.setattr(placement, "NVIDIA_DRIVER", tmp_path if nvidia else tmp_path / "absent")
+    monkeypatch.setattr(gpus, "NVIDIA_DRIVER", tmp_path if nvidia else tmp_path / "absent")
     environment = {"ROCR_VISIBLE_DEVICES": rocr, "CUDA_VISIBLE_DEVICES": cuda}
     reconcile_visible_devices(environment)
     assert environment == {"ROCR_VISIBLE_DEVICES": rocr, "CUDA_VISIBLE_DEVICES": expected}

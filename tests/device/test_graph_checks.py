@@ -165,6 +165,7 @@ def test_a_check_that_lacks_memory_is_left_out(monkeypatch, caplog):
     assert int(tally.total) == 101 and len(tally.graphs) == 1 and "left out" in caplog.text
 
 
+@pytest.mark.slow
 class TestTwoRanks:
     """This process is rank 0. The draft model's three heads can't be shared, so it has it alone."""
 

@@ -9,8 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessor
 
-from batchgen.engine.reasoning import join_thinking, split_thinking
-from batchgen.engine.stops import find_loop
+from batchgen.engine.stops import find_loop, join_thinking, split_thinking
 from command import PROMPTS, ids, refused, run, status
 from engines import slightly_different
 from random_models import END, byte_tokenizer, random_model, save_model

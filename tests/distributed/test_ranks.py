@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import AutoConfig
 
-from batchgen.cluster.placement import Task
+from batchgen.cluster.gpus import Task
 from batchgen.distributed.follower import start_ranks
 from batchgen.distributed.sharding import Sharding, WeightShard
 from batchgen.settings import SpeedSettings
@@ -126,6 +126,7 @@ def test_graphs_replay_on_both_ranks(tmp_path, monkeypatch):
         assert graphs.failure is None and len(graphs) >= 6 and engine.counts.accepted
 
 
+@pytest.mark.slow
 def test_bench_runs_on_two_ranks(tiny, prompts, tmp_path):
     flags = ("--model", tiny, "--input", prompts, *DEFAULTS)
     result = json.loads(invoke("bench", *flags, "-tp", 2, "--json").stdout)

@@ -45,6 +45,7 @@ def test_attention_with_sinks_matches_its_reference(checks):
 
 
 @pytest.mark.parametrize(("window", "longest"), [(0, 600), (300, 2100)])
+@pytest.mark.slow
 def test_few_requests_with_long_contexts_match_the_reference(window, longest):
     """Triton splits these contexts, and searches for the few slots that feed."""
     requests = [(0, 0)] * 40 + [(3, longest), (0, 9), (20, 140), (5, 258), (1, 1)]

@@ -11,8 +11,7 @@ from batchgen_kernels import REFERENCE, Kernels, triton_kernels
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.cpu import CPU_KERNELS, sampling
 from batchgen_kernels.logits_triton import Config
-from batchgen_kernels.noise import gumbel, philox
-from batchgen_kernels.sampling import SamplingTable
+from batchgen_kernels.sampling import SamplingTable, gumbel, philox
 from gpu import TRITON, checks_for
 
 CPU = torch.device("cpu")

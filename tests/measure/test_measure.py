@@ -73,6 +73,7 @@ def test_the_limit_counts_the_flops_that_torch_counts_and_the_bytes_by_hand():
     assert decode.bytes == 10 * 4 * weights + sum(range(31, 41)) * 2 * 2 * 32 * 4
 
 
+@pytest.mark.slow
 def test_doctor_passes_here_and_names_a_wrong_kernel(monkeypatch):
     report = invoke("doctor").stdout
     assert "computes correctly" in report and torch.__version__ in report

@@ -50,6 +50,7 @@ def test_plan_says_whether_the_model_fits(plan):
     assert "weights take 131.4 GiB" in plan(["a"], "--gpu=mi300x", shape=LLAMA_3_70B)
 
 
+@pytest.mark.slow
 def test_plan_prices_the_job_from_a_benchmark(plan, tiny, tmp_path):
     printed = invoke(
         "bench", "--model", tiny, "--input-len=18", "--max-tokens=9", "--max-examples=2", "--json"

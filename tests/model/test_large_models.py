@@ -12,7 +12,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from batchgen.cluster.gpus import GIB, GPUS
 from batchgen.distributed.group import Ranks
 from batchgen.model.experts import Experts
-from batchgen.model.weights import count_weights
+from batchgen.model.footprint import count_weights
 from batchgen.runtime.builder import Models
 from batchgen.runtime.fit import Planner, Samples
 from batchgen.settings import Precision, SpeedSettings

@@ -27,7 +27,9 @@ ARCHITECTURES = {
 
 
 @pytest.mark.parametrize(
-    "kernels", [REFERENCE, CPU_KERNELS, triton_kernels()], ids=lambda k: k.name
+    "kernels",
+    [REFERENCE, CPU_KERNELS, pytest.param(triton_kernels(), marks=pytest.mark.slow)],
+    ids=lambda k: k.name,
 )
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_logits_match_the_stock_forward_pass(name, kernels):

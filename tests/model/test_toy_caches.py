@@ -14,7 +14,7 @@ from batchgen.model.cache import CACHE_KINDS, LayerCache
 from batchgen.model.footprint import measure_footprint
 from batchgen.model.loader.skeleton import build_skeleton
 from batchgen.settings import FULL_PRECISION
-from batchgen_kernels.kv_cache import PAGE_SIZE
+from batchgen_kernels.attention import PAGE_SIZE
 from engines import complete, paged, random_prompts, real_engine, tokens_of
 from fake_runner import allow_preemption
 from random_models import END, random_model

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchgen.results.seen import Seen
+from batchgen.results.samples import Seen
 from command import invoke, run
 from fake_job import FakeJob, after
 

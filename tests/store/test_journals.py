@@ -7,7 +7,7 @@ from batchgen.engine.request import Sample
 from batchgen.store.claims import STALL_SECONDS, Claims
 from batchgen.store.journal import Journal, Owner, replay
 from batchgen.store.manifest import read_manifest
-from batchgen.store.totals import Totals
+from batchgen.store.parts import Totals
 from fake_job import FakeJob
 
 HERE = Owner.this_process()

@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 
 from batchgen.model.attention import Batch
 from batchgen.model.paged import PagedModel
-from batchgen_kernels.kv_cache import PAGE_SIZE
+from batchgen_kernels.attention import PAGE_SIZE
 
 # Two requests, each fed over three steps: a prompt chunk, a single token, and a few more.
 CHUNKS = ((18, 7), (1, 12), (5, 5))

@@ -16,7 +16,7 @@ from batchgen.model.linear import Projection
 from batchgen.model.loader import comparison, sequential
 from batchgen.model.loader.formats import stored_format
 from batchgen.model.loader.matrices import MatrixReader
-from batchgen.model.loader.preloading import files_to_preload, preload
+from batchgen.model.loader.sequential import files_to_preload, preload
 from batchgen.model.loader.skeleton import build_skeleton
 from batchgen.model.loader.streaming import fill
 from batchgen.model.loader.tensors import RandomTensors, StoredTensors, Tensors

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.testing import assert_close
 
 from batchgen_kernels import REFERENCE
+from batchgen_kernels.attention import PAGE_SIZE
 from batchgen_kernels.checks.base import TOLERANCE, RandomInputs, starts_of
-from batchgen_kernels.kv_cache import PAGE_SIZE
 
 FP8_NAN = 0x7F
 # Enough prefill tiles that the largest chip runs them as such, and not as decode tiles.

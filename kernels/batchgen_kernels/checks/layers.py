@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.testing import assert_close
 
 from batchgen_kernels import REFERENCE, fp8
+from batchgen_kernels.attention import PAGE_SIZE
 from batchgen_kernels.checks.base import TOLERANCE
 from batchgen_kernels.checks.matmuls import MatmulChecks
-from batchgen_kernels.kv_cache import PAGE_SIZE
 from batchgen_kernels.matmul import MatmulShape
 from batchgen_kernels.routing import Mixture, Routing
 

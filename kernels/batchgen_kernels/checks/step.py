@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from batchgen_kernels import REFERENCE
 from batchgen_kernels.acceptance import MAX_TRIES, Tallies
+from batchgen_kernels.attention import PAGE_SIZE
 from batchgen_kernels.checks.base import RandomInputs, starts_of
 from batchgen_kernels.draft_model import DEPTHS, LEVELS, DraftCache
-from batchgen_kernels.kv_cache import PAGE_SIZE
 from batchgen_kernels.ngrams import BUCKETS
 from batchgen_kernels.step_state import (
     ChainState,

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from batchgen_kernels import REFERENCE, Kernels
+from batchgen_kernels.attention import PAGE_SIZE
 from batchgen_kernels.cpu.compiler import call, compile_library
 from batchgen_kernels.cpu.sampling import logprobs, sample, sample_draft
-from batchgen_kernels.kv_cache import PAGE_SIZE
 from batchgen_kernels.ngrams import LONGEST_MATCH, LOOKUP_WON, RANKED_MATCH, TABLE_WON
 from batchgen_kernels.routing import Mixture, combine
 

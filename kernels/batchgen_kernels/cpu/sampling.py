@@ -7,8 +7,7 @@ from torch import Tensor
 
 from batchgen_kernels import sampling
 from batchgen_kernels.cpu.compiler import call, compile_library
-from batchgen_kernels.noise import BLOCK_LEVEL, TOKEN_LEVEL
-from batchgen_kernels.sampling import NO_TOKEN, VOCAB_BLOCK, SamplingTable
+from batchgen_kernels.sampling import BLOCK_LEVEL, NO_TOKEN, TOKEN_LEVEL, VOCAB_BLOCK, SamplingTable
 
 
 def _library(logits: Tensor) -> ctypes.CDLL | None:

@@ -5,10 +5,9 @@ import re
 import numpy as np
 
 from batchgen_kernels.emulator import cross_lane
-from batchgen_kernels.emulator.atomics import atomic
 from batchgen_kernels.emulator.formats import Array, nibbles, u8, u16, u32
 from batchgen_kernels.emulator.machine import Step, Wave
-from batchgen_kernels.emulator.memory import register_reader, register_writer
+from batchgen_kernels.emulator.memory import atomic, register_reader, register_writer
 from batchgen_kernels.emulator.operands import Instruction, registers
 
 TRANSFER = re.compile(
