@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from batchgen.errors import Refusal, file_errors
 from batchgen.inputs.json_rows import table_of
 from batchgen.process.signals import StopSignal
-from batchgen.runtime.run import build_job, complete_job
+from batchgen.runtime.run import build_job, complete_job, one_path
 from batchgen.settings import PathLike, Safeguards, SpeedSettings, TextSettings
 from batchgen.settings.declaration import Setting, settings_class
 from batchgen.settings.files import read_job_file
@@ -67,12 +67,17 @@ def run(input: Any = None, output: Any = None, **flags: Any) -> Path:
 
     Raises Refusal for bad settings or input, and Failure if the job can't be finished.
     """
-    known = [argument.name for argument in fields(_RunArguments)]
-    for name in flags.keys() - known:
-        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-        raise Refusal(f"There is no setting {name!r}. The nearest is {nearest!r}.")
-    given = {k: v for k, v in {"input": input, "output": output, **flags}.items() if v is not None}
-    from_file = read_job_file(Path(given["job"])) if "job" in given else {}
+    known = {argument.name: argument.default for argument in fields(_RunArguments)}
+    given: dict[str, Any] = {}
+    for name, value in {"input": input, "output": output, **flags}.items():
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise Refusal(f"There is no setting {name!r}. The nearest is {nearest!r}.")
+        # None and an empty list leave a value to the job file, except that [] keeps no columns.
+        empty = isinstance(value, list | tuple) and not value and name != "keep_columns"
+        if value is not None and not empty:
+            given[name] = bool(value) if getattr(known[name], "is_switch", False) else value
+    from_file = read_job_file(one_path("job", given["job"])) if "job" in given else {}
     job = build_job(from_file | given)
     with file_errors():
         # With no handler installed, Ctrl-C saves the work and raises KeyboardInterrupt.

@@ -1,6 +1,6 @@
 """A model's perplexity on some text, through the paged engine, with and without FP8.
 
-The last setting is what chips with FP8 compute: the inputs of each product are quantised too.
+The last setting is what chips with FP8 compute: the inputs of each matmul are quantised too.
 """
 
 import json

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import jsonschema
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
@@ -71,6 +72,17 @@ def test_a_job_runs_from_a_script_and_its_output_feeds_the_next(tiny, prompts, t
 def test_bad_arguments_raise_a_refusal(prompts, settings, message):
     with pytest.raises(batchgen.Refusal, match=message):
         batchgen.generate(prompts, **settings)
+
+
+def test_odd_values_mean_what_they_meant_in_the_first_release(tmp_path, monkeypatch):
+    monkeypatch.setattr("batchgen.api.complete_job", lambda job, *_: jobs.append(job))
+    jobs, file = [], tmp_path / "job.yaml"
+    file.write_text("input: a\nstop: x\nlogprobs: false\nkeep-columns: b")
+    odd = {"temperature": np.float32(0.7), "reasoning": "high", "stop": [], "keep_columns": []}
+    assert batchgen.run([], ["out"], job=[file], **odd) == Path("out")
+    text = jobs[0].text
+    assert (jobs[0].inputs, text.stop, text.keep_columns) == (("a",), ("x",), "")
+    assert (text.temperature, text.reasoning, text.logprobs) == (0.699999988079071, True, False)
 
 
 @pytest.fixture

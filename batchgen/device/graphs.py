@@ -196,7 +196,7 @@ class Graphs:
             try:
                 replay = self._recorder(function)
             except RuntimeError as error:
-                # That includes running out of memory, which the eager function has not done.
+                # Out of memory lands here too: a capture can need more than the eager run did.
                 agree(False)
                 raise BadGraph(error) from error
             if not agree(True):

@@ -50,7 +50,7 @@ class Proposal:
 
 
 class Drafter:
-    """Fills in its proposal at the end of each step, without reading any tensor on the host.
+    """Fills in its proposal at the end of each step. On a GPU it reads no tensor on the host.
 
     The methods are in the order in which a step calls them. Override only those that you need.
     """
@@ -65,7 +65,7 @@ class Drafter:
     catches_up: bool = False
 
     def admit(self, arrivals: Arrivals) -> None:
-        """Forget what it knew of the slots and pages that new requests have taken."""
+        """Reset its state for new slots and pages. A running request's new page counts too."""
         if arrivals.slots is not None:
             self.proposal.buckets.index_fill_(0, arrivals.slots, 0)
 

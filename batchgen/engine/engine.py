@@ -59,12 +59,13 @@ class Engine:
     def step(self) -> list[Request]:
         """Advance by one step, and return the requests that have finished."""
         scheduler, budget = self._scheduler, self._budget
-        schedule = scheduler.schedule(budget.room())
+        schedule = scheduler.schedule(budget.begin_step(scheduler.progress))
         if schedule is not None:
             try:
-                self.runner.launch(budget.add_drafts(schedule, scheduler.progress))
+                self.runner.launch(budget.add_drafts(schedule))
             except OutOfMemory as error:
                 self._shrink(error)
+        # Leave `steps_ahead` steps in flight, or drain them if nothing was scheduled.
         if scheduler.uncollected > (0 if schedule is None else self.runner.steps_ahead):
             self._collect()
         return scheduler.take_finished()

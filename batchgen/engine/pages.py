@@ -16,7 +16,7 @@ Pages = list[list[int]]  # [logical pages][groups]: physical pages, or else the 
 
 
 def page_hashes(tokens: Tokens, page_size: int, lookahead: int) -> list[bytes]:
-    """Each full page's key in the prefix cache: a hash of all tokens to `lookahead` past it."""
+    """Each full page's key: a hash of all tokens to its end, and `lookahead` more for EAGLE-3."""
     data, first, size = tokens.tobytes(), lookahead * tokens.itemsize, page_size * tokens.itemsize
     hasher, hashes = hashlib.blake2b(data[:first], digest_size=16), []
     for end in range(first + size, len(data) + 1, size):
@@ -111,7 +111,7 @@ class PageTables:
         return (self.pool.free - self.pool.count_idle(_held(shared))) // self._group_count
 
     def own(self, shared: NDArray[np.int32]) -> NDArray[np.int32]:
-        """The positions that each slot holds past its `shared` ones, as a mean over the groups."""
+        """Each slot's unshared KV positions, less those slid out, averaged over the groups."""
         left = np.maximum(self._passed * self._size - shared, 0)
         return self.reserved - shared - left * self._groups.sliding // self._group_count
 
@@ -155,7 +155,7 @@ class PageTables:
             left[:], self._passed[slot] = SPARE_PAGE, first[slot]
 
     def publish(self, slot: int, logical: slice, hashes: Sequence[bytes]) -> None:
-        """Publish some of a slot's pages. `hashes` begins at page 0, and may end too soon."""
+        """Put these pages in the prefix cache. `hashes` starts at page 0; later pages stay out."""
         keys = [digest + suffix for digest in hashes[logical] for suffix in self._suffixes]
         self.pool.publish(self._table[slot, logical].ravel().tolist(), keys)
 

@@ -27,7 +27,7 @@ class DraftRoom(NamedTuple):
     tokens: int  # over all slots
     length: int  # the most drafts for one slot
     length_if_scarce: int  # the same while pages are scarce
-    positions: int  # of KV for each draft
+    positions: int  # of KV to reserve for each draft: 2 if a drafter has passes, else 1
 
 
 class Load(NamedTuple):
@@ -37,7 +37,7 @@ class Load(NamedTuple):
     logits: int  # logit rows
     context: int  # cached positions that attention reads
     pairs: int  # of a query and a key, which attention scores
-    routed: int = 0  # tokens without the padding, which all goes to the same experts
+    routed: int = 0  # unpadded tokens, for the experts' cost: padding activates no more of them
 
 
 class Demand(NamedTuple):
@@ -56,8 +56,9 @@ class Schedule(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """Sums over the running requests."""
+    """The running requests, and sums over them."""
 
+    running: NDArray[np.bool_]  # [slots]
     prompt_tokens: int  # that were not in the prefix cache
     generated: int
     remaining: float  # tokens that they are expected to generate yet
@@ -93,7 +94,7 @@ class Scheduler:
         self._lengths = Lengths()
         self._forecast: Forecast | None = None
         self._growth: Growth | None = None  # the forecast of the running requests' pages
-        self._left = 0  # requests that have left since that was computed
+        self._departed = 0  # requests that have left since that was computed
         self._steps = 0
 
         # Requests are numbered as they are admitted, and an empty slot has 0. The number shows
@@ -126,8 +127,8 @@ class Scheduler:
             self.tables.slide(self._length - np.maximum(self._unfed, 1))
         scarce = self.tables.free < SCARCE_PAGES * len(self.running) and not capacity.ample
         max_draft_len = drafts.length_if_scarce if scarce else drafts.length
-        lookahead = max_draft_len * drafts.positions
-        self._grow(lookahead)
+        draft_positions = max_draft_len * drafts.positions
+        self._grow(draft_positions)
         if self._steps % FORECAST_STEPS == 0:
             self._forecast = self._growth = None
         self._steps += 1
@@ -136,6 +137,7 @@ class Scheduler:
         prefilling = self._unfed.nonzero()[0].tolist()
         count = len(self.running) - len(prefilling)
         room = capacity.step_tokens - count
+        # Keep room for drafts, but leave a token for a prompt that is under way.
         room -= min(drafts.tokens, count * drafts.length, room - len(prefilling))
         decoding_context = int(self._length[decoding].sum())
         chunks: dict[int, int] = {}  # prompt tokens, by slot
@@ -144,7 +146,7 @@ class Scheduler:
             chunks[slot] = self._feed_chunk(slot, room)
             room -= chunks[slot]
         admitted: list[int] = []
-        while room and (new := self._admit(lookahead)) is not None:
+        while room and (new := self._admit(draft_positions)) is not None:
             admitted.append(new)
             chunks[new] = self._feed_chunk(new, room)
             room -= chunks[new]
@@ -174,11 +176,14 @@ class Scheduler:
             self._finish(slot)
         return slots, slots[self._admission[slots] > 0]
 
-    def progress(self) -> Progress:
+    def progress(self) -> Progress | None:
+        if not self.running:
+            return None
         generated, left = self._generated_and_left()
         prompt_tokens = int((self._prompt - self._shared).clip(0).sum())
         remaining = self._current_forecast().remaining(generated, left)
-        return Progress(prompt_tokens, int(generated.sum()), remaining, bool(self.waiting))
+        sums = prompt_tokens, int(generated.sum()), remaining
+        return Progress(self._admission > 0, *sums, bool(self.waiting))
 
     def sync(self) -> None:
         """Bring every running sample up to date, which may show that it has finished."""
@@ -212,9 +217,9 @@ class Scheduler:
             request, tokens, page_hashes(tokens, capacity.page_size, capacity.page_lookahead)
         )
 
-    def _grow(self, lookahead: int) -> None:
-        """Reserve pages for one more step and `lookahead` positions. Preempt if they run out."""
-        needed = self._length + lookahead
+    def _grow(self, draft_positions: int) -> None:
+        """Reserve pages for one more step and `draft_positions` positions. Preempt if they run out."""
+        needed = self._length + draft_positions
         for step in self._uncollected:
             sampling = step.sampling == self._admission
             np.add(needed, step.max_draft_len + 1, out=needed, where=sampling)
@@ -227,7 +232,7 @@ class Scheduler:
             slots, missing = slots[slots != youngest], missing[slots != youngest]
         self.tables.grow(slots, missing)
 
-    def _admit(self, lookahead: int) -> int | None:
+    def _admit(self, draft_positions: int) -> int | None:
         """Start the next waiting request if it fits, and return its slot."""
         if not self.waiting or len(self.running) == self.capacity.requests:
             return None
@@ -236,7 +241,7 @@ class Scheduler:
         limit = len(request.prompt) + request.max_tokens
         # Prefix caching. The last token must be fed for its logits, so its page is never shared.
         shared = self.tables.find(entry.hashes[: (length - 1) // size])
-        fresh = -(-min(length + lookahead, limit) // size) - len(shared)
+        fresh = -(-min(length + draft_positions, limit) // size) - len(shared)
         # A page is left for each running request, or the newcomer would be preempted at once.
         spare = self.tables.free_after(shared) - fresh - len(self.running)
         if not (self.capacity.ample or self._will_fit(request, fresh * size, spare * size)):
@@ -257,7 +262,7 @@ class Scheduler:
         return slot
 
     def _will_fit(self, request: Request, fresh: int, spare: int) -> bool:
-        """Whether `spare` positions are likely to last. If so, add the request to the forecast."""
+        """Whether the forecast peak, with this request, fits in `spare`. If so, count it in."""
         if spare < 0:
             return False
         generated = len(request.sample.tokens)
@@ -271,7 +276,10 @@ class Scheduler:
             running = self._admission > 0
             held = self.tables.own(self._shared)[running]
             rising = np.maximum(window - self._length[running], 0)
-            self._growth, self._left = forecast.growth(*self._generated_and_left(), held, rising), 0
+            self._growth, self._departed = (
+                forecast.growth(*self._generated_and_left(), held, rising),
+                0,
+            )
         rises = max(window - len(request.prompt) - generated, 0)
         growth = self._growth.join(forecast.growth_of_one(generated, left, fresh, rises))
         if fits := growth.peak <= spare:
@@ -334,8 +342,8 @@ class Scheduler:
         self._allowed -= int(self._limit[slot] - self._length[slot])
         self._admission[slot] = self._length[slot] = self._limit[slot] = self._prompt[slot] = 0
         self._shared[slot] = self._unfed[slot] = 0
-        self._left += 1
-        if self._left > FORECAST_TURNOVER * len(self.running):
+        self._departed += 1
+        if self._departed > FORECAST_TURNOVER * len(self.running):
             self._growth = None
         return self.running.pop(slot)
 

@@ -31,11 +31,18 @@ def build_job(keywords: Mapping[str, Any]) -> Job:
     output = keywords.get("output")
     return Job(
         inputs=inputs,
-        output=_default_output(inputs[0]) if output is None else Path(output),
+        output=_default_output(inputs[0]) if output is None else one_path("output", output),
         text=TextSettings.select(keywords),
         speed=SpeedSettings.select(keywords),
         safeguards=Safeguards.select(keywords),
     )
+
+
+def one_path(name: str, value: Any) -> Path:
+    paths = value if isinstance(value, list | tuple) else [value]
+    if len(paths) != 1:
+        raise Refusal(f"{name!r} takes one value, not a list.")
+    return Path(str(paths[0]))
 
 
 def _default_output(first_input: str) -> Path:

@@ -49,10 +49,8 @@ class Setting(Generic[Given, Value]):
         def __get__(self, settings: object, owner: type) -> Value: ...
 
     def _convert(self, value: Any) -> Any:
-        if self.is_switch and not isinstance(value, str):
-            return bool(value)
         items = list(value) if isinstance(value, list | tuple) else [value]
-        texts = [json.dumps(item) if isinstance(item, dict) else str(item) for item in items]
+        texts = [json.dumps(item) if isinstance(item, dict) else f"{item}" for item in items]
         if self.kind is COMMA_LIST:
             return ",".join(texts)
         if len(texts) != 1 and not self.repeats:

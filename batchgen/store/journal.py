@@ -134,7 +134,7 @@ def _summarize(file: BinaryIO) -> JournalSummary:
 
 
 def replay(folder: OutputFolder, chunk: int, attempts: list[int]) -> dict[int, Sample]:
-    """Rebuild the samples from the newest attempt that is intact up to its first totals line.
+    """Rebuild the samples from the newest attempt whose opening copy of them is intact.
 
     Attempts are never merged: two can diverge, and a splice would be text that no model wrote.
     """

@@ -58,6 +58,7 @@ def check_same_job(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> 
             f"the tokenizer of {wanted.model} is not the one that the job began with"
         )
     then, now = asdict(stored.recipe), asdict(wanted.recipe)
+    # `retry --truncated` may have raised the limit. Accept the original or the raised one.
     now["raised_max_tokens"] = then["raised_max_tokens"]
     if now["max_tokens"] == then["raised_max_tokens"]:
         now["max_tokens"] = then["max_tokens"]

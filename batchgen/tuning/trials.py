@@ -59,7 +59,7 @@ def list_trials(model: PagedModel, capacity: Capacity) -> Iterator[Trial]:
         )
         for _, shape, tokens in sorted(matmuls, key=lambda matmul: matmul[0])
     ]
-    # Each matmul has three sizes. Those nearest to a full batch matter most.
+    # Each matmul has up to three token counts. The third nearest a full batch are tuned first.
     yield from (*trials[: len(trials) // 3], *prefills)
     yield Trial(
         f"sampler, vocabulary {model.vocab}, {dtype}, {requests} rows",

@@ -53,7 +53,7 @@ def prefill_tilings(chip: Chip, group: int, width: int, itemsize: int) -> list[T
     rows = max(min(2**15 // (width * itemsize), 128), triton.next_power_of_2(group), 32)
     keys, more_keys = _keys(8192, width, itemsize), _keys(16384, width, itemsize)
     if not chip.is_amd:
-        # An NVIDIA warp has half the lanes of an AMD wave, so a large tile needs twice as many.
+        # A warp is half an AMD wave, so use 8 for AMD's 4, unless shared memory is small.
         warps, stages = (8, 3) if chip.has_deep_pipelines else (4, 1)
         tiling = Tiling(rows, more_keys, warps, stages)
         return _distinct(tiling, tiling._replace(keys=keys), tiling._replace(stages=2))

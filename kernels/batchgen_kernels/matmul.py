@@ -51,7 +51,7 @@ class MatmulShape(NamedTuple):
     outputs: int
     inputs: int
     format: Format = "plain"
-    block: tuple[int, int] | None = None  # how many (outputs, inputs) share one FP8 scale
+    block: tuple[int, int] | None = None  # (outputs, inputs) per FP8 scale; None if not FP8
     has_bias: bool = False
     split: bool = False  # as in `matmul`. For experts, the input also has a row per pair
     experts: int = 0

@@ -48,7 +48,7 @@ class Proposed(NamedTuple):
 class Chosen(NamedTuple):
     """Describes the drafts that were written after each slot's known tokens in `Sequences`."""
 
-    confidence: Tensor  # [slots, drafts] float32: the chance of acceptance; 0 means no draft
+    confidence: Tensor  # [slots, drafts] float32: P(it and all before are accepted); 0 if none
     source: Tensor  # [slots]: the index of the drafter that proposed them
 
 

@@ -178,9 +178,7 @@ def test_after_steps_of_one_size_a_smaller_one_is_first_timed_without_drafts(tok
 
     def step(tokens):
         demand = Demand(Load(tokens, 120, 12000, 12000), 120, 12000, crowded=False)
-        drafts = budget.add_drafts(
-            Schedule(Plan(None, zeros, zeros, 120, 4), demand, None), None
-        ).drafts
+        drafts = budget.add_drafts(Schedule(Plan(None, zeros, zeros, 120, 4), demand, None)).drafts
         timing = Timing(1e-3 * tokens)
         budget.update(
             StepResult(zeros + 1, zeros, zeros, zeros, zeros, confidence, timing), slots, slots

@@ -88,7 +88,7 @@ def first_step(models, rules=RULES, pages=24000, **speed):
     budget = Budget(capacity, runner.drafters, steps_ahead=1)
     scheduler = Scheduler(capacity, Completions(capacity.slots, capacity.drafts, NO_STOPS))
     scheduler.add(Request(0, 0, np.ones(5, np.int32), 99, Sampling(), 0))
-    return runner, budget.add_drafts(scheduler.schedule(budget.room()), scheduler.progress)
+    return runner, budget.add_drafts(scheduler.schedule(budget.begin_step(scheduler.progress)))
 
 
 def with_depth(plan, depth):

@@ -29,8 +29,8 @@ ESTIMATE_STEPS, ESTIMATE_SLOTS = 8, 256
 EXPLORE_STEPS = 32
 # Long drafts need pages that other requests could use. This is the limit while pages are scarce.
 SHORT_DRAFT_LEN = 4
-# A drafter's first pass reads the drafts that were just accepted. It has room for this many of
-# them, or for one a slot if that is more. Any others wait for its next step.
+# A drafter's first pass must read the drafts just accepted. It is sized for this many in all, or
+# one for each slot if that is more. The rest wait for its next step.
 CAUGHT_UP_DRAFTS = 64
 PREFILL_REVIEW_STEPS = 16
 
@@ -73,18 +73,22 @@ class Budget:
         return DraftStats(runs.by_position(), runs.slot_steps, self._seconds, baseline)
 
     def start_over(self, capacity: Capacity) -> None:
-        """Forget the steps that have not been collected. Later steps are smaller."""
+        """After running out of memory: forget uncollected steps, and use the smaller capacity."""
         self._capacity = capacity
         self._launched.clear()
 
-    def room(self) -> DraftRoom:
-        """What the scheduler should keep free for drafts in the next step."""
+    def begin_step(self, progress: Callable[[], Progress | None]) -> DraftRoom:
+        """Return what the scheduler should keep free for drafts in the next step."""
+        for index in self._controllers if self._steps % PREFILL_REVIEW_STEPS == 0 else ():
+            if self._drafters[index].catches_up:
+                self._controllers[index].review_prefill(self._behind[index], progress())
+        self._steps += 1
         most = self._capacity.drafts
         short = most if self._capacity.fixed_drafts else min(most, SHORT_DRAFT_LEN)
         # A drafter's passes write their own KV beyond the drafts that the step accepts.
         return DraftRoom(self._wanted, most, short, 2 if self._controllers else 1)
 
-    def add_drafts(self, schedule: Schedule, progress: Callable[[], Progress]) -> Plan:
+    def add_drafts(self, schedule: Schedule) -> Plan:
         """Complete a step's plan with its total of drafts and its drafters' passes."""
         plan, demand, capacity = schedule.plan, schedule.demand, self._capacity
         prices, drafts = None, 0
@@ -103,7 +107,7 @@ class Budget:
         drafts = min(drafts, capacity.step_tokens - load.tokens, capacity.step_logits - load.logits)
         plan = replace(plan, drafts=drafts)
         if self._controllers:
-            plan = replace(plan, passes=self._plan_passes(plan, schedule, prices, progress))
+            plan = replace(plan, passes=self._plan_passes(plan, schedule, prices))
         self._launched.append(Launched(demand, plan, prices.token_seconds if prices else 0.0))
         return plan
 
@@ -147,19 +151,13 @@ class Budget:
             controller.update(depth, spent, timing.target, context, confidence)
 
     def _plan_passes(
-        self,
-        plan: Plan,
-        schedule: Schedule,
-        prices: DraftPrices | None,
-        progress: Callable[[], Progress],
+        self, plan: Plan, schedule: Schedule, prices: DraftPrices | None
     ) -> dict[int, Passes]:
         capacity, planned = self._capacity, {}
         if plan.admissions is not None:
             self._behind[:, plan.admissions.slots] = 0
         for index, controller in self._controllers.items():
             behind = self._behind[index, schedule.decoding]
-            if self._drafters[index].catches_up and self._steps % PREFILL_REVIEW_STEPS == 0:
-                controller.review_prefill(int(behind.sum()), progress())
             if capacity.fixed_drafts:
                 passes = Passes(plan.max_draft_len, capacity.slots, int(behind.sum()))
             else:
@@ -167,11 +165,10 @@ class Budget:
             if depth := min(passes.depth, plan.max_draft_len):
                 tokens = min(passes.backlog + _new_tokens(plan, passes.slots), capacity.step_tokens)
                 planned[index] = passes._replace(depth=depth, tokens=tokens)
-        self._steps += 1
         return planned
 
     def _can_price(self, demand: Demand) -> bool:
-        """If not, the step runs without drafts, which shows the cost model what it costs."""
+        """Whether drafts can be priced. If not, the step has none, and gives a baseline time."""
         tokens = int(self._size_class[demand.load.tokens])
         known = demand.crowded or self._capacity.fixed_drafts or self._costs.can_price(tokens)
         return known and self._acceptance.steps > 0

@@ -51,11 +51,14 @@ class DepthController:
         self._probe_steps, self._probe_share = 0, PROBE_SHARE
         self._credit: float | None = None  # seconds for probes; the first one is free
 
-    def review_prefill(self, behind: int, progress: Progress) -> None:
+    def review_prefill(self, behind: NDArray[np.int32], progress: Progress | None) -> None:
         """Estimate how much a drafter that catches up would read: now, or in the long run."""
-        remaining = max(progress.remaining, 1.0)
+        if progress is None:
+            self._prefill_ratio = 0.0
+            return
+        remaining, now = max(progress.remaining, 1.0), int(behind[progress.running].sum())
         long_run = progress.prompt_tokens / (progress.generated + remaining)
-        self._prefill_ratio = max(behind / remaining, long_run if progress.waiting else 0.0)
+        self._prefill_ratio = max(now / remaining, long_run if progress.waiting else 0.0)
 
     def choose(
         self,
