@@ -18,7 +18,7 @@ from batchgen.engine.cache_layout import ONE_GROUP, CacheLayout, Groups
 from batchgen.engine.capacity import Capacity
 from batchgen.errors import Refusal
 from batchgen.model.footprint import measure_footprint
-from batchgen.model.loader.skeleton import build_skeleton
+from batchgen.model.loader.streaming import build_skeleton
 from batchgen.settings import Precision, SpeedSettings
 from batchgen_kernels.attention import PAGE_SIZE
 

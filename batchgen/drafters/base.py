@@ -97,7 +97,7 @@ class DraftCheckpoint(NamedTuple):
     """A drafter's files, once they have been checked against the target's."""
 
     name: str
-    # It is given the target, and a function that sizes a whole decoder as the target was loaded.
+    # Called with the target, and a function that loads a draft model on the target's devices.
     load: Callable[[PagedModel, Callable[[Checkpoint], PagedModel]], DrafterSpec]
     decoder_config: PreTrainedConfig | None = None  # if it is large enough for the memory plan
     reads_embedding: bool = False  # rank 0 then needs the target's whole embedding table

@@ -218,7 +218,7 @@ class Scheduler:
         )
 
     def _grow(self, draft_positions: int) -> None:
-        """Reserve pages for one more step and `draft_positions` positions. Preempt if they run out."""
+        """Reserve pages for one more step and its drafts. Preempt if they run out."""
         needed = self._length + draft_positions
         for step in self._uncollected:
             sampling = step.sampling == self._admission

@@ -97,11 +97,8 @@ class PagedModel:
             [CACHE_KINDS[kind](shape, kernels, self.dtype, self.device) for kind, shape in layers]
         )
         self.weights = count_weights(module)
-        self.decoder: Decoder = (
-            FusedDecoder(module, self.cache, ranks)
-            if can_fuse(module, self.cache)
-            else StockDecoder(module, self.cache)
-        )
+        fused = FusedDecoder(module, self.cache, ranks) if can_fuse(module, self.cache) else None
+        self.decoder: Decoder = fused or StockDecoder(module, self.cache)
         self.matmuls = tuple(dict.fromkeys(self.decoder.matmuls))
 
     def body(

@@ -13,7 +13,7 @@ from batchgen.engine.cache_layout import plan_layout
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.footprint import measure_footprint
-from batchgen.model.loader.skeleton import build_skeleton
+from batchgen.model.loader.streaming import build_skeleton
 from batchgen.settings import Precision, SpeedSettings
 
 SIZES = (1, 2, 4, 8)

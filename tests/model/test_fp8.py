@@ -10,8 +10,14 @@ from safetensors.torch import load_file, save_file
 
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.loader import comparison
-from batchgen.model.loader.load import load_weights, make_paged
+from batchgen.model.loader.load import (
+    COMPARED_TOKENS,
+    disagreement,
+    load_weights,
+    make_paged,
+    paged_logits,
+    stock_logits,
+)
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import read_manifest
 from batchgen_kernels import REFERENCE, fp8, fp8_triton
@@ -101,9 +107,9 @@ def test_fused_layers_quantise_the_inputs_that_the_stock_layers_would(name, tmp_
     kernels = replace(REFERENCE, fp8_dtype=lambda device: FNUZ)
     checkpoint = Checkpoint(save_model(tmp_path, busy_model(name, num_hidden_layers=1)))
     module = load_weights(checkpoint, torch.float32, CPU, kernels, quantize=True).eval()
-    tokens = torch.randint(VOCAB, (2, comparison.LENGTH), generator=torch.manual_seed(0))
-    expected = comparison.stock_logits(module, tokens)
-    found = comparison.paged_logits(make_paged(module, kernels, VOCAB), tokens)
+    tokens = torch.randint(VOCAB, (2, COMPARED_TOKENS), generator=torch.manual_seed(0))
+    expected = stock_logits(module, tokens)
+    found = paged_logits(make_paged(module, kernels, VOCAB), tokens)
     # A last place may tip the rounding of a few tokens. Another scale would move them all.
     assert (found - expected).abs().amax(2).median() < 1e-4
 
@@ -132,8 +138,8 @@ def test_a_checkpoint_with_experts_runs_in_the_interpreter(tmp_path):
 def test_fp8_takes_a_byte_a_number_and_changes_the_logits_a_little(name, setting, tmp_path):
     save_model(tmp_path, busy_model(name, initializer_range=0.05))
     plain, narrow = load(tmp_path).target, load(tmp_path, **{setting: "fp8"}).target
-    tokens = torch.randint(VOCAB, (2, comparison.LENGTH))
-    error = comparison.disagreement(*(comparison.paged_logits(m, tokens) for m in (narrow, plain)))
+    tokens = torch.randint(VOCAB, (2, COMPARED_TOKENS))
+    error = disagreement(*(paged_logits(m, tokens) for m in (narrow, plain)))
     assert 0.003 < error < 0.15
     if setting == "quantization":
         assert narrow.weights.dense_bytes == plain.weights.body + 4 * plain.weights.head

@@ -3,8 +3,11 @@ import torch
 from transformers import AutoConfig
 
 from batchgen.errors import Refusal
-from batchgen.model.loader import comparison
-from batchgen.model.loader.load import make_paged
+from batchgen.model.loader.load import (
+    COMPARED_TOKENS,
+    make_paged,
+    paged_logits,
+)
 from batchgen.model.support import check_config, context_limit
 from batchgen_kernels import REFERENCE, Kernels, triton_kernels
 from batchgen_kernels.cpu import CPU_KERNELS
@@ -34,10 +37,10 @@ ARCHITECTURES = {
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_logits_match_the_stock_forward_pass(name, kernels):
     module = random_model(name, **ARCHITECTURES[name])
-    tokens = torch.randint(VOCAB, (2, comparison.LENGTH))
+    tokens = torch.randint(VOCAB, (2, COMPARED_TOKENS))
     with torch.no_grad():
         expected = module(tokens).logits
-    paged = comparison.paged_logits(make_paged(module, kernels, VOCAB), tokens)
+    paged = paged_logits(make_paged(module, kernels, VOCAB), tokens)
     torch.testing.assert_close(paged, expected, rtol=0, atol=5e-5)
 
 

@@ -21,7 +21,7 @@ from batchgen.model.linear import Projection
 from batchgen.model.loader import sequential
 from batchgen.model.loader.load import load_weights
 from batchgen.model.loader.sequential import ReadAhead, SequentialReader, list_entries, preload
-from batchgen.model.loader.skeleton import build_skeleton
+from batchgen.model.loader.streaming import build_skeleton
 from batchgen_kernels import REFERENCE
 from checkpoints import CPU, WIDE, busy_model, save_fp8, save_mxfp4
 from random_models import LLAMA_3_70B, random_model, save_model, vision_model

@@ -11,8 +11,11 @@ from batchgen.drafters.draft_model import draft_model_spec
 from batchgen.engine.engine import Engine
 from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
-from batchgen.model.loader import comparison
-from batchgen.model.loader.load import make_paged
+from batchgen.model.loader.load import (
+    COMPARED_TOKENS,
+    make_paged,
+    paged_logits,
+)
 from batchgen.runtime.builder import Models, build_engine
 from batchgen.settings import Sampling, SpeedSettings
 from batchgen_kernels.cpu import CPU_KERNELS
@@ -100,7 +103,7 @@ def assert_generates_as(module, models, prompts, max_tokens=12, **speed):
 
 
 def assert_logits_as(module, model):
-    tokens = torch.randint(VOCAB, (2, comparison.LENGTH))
+    tokens = torch.randint(VOCAB, (2, COMPARED_TOKENS))
     with torch.no_grad():
         expected = module(tokens).logits
-    torch.testing.assert_close(comparison.paged_logits(model, tokens), expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(paged_logits(model, tokens), expected, rtol=0, atol=1e-4)

@@ -138,15 +138,12 @@ class Budget:
             self._acceptance.add(best_proposals(sample))
             if self._capacity.fixed_drafts and not self._steps_ahead:
                 self._wanted = int(np.count_nonzero(best_proposals(result.confidence[unfinished])))
-        for index, controller in self._controllers.items():
+        for index in self._controllers:
             self._behind[index, sampled] = result.behind[index, sampled]
-            if self._capacity.fixed_drafts:
-                continue
-            if (passes := plan.passes.get(index)) and passes.slots < len(unfinished):
-                # The sample could miss the few slots that it drafted for.
+        for index, controller in () if self._capacity.fixed_drafts else self._controllers.items():
+            passes, confidence = plan.passes.get(index), sample
+            if passes and passes.slots < len(unfinished):  # The sample could miss those few slots.
                 confidence = result.confidence[unfinished]
-            else:
-                confidence = sample
             spent, depth = timing.passes.get(index, PassTiming()), passes.depth if passes else 0
             controller.update(depth, spent, timing.target, context, confidence)
 

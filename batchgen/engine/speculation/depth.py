@@ -53,12 +53,11 @@ class DepthController:
 
     def review_prefill(self, behind: NDArray[np.int32], progress: Progress | None) -> None:
         """Estimate how much a drafter that catches up would read: now, or in the long run."""
-        if progress is None:
-            self._prefill_ratio = 0.0
-            return
-        remaining, now = max(progress.remaining, 1.0), int(behind[progress.running].sum())
-        long_run = progress.prompt_tokens / (progress.generated + remaining)
-        self._prefill_ratio = max(now / remaining, long_run if progress.waiting else 0.0)
+        self._prefill_ratio = 0.0
+        if progress is not None:
+            remaining, now = max(progress.remaining, 1.0), int(behind[progress.running].sum())
+            long_run = progress.prompt_tokens / (progress.generated + remaining) * progress.waiting
+            self._prefill_ratio = max(now / remaining, long_run)
 
     def choose(
         self,

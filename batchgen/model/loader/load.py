@@ -1,30 +1,42 @@
-"""Loads a model's weights, gives it paged attention, and checks the result."""
+"""Loads a model, gives it a paged cache, and compares its logits with transformers' own."""
 
 import logging
 from copy import deepcopy
 
 import torch
 from safetensors import SafetensorError
+from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from batchgen.distributed.group import SINGLE_RANK, Ranks
 from batchgen.errors import Refusal
-from batchgen.model.attention import ATTENTION_NAME
+from batchgen.model.attention import ATTENTION_NAME, Batch
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.experts import EXPERT_TYPES
 from batchgen.model.linear import Projection
-from batchgen.model.loader import comparison, sequential
+from batchgen.model.loader import sequential
 from batchgen.model.loader.formats import stored_format
 from batchgen.model.loader.matrices import MatrixReader
 from batchgen.model.loader.sequential import files_to_preload, preload
-from batchgen.model.loader.skeleton import build_skeleton
-from batchgen.model.loader.streaming import fill
+from batchgen.model.loader.streaming import build_skeleton, fill
 from batchgen.model.loader.tensors import RandomTensors, StoredTensors, Tensors
 from batchgen.model.paged import PagedModel
 from batchgen.model.support import check_config, freeze_rotary, unsupported
 from batchgen_kernels import Kernels
+from batchgen_kernels.attention import PAGE_SIZE
 
 log = logging.getLogger(__name__)
+
+
+# The load-time comparison with transformers feeds two requests over three steps.
+COMPARED_CHUNKS = ((18, 7), (1, 12), (5, 5))
+COMPARED_TOKENS = 24
+COMPARED_PAGES = ((3, 1), (2, 4))
+
+# The error allowed, as a share of the logits' spread. Rounding alone stays well below it.
+TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+# For models in which rounding can pick another expert, or another FP8 number for an activation.
+ROUGH_TOLERANCE = 0.5
 
 
 def load_weights(
@@ -99,18 +111,61 @@ def make_paged(
     module.eval().requires_grad_(False).set_attn_implementation("eager")
     rows = min(vocab, module.get_input_embeddings().num_embeddings)
     generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(rows, (2, comparison.LENGTH), generator=generator).to(module.device)
-    expected = comparison.stock_logits(module, tokens)
+    tokens = torch.randint(rows, (2, COMPARED_TOKENS), generator=generator).to(module.device)
+    expected = stock_logits(module, tokens)
 
     module.set_attn_implementation(ATTENTION_NAME)
     freeze_rotary(module)
     model = PagedModel(module, kernels, vocab, ranks)
-    error = comparison.disagreement(comparison.paged_logits(model, tokens), expected)
+    error = disagreement(paged_logits(model, tokens), expected)
     log.debug("Paged logits differ from the stock ones by %.2g of their spread", error)
-    if not error <= comparison.tolerance(model):
+    if not error <= tolerance(model):
         raise unsupported(
             module.config,
             f"in {model.dtype} with the {kernels.name} kernels, its logits differ from its stock "
             f"forward pass by {error:.1%} of their spread",
         )
     return model
+
+
+@torch.inference_mode()
+def stock_logits(
+    module: PreTrainedModel,
+    tokens: Tensor,  # [2, COMPARED_TOKENS]
+) -> Tensor:  # [2, COMPARED_TOKENS, vocab]
+    mask = torch.ones_like(tokens)
+    return module(input_ids=tokens, attention_mask=mask, use_cache=False).logits.float()
+
+
+@torch.inference_mode()
+def paged_logits(model: PagedModel, tokens: Tensor) -> Tensor:
+    """As `stock_logits`, but with the requests side by side in ragged steps."""
+    model.cache.allocate(pages=5, slots=2)
+    table = tokens.new_tensor(COMPARED_PAGES)
+    logits = tokens.new_zeros((*tokens.shape, model.vocab), dtype=torch.float32)
+    indices = torch.arange(COMPARED_TOKENS, device=tokens.device)
+    context = tokens.new_zeros(2)
+    for chunk in COMPARED_CHUNKS:
+        cached, context = context, context + tokens.new_tensor(chunk)
+        slots, positions = ((indices >= cached[:, None]) & (indices < context[:, None])).nonzero().T
+        batch = Batch(
+            tokens=tokens[slots, positions].int(),
+            positions=positions,
+            slot_mapping=[table[slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE],
+            page_tables=[table.int()],
+            query_start=tokens.new_tensor([0, chunk[0], sum(chunk)]).int(),
+            context=context.int(),
+        )
+        logits[slots, positions] = model.head(model.body(batch)[0]).float()
+    return logits
+
+
+def disagreement(paged: Tensor, stock: Tensor) -> float:
+    """The root mean square error over the logits' spread, leaving out shifts of a whole row."""
+    stock = stock[..., : paged.shape[-1]]
+    return float(((paged - stock).var(-1).mean() / stock.var(-1).mean()).sqrt())
+
+
+def tolerance(model: PagedModel) -> float:
+    routed = model.weights.expert_share and model.dtype != torch.float32
+    return ROUGH_TOLERANCE if routed or model.weights.quantizes_inputs else TOLERANCE[model.dtype]
