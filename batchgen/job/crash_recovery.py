@@ -53,7 +53,7 @@ def record_crash(folder: OutputFolder, rows_per_part: int, rows: Sequence[int], 
 def read_suspects(folder: OutputFolder, chunk: int) -> dict[int, Suspicion]:
     """Read a chunk's crash records, and return the suspicion of each row that they name."""
     crashes = defaultdict(list)
-    for path in folder.work.glob(f"{chunk:06d}.*.crash"):
+    for path in folder.list_work(f"{chunk:06d}.*.crash"):
         # Losing a record only costs one more crash.
         with unless_gone(), suppress(ValueError):
             record = json.loads(path.read_bytes())

@@ -86,10 +86,16 @@ class OutputFolder:
         (self.round_folder / f"{chunk:06d}.done").touch()
         return True
 
+    def list_work(self, pattern: str = "*") -> list[Path]:
+        """Files in work/. There are none once a later round has removed it, even mid-listing."""
+        with unless_gone():
+            return list(self.work.glob(pattern))
+        return []
+
     def attempts(self) -> dict[int, list[int]]:
         """For each chunk with a journal, its attempts, newest first."""
         attempts = defaultdict(list)
-        for path in self.work.glob("*"):
+        for path in self.list_work():
             if match := re.fullmatch(r"(\d{6})\.(\d+)", path.name):
                 attempts[int(match[1])].append(int(match[2]))
         return {chunk: sorted(numbers, reverse=True) for chunk, numbers in attempts.items()}
@@ -125,9 +131,7 @@ class OutputFolder:
 
     def clear_work(self, finished: set[int]) -> None:
         """Delete the journals and temporary files of finished chunks."""
-        stale = [
-            p for p in self.work.glob("*") if p.name[:6].isdigit() and int(p.name[:6]) in finished
-        ]
+        stale = [p for p in self.list_work("[0-9]" * 6 + "*") if int(p.name[:6]) in finished]
         if stale:
             # The parts' names must outlast a power cut before their journals go.
             sync_folder(self.root)

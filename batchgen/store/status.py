@@ -219,11 +219,9 @@ def _describe_speculation(summary: dict[str, Any]) -> list[str]:
     ]
     if summary["by_position"]:
         drafters = (f"{name} {accepted(c)}" for name, c in summary["by_drafter"].items())
-        positions = (
-            f"{c['accepted_tokens'] / c['draft_tokens']:.0%}" for c in summary["by_position"]
-        )
+        rates = (c["accepted_tokens"] / c["draft_tokens"] for c in summary["by_position"])
         lines.append(f"  Accepted by drafter: {', '.join(drafters)}")
-        lines.append(f"  Accepted by position: {' '.join(positions)}")
+        lines.append(f"  Accepted by position: {' '.join(map('{:.0%}'.format, rates))}")
     return lines
 
 

@@ -1,6 +1,8 @@
 """`retry`, and jobs that grow."""
 
+import os
 import shutil
+from itertools import count
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -109,6 +111,28 @@ def test_a_worker_that_wakes_in_a_later_round_changes_nothing(tmp_path, monkeypa
         )
         job.work(model=lambda key, tokens: 4)
     assert job.samples() == written and written[17]["completion_token_ids"] == [5] * 30 + [6] * 10
+
+
+@pytest.mark.parametrize("listing", range(6))
+def test_a_round_may_end_just_as_a_worker_lists_its_work(tmp_path, monkeypatch, listing):
+    job, written, listings = failing_job(tmp_path), [], count()
+    rounds.retry(job.folder, True, None)
+
+    def racing(list_folder):
+        def race(path="."):
+            if str(path).endswith("round-1/work") and next(listings) == listing:
+                job.work(model=lambda key, tokens: 5)
+                rounds.retry(job.folder, False, 40)
+                job.work(model=lambda key, tokens: 6)
+                written[:] = job.samples()
+            return list_folder(path)
+
+        return race
+
+    for name in ("scandir", "listdir"):
+        monkeypatch.setattr(os, name, racing(getattr(os, name)))
+    job.work(model=lambda key, tokens: 4)
+    assert written and job.samples() == written
 
 
 def test_a_reopened_job_survives_a_copy_that_drops_empty_folders(tmp_path):
