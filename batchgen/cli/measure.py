@@ -9,11 +9,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from batchgen.cli.options import (
-    job_file_option,
-    reporting,
-    setting_options,
-)
+from batchgen.cli.options import job_file_option, reporting, setting_options
 from batchgen.cluster.gpus import reconcile_visible_devices
 from batchgen.errors import Refusal
 from batchgen.settings import JOB_GROUPS, BackendSettings, SpeedSettings, TextSettings

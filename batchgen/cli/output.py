@@ -6,10 +6,7 @@ from typing import Any
 
 import click
 
-from batchgen.cli.options import (
-    output_argument,
-    reporting,
-)
+from batchgen.cli.options import output_argument, reporting
 from batchgen.errors import Failure, Refusal
 from batchgen.settings.declaration import COUNT, one_of, size
 

@@ -11,18 +11,10 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from batchgen.cli.options import (
-    gpu_option,
-    job_options,
-    output_argument,
-    reporting,
-)
+from batchgen.cli.options import gpu_option, job_options, output_argument, reporting
 from batchgen.cluster.gpus import GPUS, Gpu
 from batchgen.errors import Refusal
-from batchgen.settings import (
-    Job,
-    Safeguards,
-)
+from batchgen.settings import Job, Safeguards
 from batchgen.settings.declaration import COUNT
 
 log = logging.getLogger(__name__)

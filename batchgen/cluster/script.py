@@ -13,6 +13,7 @@ import jinja2
 
 from batchgen.cluster.sites import SLURM_FILES, Site
 from batchgen.settings import Job
+from batchgen.settings.declaration import flag_of
 
 # Slurm may send the signal a minute early, which would leave a short job no time at all.
 SHORTEST_SIGNALLED_MINUTES = 10
@@ -149,7 +150,7 @@ def _run_flags(job: Job) -> Iterator[str]:
     for settings in (job.text, job.speed, job.safeguards):
         defaults = vars(type(settings)())
         for name, value in vars(settings).items():
-            flag = "--" + name.replace("_", "-")
+            flag = flag_of(name)
             if name == "model" or value == defaults[name]:
                 continue
             if value is True:

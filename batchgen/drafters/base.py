@@ -15,6 +15,8 @@ from batchgen.model.paged import PagedModel
 from batchgen_kernels.acceptance import Tallies
 from batchgen_kernels.step_state import Proposed, Report
 
+FLAG = "--draft-model"
+
 
 class Proposal:
     """A drafter's drafts for the next step, and how often its earlier drafts were right.

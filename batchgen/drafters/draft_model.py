@@ -7,7 +7,7 @@ from torch import Tensor
 
 from batchgen.device.context import Arrivals, StepContext
 from batchgen.device.forward import Forward, Logits
-from batchgen.drafters.base import DraftCheckpoint, Drafter, DrafterSpec, Proposal
+from batchgen.drafters.base import FLAG, DraftCheckpoint, Drafter, DrafterSpec, Proposal
 from batchgen.engine.plan import SPARE_PAGE, Passes
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
@@ -126,7 +126,7 @@ def draft_model_spec(model: PagedModel) -> DrafterSpec:
 def open_draft_model(
     name: str, config: dict[str, Any], target: Checkpoint, weights: bool
 ) -> DraftCheckpoint:
-    draft = Checkpoint(name, flag="--draft-model", dummy=target.dummy, weights=weights)
+    draft = Checkpoint(name, flag=FLAG, dummy=target.dummy, weights=weights)
     if not target.dummy:
         _check_tokenizer(draft, target)
     return DraftCheckpoint(name, lambda _, load: draft_model_spec(load(draft)), draft.config)
@@ -138,7 +138,7 @@ def _check_tokenizer(draft: Checkpoint, target: Checkpoint) -> None:
     added = target.tokenizer.get_added_vocab().keys() | draft.tokenizer.get_added_vocab().keys()
     if differing := {token for token, _ in ours.items() ^ theirs.items()} - added:
         raise Refusal(
-            f"--draft-model {draft.name} has another tokenizer than {target.name}: "
+            f"{FLAG} {draft.name} has another tokenizer than {target.name}: "
             f"{len(differing):,} tokens differ. Choose a smaller model of the same family, or "
             "--speculate ngram."
         )

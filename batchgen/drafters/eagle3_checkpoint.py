@@ -11,11 +11,11 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from batchgen.distributed.group import CPU
+from batchgen.drafters.base import FLAG
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import SMALL_FILES, Checkpoint, fetch, opening
 from batchgen.model.loader import sequential
 
-FLAG = "--draft-model"
 PICKLED = "pytorch_model.bin"
 AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 # Keys of the authors' config that describe the head rather than its layer.

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from batchgen.drafters.base import DraftCheckpoint, DrafterSpec
+from batchgen.drafters.base import FLAG, DraftCheckpoint, DrafterSpec
 from batchgen.drafters.draft_model import open_draft_model
 from batchgen.drafters.eagle3 import open_head
-from batchgen.drafters.eagle3_checkpoint import FLAG, describes_head
+from batchgen.drafters.eagle3_checkpoint import describes_head
 from batchgen.drafters.grammar import GrammarDrafter
 from batchgen.drafters.ngram import NgramDrafter
 from batchgen.errors import Refusal

@@ -14,6 +14,7 @@ from batchgen.process.child import Assignment
 from batchgen.process.signals import StopSignal
 from batchgen.process.supervisor import Supervisor
 from batchgen.settings import Job, Safeguards, SpeedSettings, TextSettings
+from batchgen.settings.declaration import items_of
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import read_manifest
 from batchgen.store.status import read_status
@@ -24,8 +25,7 @@ ENTRY = "batchgen.runtime.prepare:run_job"
 
 def build_job(keywords: Mapping[str, Any]) -> Job:
     """From `input`, `output` and the settings, by their Python names. Other keys are ignored."""
-    given = keywords.get("input") or ()
-    inputs = tuple(map(str, given if isinstance(given, list | tuple) else [given]))
+    inputs = tuple(map(str, items_of("input", keywords.get("input") or (), many=True)))
     if not inputs or not all(inputs):
         raise Refusal("--input is missing or empty.")
     output = keywords.get("output")
@@ -39,10 +39,7 @@ def build_job(keywords: Mapping[str, Any]) -> Job:
 
 
 def one_path(name: str, value: Any) -> Path:
-    paths = value if isinstance(value, list | tuple) else [value]
-    if len(paths) != 1:
-        raise Refusal(f"{name!r} takes one value, not a list.")
-    return Path(str(paths[0]))
+    return Path(str(items_of(name, value)[0]))
 
 
 def _default_output(first_input: str) -> Path:

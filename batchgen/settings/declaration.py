@@ -49,17 +49,23 @@ class Setting(Generic[Given, Value]):
         def __get__(self, settings: object, owner: type) -> Value: ...
 
     def _convert(self, value: Any) -> Any:
-        items = list(value) if isinstance(value, list | tuple) else [value]
+        items = items_of(self.name, value, many=self.repeats or self.kind is COMMA_LIST)
         texts = [json.dumps(item) if isinstance(item, dict) else f"{item}" for item in items]
         if self.kind is COMMA_LIST:
             return ",".join(texts)
-        if len(texts) != 1 and not self.repeats:
-            raise Refusal(f"{self.name!r} takes one value, not a list.")
         try:
             values = tuple(map(self.kind, texts))
         except click.BadParameter as error:
             raise Refusal(f"Invalid value for '{self.flag}': {error.message}") from error
         return values if self.repeats else values[0]
+
+
+def items_of(name: str, value: Any, many: bool = False) -> list[Any]:
+    """A Python caller may give one value or a list. Without `many`, the list must hold one."""
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if len(items) != 1 and not many:
+        raise Refusal(f"{name!r} takes one value, not a list.")
+    return items
 
 
 def switch(help: str) -> Setting[bool, bool]:

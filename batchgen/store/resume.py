@@ -13,6 +13,7 @@ from typing import Any
 
 from batchgen.errors import Refusal
 from batchgen.inputs.shards import changed_input
+from batchgen.settings.declaration import flag_of
 from batchgen.store import rounds
 from batchgen.store.folder import MOST_CHUNKS, OutputFolder, publish_folder
 from batchgen.store.manifest import Manifest, require_manifest
@@ -111,5 +112,5 @@ def _describe(setting: str, then: Any, now: Any) -> str:
     def show(value: Any) -> str:
         return "not set" if value is None or value == () else json.dumps(value, ensure_ascii=False)
 
-    name = "the list of end tokens" if setting == "end_tokens" else "--" + setting.replace("_", "-")
+    name = "the list of end tokens" if setting == "end_tokens" else flag_of(setting)
     return f"{name} was {show(then)} and is now {show(now)}"

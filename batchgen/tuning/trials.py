@@ -30,7 +30,7 @@ def list_trials(model: PagedModel, capacity: Capacity) -> Iterator[Trial]:
         name += f", window {shape.window}" * bool(shape.window)
         check = partial(checks.attention_paths, *sizes, *features)
 
-        token_bytes = max(spec.token_bytes for spec in model.cache.specs)
+        token_bytes = next(c.spec.token_bytes for c in model.cache.layers if c.shape == shape)
         count = min(requests, MOST_KV_BYTES // (token_bytes * MEAN_CONTEXT))
         # Contexts vary, and one request in four has four drafts.
         contexts = torch.linspace(0.5 * MEAN_CONTEXT, 1.5 * MEAN_CONTEXT, count).int().tolist()

@@ -79,9 +79,9 @@ class Budget:
 
     def begin_step(self, progress: Callable[[], Progress | None]) -> DraftRoom:
         """Return what the scheduler should keep free for drafts in the next step."""
-        for index in self._controllers if self._steps % PREFILL_REVIEW_STEPS == 0 else ():
-            if self._drafters[index].catches_up:
-                self._controllers[index].review_prefill(self._behind[index], progress())
+        for index, controller in self._controllers.items():
+            if self._drafters[index].catches_up and self._steps % PREFILL_REVIEW_STEPS == 0:
+                controller.review_prefill(self._behind[index], progress())
         self._steps += 1
         most = self._capacity.drafts
         short = most if self._capacity.fixed_drafts else min(most, SHORT_DRAFT_LEN)
@@ -138,9 +138,10 @@ class Budget:
             self._acceptance.add(best_proposals(sample))
             if self._capacity.fixed_drafts and not self._steps_ahead:
                 self._wanted = int(np.count_nonzero(best_proposals(result.confidence[unfinished])))
-        for index in self._controllers:
+        for index, controller in self._controllers.items():
             self._behind[index, sampled] = result.behind[index, sampled]
-        for index, controller in () if self._capacity.fixed_drafts else self._controllers.items():
+            if self._capacity.fixed_drafts:
+                continue
             passes, confidence = plan.passes.get(index), sample
             if passes and passes.slots < len(unfinished):  # The sample could miss those few slots.
                 confidence = result.confidence[unfinished]
