@@ -18,9 +18,10 @@ import pyarrow as pa
 from batchgen.engine.request import Sample
 from batchgen.inputs.shards import Shard
 from batchgen.settings import Recipe
+from batchgen.store.columns import build_part
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import Manifest, ModelIdentity, choose_rows_per_part
-from batchgen.store.parts import build_part, write_part
+from batchgen.store.parts import write_part
 from batchgen.store.resume import join_job
 
 

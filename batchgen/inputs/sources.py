@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from batchgen.errors import Refusal
+from batchgen.inputs.cells import MOST_CELL_BYTES, cell_bytes
 from batchgen.inputs.columns import PIECE_COLUMNS
 from batchgen.inputs.delimited import read_delimited
 from batchgen.inputs.files import Found, find_files
@@ -17,8 +18,7 @@ from batchgen.inputs.json_rows import read_json
 from batchgen.inputs.shards import BATCH_ROWS, Partition, RowReader, Shard, fingerprint
 from batchgen.inputs.staging import Block, Source, in_blocks, stage
 from batchgen.inputs.text_files import read_documents
-from batchgen.prompts.documents import MOST_CELL_BYTES, Tokenizer, split_document
-from batchgen.prompts.requests import cell_bytes
+from batchgen.prompts.documents import Tokenizer, split_document
 from batchgen.settings import TextSettings
 
 DOCUMENTS_PER_SOURCE = 1000

@@ -6,12 +6,17 @@ from contextlib import AbstractContextManager
 import pyarrow as pa
 
 from batchgen.engine.request import Request, Sample
+from batchgen.engine.stops import join_thinking
+from batchgen.inputs.cells import Row
 from batchgen.job.crash_recovery import Suspicion
 from batchgen.prompts.chats import BadPrompt
-from batchgen.prompts.requests import Prompt, RequestBuilder, Row
+from batchgen.prompts.documents import Tokenizer
+from batchgen.prompts.requests import Prompt, RequestBuilder
+from batchgen.settings import Recipe
+from batchgen.store.columns import build_part
 from batchgen.store.journal import Journal
-from batchgen.store.parts import Totals, build_part
-from batchgen.store.rounds import EarlierSamples, continue_from
+from batchgen.store.parts import Totals
+from batchgen.store.rounds import EarlierSamples, Written
 
 
 class Chunk:
@@ -95,7 +100,7 @@ class Chunk:
                 self._in_engine.add(number)
                 request = self._request_builder.request(row, number % recipe.n, prompt, sample)
                 if number in self._continued and not sample.tokens:
-                    continue_from(
+                    _continue_from(
                         self._continued[number], request, recipe, self._request_builder.tokenizer
                     )
                 if sample.finish_reason:
@@ -114,3 +119,29 @@ class Chunk:
                 sample.prompt_tokens = error.tokens
                 sample.fail(str(error))
             return None
+
+
+def _continue_from(
+    written: Written, request: Request, recipe: Recipe, tokenizer: Tokenizer
+) -> None:
+    """Restore a truncated sample into `request`, from its token ids or else from its text."""
+    sample, tags = request.sample, recipe.reasoning_tags
+    if recipe.token_ids:
+        sample.tokens = written["completion_token_ids"]
+        sample.logprobs = written.get("completion_logprobs", [])
+    else:
+        text = join_thinking(
+            written.get("reasoning"), written["completion"], tags, sample.begins_thinking
+        )
+        # The length limit may have fallen inside a character, which left U+FFFD.
+        sample.tokens = tokenizer.encode(
+            text.rstrip("\ufffd"),
+            add_special_tokens=False,
+            split_special_tokens=not tags,
+            verbose=False,
+        )
+    sample.decode_steps = max(len(sample.tokens) - written["accepted_tokens"], 0)
+    for name in ("draft_tokens", "cached_tokens", "first_token_seconds", "seconds"):
+        setattr(sample, name, written[name])
+    if len(sample.tokens) >= request.max_tokens:
+        sample.finish_reason = "length"

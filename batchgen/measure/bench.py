@@ -37,8 +37,9 @@ from batchgen.prompts.chats import BadPrompt
 from batchgen.prompts.requests import RequestBuilder
 from batchgen.runtime.builder import build_engine, load_models
 from batchgen.runtime.fit import Planner, Samples, local_gpu
-from batchgen.runtime.prepare import open_input
-from batchgen.runtime.recipe import resolve_recipe, resolve_sampling, sampling_rules, stop_rules
+from batchgen.runtime.job_input import open_input
+from batchgen.runtime.model_settings import resolve_sampling, sampling_rules
+from batchgen.runtime.recipe import resolve_recipe, stop_rules
 from batchgen.settings import SpeedSettings, TextSettings
 from batchgen.store.folder import STAGING
 from batchgen.store.manifest import count_rows

@@ -23,12 +23,13 @@ from batchgen.prompts.chats import BadPrompt
 from batchgen.prompts.documents import truncate_middle
 from batchgen.prompts.requests import Prompt, RequestBuilder
 from batchgen.runtime.fit import Planner, Samples
-from batchgen.runtime.prepare import open_input
-from batchgen.runtime.recipe import resolve_recipe, sampling_rules
+from batchgen.runtime.job_input import open_input
+from batchgen.runtime.model_settings import sampling_rules
+from batchgen.runtime.recipe import resolve_recipe
 from batchgen.settings import Job, Recipe
+from batchgen.store.columns import kept_names
 from batchgen.store.folder import STAGING, OutputFolder
 from batchgen.store.manifest import count_rows
-from batchgen.store.parts import kept_names
 from batchgen.store.resume import check_new_output
 
 # Runs of consecutive rows, since reaching a row can mean decoding its whole row group.

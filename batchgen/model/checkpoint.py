@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from batchgen.errors import Refusal
 from batchgen.model.loader.formats import gather_quantization
 from batchgen.model.support import check_config
+from batchgen.settings import EDITION
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 # Never downloaded: exports for other engines, and second copies of the weights.
@@ -60,10 +61,12 @@ class Checkpoint:
         flag: str = "--model",
         dummy: bool = False,
         weights: bool = True,
+        edition: int = EDITION,
     ) -> None:
         """With `weights=False`, the weights are not downloaded until `fetch_weights` is called."""
         self.name = name
         self.dummy = dummy
+        self.edition = edition
         self.folder = fetch(name, revision, flag, SMALL_FILES)
         self.commit = None if Path(name).is_dir() else self.folder.name
         with opening(name, flag):

@@ -6,8 +6,6 @@ from typing import Any, Protocol
 
 from batchgen.prompts.chats import Chat
 
-# A longer cell is an error row, whatever the settings.
-MOST_CELL_BYTES = 2**23
 CHARACTERS_PER_TOKEN = 6  # more than most text has
 # Where to split a document, best first: after a paragraph, a line, a sentence or a word.
 BREAKS = [re.compile(p) for p in (r"\n\s*\n", r"\n", r"[.!?][\"')]?\s|[\u3002\uff01\uff1f]", r"\s")]

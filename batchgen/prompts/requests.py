@@ -14,14 +14,13 @@ import pyarrow as pa
 
 from batchgen.engine.request import Request, Sample, Tokens, noise_key
 from batchgen.engine.stops import opens_thinking
+from batchgen.inputs.cells import BadCell, CellReader, Row
 from batchgen.prompts.builder import PromptBuilder
 from batchgen.prompts.chats import BadPrompt, Chat
-from batchgen.prompts.documents import MOST_CELL_BYTES, Tokenizer, fitting_length, leading_tokens
+from batchgen.prompts.documents import Tokenizer, fitting_length, leading_tokens
 from batchgen.settings import Recipe, Sampling
 
 DATE_LETTERS = "aAbBcdDeFHIjmMpRSTuUwWxXyYzZ"
-
-Row = dict[str, pa.Scalar]
 
 
 class RowSettings(NamedTuple):
@@ -74,19 +73,19 @@ class RequestBuilder:
     vocab: int
 
     def rows(self, table: pa.Table) -> Iterator[Row]:
-        names = [*self._builder.columns, *self.recipe.setting_columns]
-        for cells in zip(*(table[name] for name in names), strict=True):
-            yield dict(zip(names, cells, strict=True))
+        return self._cells.rows(table)
 
     def prompt(self, row: Row) -> Prompt:
         """Tokenize a row and read its settings. Raises BadPrompt if it can't be generated."""
         context = self.recipe.max_model_len
         try:
-            cells = {name: _value(name, cell) for name, cell in row.items()}
+            cells = self._cells.values(row)
             settings = read_settings(self.recipe, cells)
             (tokens, whole), cut = self._encode(cells), 0
             if self.recipe.truncate_documents and len(tokens) > context - settings.max_tokens:
                 tokens, cut = self._truncate(cells, context - settings.max_tokens)
+        except BadCell as error:
+            raise BadPrompt(str(error)) from error
         except UnicodeError as error:
             raise BadPrompt(f"the prompt is not valid UTF-8: {error}") from error
         if not len(tokens):
@@ -137,6 +136,11 @@ class RequestBuilder:
         raise BadPrompt("even without its document, the prompt leaves no room for --max-tokens")
 
     @cached_property
+    def _cells(self) -> CellReader:
+        names = [*self._builder.columns, *self.recipe.setting_columns]
+        return CellReader({name: name for name in names}, self.recipe.edition)
+
+    @cached_property
     def _builder(self) -> PromptBuilder:
         return PromptBuilder(self.recipe)
 
@@ -172,21 +176,3 @@ class RequestBuilder:
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise BadPrompt(f"the chat template rejects this chat: {error}") from error
-
-
-def _value(name: str, cell: pa.Scalar) -> Any:
-    if cell_bytes(cell) > MOST_CELL_BYTES:
-        raise BadPrompt(f"column {name!r} holds over {MOST_CELL_BYTES >> 20} MiB, the limit")
-    return cell.as_py()
-
-
-def cell_bytes(cell: pa.Scalar) -> int:
-    if not cell.is_valid:
-        return 0
-    if isinstance(cell, pa.BinaryScalar):
-        return cell.as_buffer().size
-    if isinstance(cell, pa.StructScalar):
-        return sum(map(cell_bytes, cell.values()))
-    if isinstance(cell, pa.DictionaryScalar | pa.ExtensionScalar):
-        return cell_bytes(cell.value)
-    return cell.values.nbytes if isinstance(cell, pa.ListScalar) else 0

@@ -19,9 +19,9 @@ from batchgen.errors import Refusal
 from batchgen.inputs.columns import PIECE_COLUMNS, require_columns
 from batchgen.results.rendering import describe_settings, render
 from batchgen.results.samples import Prompts, Seen, read_parts
+from batchgen.store.columns import kept_names, sample_columns
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import Manifest, require_manifest
-from batchgen.store.parts import kept_names, sample_columns
 from batchgen.store.rounds import Written
 
 BATCH_RECORDS = 1024

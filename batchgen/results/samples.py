@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from batchgen.prompts.builder import PromptBuilder
 from batchgen.prompts.chats import Chat
+from batchgen.store.columns import kept_names
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import Manifest
-from batchgen.store.parts import kept_names, read_part
+from batchgen.store.parts import read_part
 from batchgen.store.rounds import Written
 
 

@@ -2,14 +2,12 @@
 
 import logging
 import sys
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import pyarrow as pa
 import torch
 from transformers.utils.logging import disable_progress_bar
 
@@ -19,9 +17,6 @@ from batchgen.distributed.follower import start_ranks
 from batchgen.distributed.sharding import check_sharded
 from batchgen.drafters.base import DraftCheckpoint
 from batchgen.drafters.registry import open_drafters
-from batchgen.inputs import shards
-from batchgen.inputs.sources import Splitter, find_shards
-from batchgen.inputs.staging import stage
 from batchgen.job.early_stop import check_early_samples
 from batchgen.job.worker import Worker
 from batchgen.model.checkpoint import Checkpoint
@@ -29,15 +24,13 @@ from batchgen.process.child import Assignment, Link
 from batchgen.prompts.requests import RequestBuilder
 from batchgen.runtime.builder import build_engine, load_models
 from batchgen.runtime.fit import Planner, Samples, local_gpu
+from batchgen.runtime.job_input import open_input
+from batchgen.runtime.model_settings import identify, sampling_rules
 from batchgen.runtime.recipe import (
-    identify,
-    identify_tokenizer,
-    resolve_prompt,
     resolve_recipe,
-    sampling_rules,
     stop_rules,
 )
-from batchgen.settings import DEFAULT_MODEL, Job, Penalties, TextSettings
+from batchgen.settings import DEFAULT_MODEL, EDITION, Job, Penalties
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import Manifest, choose_rows_per_part, count_rows, read_manifest
 from batchgen.store.resume import check_new_output, check_same_job, join_job
@@ -47,12 +40,6 @@ log = logging.getLogger(__name__)
 
 # The prompt length that the advice on -tp assumes. Only `plan` measures the real ones.
 USUAL_PROMPT = 512
-
-
-class Input(NamedTuple):
-    paths: list[Path]
-    shards: list[shards.Shard]
-    schema: pa.Schema
 
 
 class Prepared(NamedTuple):
@@ -80,7 +67,8 @@ def prepare(job: Job, workers: int, gpu: Gpu | None = None) -> Prepared:
     def open_model() -> Checkpoint:
         default = " (the default; choose another with --model)" * (text.model == DEFAULT_MODEL)
         log.info("Model: %s%s", text.model, default)
-        return Checkpoint(text.model, revision, dummy=text.load_format == "dummy", weights=False)
+        dummy, edition = text.load_format == "dummy", stored.recipe.edition if stored else EDITION
+        return Checkpoint(text.model, revision, dummy=dummy, weights=False, edition=edition)
 
     paths, found, schema = open_input(
         job.inputs, text, open_model, folder.staging, job.output, stored
@@ -115,36 +103,6 @@ def prepare(job: Job, workers: int, gpu: Gpu | None = None) -> Prepared:
     return Prepared(
         folder, paths, checkpoint, open_drafters(job.speed, checkpoint), manifest, rules
     )
-
-
-def open_input(
-    patterns: Sequence[str],
-    text: TextSettings,
-    open_model: Callable[[], Checkpoint],
-    staging: Path,
-    output: Path | None = None,
-    stored: Manifest | None = None,
-) -> Input:
-    """The input as Parquet. What must be converted or split for that goes into `staging`."""
-    files = find_shards(patterns, text, staging, output)
-    if text.split_tokens:
-        whole, model = _describe(files, None), open_model()
-        column = resolve_prompt(text, whole.schema)["document_column"]
-        splitter = Splitter(
-            model.tokenizer, identify_tokenizer(model), column, text.split_tokens, whole.schema
-        )
-        sources = list(map(splitter.source, whole.paths, whole.shards))
-        files = stage(sources, staging, text.max_examples)
-    return _describe(files, stored)
-
-
-def _describe(files: list[tuple[Path, shards.Partition]], stored: Manifest | None) -> Input:
-    paths = [path for path, _ in files]
-    if stored is not None:
-        shards.check_unchanged(paths, stored.shards)
-        if len(paths) == len(stored.shards):
-            return Input(paths, stored.shards, stored.schema)
-    return Input(paths, *shards.scan(paths, [partition for _, partition in files]))
 
 
 def run_job(assignment: Assignment, link: Link) -> None:

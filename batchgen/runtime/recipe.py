@@ -3,33 +3,25 @@
 import json
 import logging
 import os
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 
-from batchgen.device.grammar import Grammar
-from batchgen.device.sampler import SamplingRules
 from batchgen.engine.stops import StopRules
 from batchgen.errors import Refusal
 from batchgen.inputs import columns
-from batchgen.inputs.shards import fingerprint_all
 from batchgen.inputs.text_files import read_text
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.loader.formats import stored_format
-from batchgen.model.support import context_limit
 from batchgen.prompts.builder import PromptTemplate
-from batchgen.settings import Penalties, PinnedSettings, Recipe, Sampling, TextSettings
+from batchgen.runtime.model_settings import model_settings
+from batchgen.settings import PinnedSettings, Recipe, TextSettings
 from batchgen.settings.declaration import flag_of
-from batchgen.store.manifest import ModelIdentity
 
 log = logging.getLogger(__name__)
 
-Settings = TypeVar("Settings", Sampling, Penalties)
-
-WHOLE_FILE = 2**62
 GRAMMARS = ("json_schema", "regex", "choice")
 # Of the settings in a group, at most one may be given.
 EXCLUSIVE = (
@@ -50,10 +42,8 @@ def resolve_recipe(text: TextSettings, checkpoint: Checkpoint, schema: pa.Schema
     tokenizer = checkpoint.tokenizer
     templated = bool(tokenizer.chat_template) and not text.no_chat_template
     _check_together(text, templated)
-    limit, reason = context_limit(checkpoint.config)
-    if (text.max_model_len or 0) > limit:
-        raise Refusal(f"--max-model-len can be at most {limit} for {checkpoint.name}: {reason}.")
-    context = text.max_model_len or limit
+    decided = model_settings(text, checkpoint)
+    context = decided["max_model_len"]
     if text.truncate_documents and text.max_tokens >= context:
         raise Refusal(f"--truncate-documents needs --max-tokens below the context of {context}.")
 
@@ -68,17 +58,14 @@ def resolve_recipe(text: TextSettings, checkpoint: Checkpoint, schema: pa.Schema
         "chat_template_kwargs": _chat_template_kwargs(text),
         "json_schema": text.json_schema
         and json.dumps(_json_object(text.json_schema, "--json-schema")),
-        "max_model_len": context,
-        "quantization": "fp8" if stored_format(checkpoint.config) == "fp8" else text.quantization,
+        "edition": checkpoint.edition,
         "stop": tuple(sorted(set(text.stop))),
         "end_tokens": tuple(sorted(end_tokens)),
         "token_ids": text.token_ids or text.logprobs,
         "reasoning_tags": (text.reasoning_start, text.reasoning_end) if text.reasoning else (),
         "keep_columns": _kept_columns(text, schema),
     }
-    values |= vars(resolve_sampling(text, checkpoint))
-    values |= vars(_with_defaults(Penalties, text, checkpoint))
-    recipe = Recipe(**values | resolve_prompt(text, schema))
+    recipe = Recipe(**values | decided | resolve_prompt(text, schema))
     if recipe.prompt_column is not None:
         columns.check_column(schema.field(recipe.prompt_column), templated)
     for name in ("max_tokens_column", "temperature_column", "seed_column"):
@@ -103,22 +90,6 @@ def resolve_prompt(text: TextSettings, schema: pa.Schema) -> dict[str, Any]:
     cuts = text.truncate_documents or text.split_tokens
     document = columns.choose_document(schema, used, text.document_column) if cuts else None
     return {"prompt_column": column, "prompt_template": source, "document_column": document}
-
-
-def resolve_sampling(text: TextSettings, checkpoint: Checkpoint) -> Sampling:
-    sampling = _with_defaults(Sampling, text, checkpoint)
-    if text.n > 1 and sampling.temperature == 0 and text.temperature_column is None:
-        log.warning("At temperature 0 the %d samples of a row are all the same", text.n)
-    return replace(sampling, top_k=min(max(sampling.top_k, 0), checkpoint.vocab))
-
-
-def _with_defaults(kind: type[Settings], text: TextSettings, checkpoint: Checkpoint) -> Settings:
-    """Each value from its flag, else from generation_config.json, else off."""
-    defaults, values = checkpoint.generation_config, {}
-    for name, off in vars(kind()).items():
-        value = next(v for v in (getattr(text, name), defaults.get(name), off) if v is not None)
-        values[name] = type(off)(value)
-    return kind(**values)
 
 
 def _check_together(text: TextSettings, templated: bool) -> None:
@@ -160,19 +131,6 @@ def _kept_columns(text: TextSettings, schema: pa.Schema) -> tuple[str, ...] | No
     return tuple(sorted(names.union(columns.PIECE_COLUMNS if text.split_tokens else ())))
 
 
-def identify(checkpoint: Checkpoint) -> ModelIdentity:
-    return ModelIdentity(
-        name=checkpoint.name,
-        commit=checkpoint.commit,
-        weights=fingerprint_all(checkpoint.weight_files),
-        tokenizer=identify_tokenizer(checkpoint),
-    )
-
-
-def identify_tokenizer(checkpoint: Checkpoint) -> str:
-    return fingerprint_all(checkpoint.tokenizer_files, WHOLE_FILE)
-
-
 def stop_rules(recipe: Recipe, checkpoint: Checkpoint) -> StopRules:
     tokenizer = checkpoint.tokenizer
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
@@ -184,10 +142,3 @@ def stop_rules(recipe: Recipe, checkpoint: Checkpoint) -> StopRules:
 
     text = partial(decode, skip_special_tokens=True) if hidden == special.keys() else with_tags
     return StopRules(recipe.end_tokens, recipe.stop, text, recipe.min_tokens, recipe.stop_on_loop)
-
-
-def sampling_rules(recipe: Recipe, checkpoint: Checkpoint) -> SamplingRules:
-    grammar = Grammar(recipe, checkpoint) if recipe.constrained else None
-    return SamplingRules(
-        recipe.end_tokens, recipe.min_tokens, recipe.penalties, grammar, recipe.logprobs
-    )

@@ -39,6 +39,9 @@ JsonOrPath = Setting[PathLike | dict[str, Any], str | None]
 Size = Setting[int | str, int | None]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# The rules by which a new job reads its rows and its model. A job keeps the edition that it began
+# with, so that a correction never changes the prompts or the weights under half-written samples.
+EDITION = 2
 FROM_MODEL = "Default: the model's generation_config.json, else"
 SHARE, POSITIVE_SHARE = FiniteRange(0, 1), FiniteRange(0, 1, min_open=True)
 POSITIVE = FiniteRange(0, min_open=True)
@@ -290,6 +293,7 @@ class Recipe(Penalties, Sampling, PinnedSettings):
     """
 
     max_model_len: int
+    edition: int = 1
     chat_template: str | None = None
     end_tokens: tuple[int, ...] = ()
     reasoning_tags: tuple[str, ...] = ()  # the start tag and the end tag

@@ -1,48 +1,22 @@
-"""The output's columns, the Parquet part of one chunk, and the totals in its footer."""
+"""The Parquet part of one chunk, and the totals in its footer."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.engine.request import Sample
-from batchgen.engine.stops import split_thinking
 from batchgen.errors import Failure
-from batchgen.settings import Recipe
 
 # Early stopping judges a job by this many of its first samples, in input order.
 EARLY_SAMPLES = 1000
 
 FOOTER_KEY = b"batchgen"
-SAMPLE_COLUMNS = {
-    "row_index": pa.int64(),
-    "sample_index": pa.int32(),
-    "completion": pa.string(),
-    "finish_reason": pa.string(),
-    "error": pa.string(),
-    "prompt_tokens": pa.int32(),
-    "completion_tokens": pa.int32(),
-    "cached_tokens": pa.int32(),
-    "draft_tokens": pa.int32(),
-    "accepted_tokens": pa.int32(),
-    "decode_steps": pa.int32(),
-    "first_token_seconds": pa.float32(),
-    "seconds": pa.float32(),
-    "completion_token_ids": pa.list_(pa.int32()),
-}
-# An input column that clashes with one of these is renamed only if the job writes that one.
-EXTRA_COLUMNS = {
-    "reasoning": pa.string(),
-    "cut_characters": pa.int32(),
-    "completion_logprobs": pa.list_(pa.float32()),
-    "cumulative_logprob": pa.float64(),
-}
 SUMMED_COLUMNS = (
     "prompt_tokens",
     "cached_tokens",
@@ -89,84 +63,6 @@ class Totals:
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(**{name: value + vars(other)[name] for name, value in vars(self).items()})
-
-
-def build_part(
-    inputs: pa.Table,
-    rows: range,
-    samples: list[Sample],
-    recipe: Recipe,
-    text_of: Callable[[list[int]], str],
-    kept: Mapping[int, Mapping[str, Any]],
-) -> pa.Table:
-    """Build a chunk's table from `samples`, which are ordered by row and then by sample index.
-
-    `kept` holds, by sample number, the values to copy from an earlier round's part instead.
-    """
-    texts = [None if s.error else text_of(s.tokens) for s in samples]
-    computed: dict[str, Any] = {
-        "row_index": np.repeat(rows, recipe.n),
-        "sample_index": np.tile(np.arange(recipe.n), len(rows)),
-        "completion": texts,
-        "completion_tokens": [len(sample.tokens) for sample in samples],
-        "completion_token_ids": [sample.tokens for sample in samples],
-        "completion_logprobs": [sample.logprobs for sample in samples],
-        "cumulative_logprob": [None if s.error else sum(s.logprobs) for s in samples],
-    }
-    if tags := recipe.reasoning_tags:
-        pairs = [
-            (None, None) if text is None else split_thinking(text, tags, sample.begins_thinking)
-            for text, sample in zip(texts, samples, strict=True)
-        ]
-        computed["reasoning"], computed["completion"] = map(list, zip(*pairs, strict=True))
-    names = kept_names(inputs.schema, recipe)
-    columns = _repeat_rows(inputs.select(list(names)), recipe.n).columns
-    for name, kind in sample_columns(recipe).items():
-        values = computed[name] if name in computed else [getattr(s, name) for s in samples]
-        for number, written in kept.items():
-            values[number] = written[name]
-        columns.append(pa.array(values, kind))
-    return pa.Table.from_arrays(columns, part_columns(inputs.schema, recipe))
-
-
-def sample_columns(recipe: Recipe) -> dict[str, pa.DataType]:
-    wanted = {
-        "completion_token_ids": recipe.token_ids,
-        "reasoning": recipe.reasoning_tags,
-        "cut_characters": recipe.truncate_documents,
-        "completion_logprobs": recipe.logprobs,
-        "cumulative_logprob": recipe.logprobs,
-    }
-    return {k: kind for k, kind in (SAMPLE_COLUMNS | EXTRA_COLUMNS).items() if wanted.get(k, True)}
-
-
-def part_columns(input_schema: pa.Schema, recipe: Recipe) -> list[str]:
-    return [*kept_names(input_schema, recipe).values(), *sample_columns(recipe)]
-
-
-def kept_names(input_schema: pa.Schema, recipe: Recipe) -> dict[str, str]:
-    """Map each kept input column to its name in a part. A clash gets `input_` prefixes."""
-    ours = {*SAMPLE_COLUMNS, *sample_columns(recipe)}
-    taken, kept = {*ours, *input_schema.names}, {}
-    for original in input_schema.names:
-        name = original
-        if name in ours:
-            while name in taken:
-                name = f"input_{name}"
-            taken.add(name)
-        if recipe.keep_columns is None or original in recipe.keep_columns:
-            kept[original] = name
-    return kept
-
-
-def _repeat_rows(table: pa.Table, times: int) -> pa.Table:
-    if times == 1 or not table.num_columns:
-        return table
-    # `take` has no kernel for string_view and similar types, while slices work for every type.
-    rows = (table.slice(row, 1) for row in range(len(table)))
-    repeated = pa.concat_tables(row for row in rows for _ in range(times))
-    small = table.get_total_buffer_size() * times <= MOST_COPIED_BYTES
-    return repeated.combine_chunks() if small else repeated
 
 
 def sum_samples(table: pa.Table, n: int) -> Totals:

@@ -10,11 +10,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from batchgen.engine.request import Request
-from batchgen.engine.stops import join_thinking
 from batchgen.errors import Failure, Refusal
-from batchgen.prompts.documents import Tokenizer
 from batchgen.settings import Recipe
+from batchgen.store.columns import sample_columns
 from batchgen.store.folder import OutputFolder, publish_folder, sync_folder, unless_gone
 from batchgen.store.manifest import Manifest, Reopening, require_manifest
 from batchgen.store.parts import (
@@ -22,7 +20,6 @@ from batchgen.store.parts import (
     Totals,
     read_part,
     read_totals,
-    sample_columns,
     sum_samples,
 )
 
@@ -59,30 +56,6 @@ def read_earlier(folder: OutputFolder, manifest: Manifest, chunk: int) -> Earlie
             elif written["finish_reason"] == "length":
                 earlier.continued[number] = written
     return earlier
-
-
-def continue_from(written: Written, request: Request, recipe: Recipe, tokenizer: Tokenizer) -> None:
-    """Restore a truncated sample into `request`, from its token ids or else from its text."""
-    sample, tags = request.sample, recipe.reasoning_tags
-    if recipe.token_ids:
-        sample.tokens = written["completion_token_ids"]
-        sample.logprobs = written.get("completion_logprobs", [])
-    else:
-        text = join_thinking(
-            written.get("reasoning"), written["completion"], tags, sample.begins_thinking
-        )
-        # The length limit may have fallen inside a character, which left U+FFFD.
-        sample.tokens = tokenizer.encode(
-            text.rstrip("\ufffd"),
-            add_special_tokens=False,
-            split_special_tokens=not tags,
-            verbose=False,
-        )
-    sample.decode_steps = max(len(sample.tokens) - written["accepted_tokens"], 0)
-    for name in ("draft_tokens", "cached_tokens", "first_token_seconds", "seconds"):
-        setattr(sample, name, written[name])
-    if len(sample.tokens) >= request.max_tokens:
-        sample.finish_reason = "length"
 
 
 def retry(folder: OutputFolder, errors: bool, max_tokens: int | None) -> int:

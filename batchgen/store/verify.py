@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.errors import Failure
+from batchgen.store.columns import part_columns
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import Manifest
-from batchgen.store.parts import part_columns, read_round, read_totals
+from batchgen.store.parts import read_round, read_totals
 
 
 def find_problems(folder: OutputFolder, manifest: Manifest) -> Iterator[str]:

@@ -17,7 +17,7 @@ import pytest
 from batchgen.errors import Refusal
 from batchgen.inputs import staging, text_files
 from batchgen.inputs.shards import RowReader
-from batchgen.runtime.prepare import open_input
+from batchgen.runtime.job_input import open_input
 from batchgen.settings import TextSettings
 from batchgen.store.folder import STAGING
 from command import PROMPTS, ids, refused, run
