@@ -34,7 +34,7 @@ def write_output(folder: OutputFolder, rows: int) -> None:
         numbers = manifest.chunk_rows(chunk)
         inputs = pa.table([[f"Question {row}" for row in numbers]], schema)
         samples = [Sample([row], "stop") for row in numbers]
-        table = build_part(inputs, numbers, samples, recipe, lambda t: f"Answer {t}. " * 12, {})
+        table = build_part(inputs, numbers, samples, recipe, lambda t, _: f"Answer {t}. " * 12, {})
         with folder.part(chunk).open("wb") as file:
             write_part(file, table, recipe.n, 0)
 

@@ -1,6 +1,7 @@
 """What the commands share: their flags, and how they log and fail."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,25 @@ from batchgen.settings import JOB_GROUPS
 from batchgen.settings.declaration import declared, text
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+class Commands(click.Group):
+    """Warns of a flag that is repeated, since click silently keeps only its last value."""
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command is not None:
+            lenient = click.Context(command, ctx, resilient_parsing=True)
+            for option, times in Counter(
+                command.make_parser(lenient).parse_args(rest[:])[2]
+            ).items():
+                if times > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                    click.echo(
+                        f"Warning: {option.opts[0]} is given {times} times, and only the last "
+                        "counts. To use each, run a job for each, with its own --output.",
+                        err=True,
+                    )
+        return name, command, rest
 
 
 def setting_options(*groups: type, without: str = "") -> Callable[[Command], Command]:

@@ -11,7 +11,6 @@ import torch
 from batchgen.device.context import StepContext
 from batchgen.device.transfer import Download, upload_into
 from batchgen.engine.plan import Admissions
-from batchgen.engine.stops import opens_thinking
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.settings import Recipe
@@ -33,7 +32,7 @@ class Grammar:
         from llguidance import LLMatcher
         from llguidance.hf import from_tokenizer
 
-        self._tags, self._decode = recipe.reasoning_tags, checkpoint.tokenizer.decode
+        self._tags = recipe.reasoning_tags
         flag, answer = _answer(recipe)
         try:
             tokenizer = from_tokenizer(checkpoint.tokenizer, eos_token=list(recipe.end_tokens))
@@ -50,8 +49,8 @@ class Grammar:
             if matcher.is_error():
                 raise Refusal(f"{flag} can't be used: {matcher.get_error()}")
 
-    def start(self, prompt: list[int]) -> "LLMatcher":
-        return self._starts[opens_thinking(prompt, self._tags, self._decode)].deep_copy()
+    def start(self, thinking: bool) -> "LLMatcher":
+        return self._starts[thinking].deep_copy()
 
     def _frame(self, tokenizer: "LLTokenizer", thinking: bool) -> str:
         if not self._tags:
@@ -118,8 +117,9 @@ class GrammarMasks:
     def admit(self, admissions: Admissions) -> None:
         sequences = np.split(admissions.tokens, admissions.length.cumsum()[:-1])
         slots, prompts = admissions.slots.tolist(), admissions.prompt_length.tolist()
-        for slot, prompt, tokens in zip(slots, prompts, sequences, strict=True):
-            self._matchers[slot] = self._grammar.start(tokens[:prompt].tolist())
+        opened = admissions.thinking.tolist()
+        for slot, prompt, tokens, thinking in zip(slots, prompts, sequences, opened, strict=True):
+            self._matchers[slot] = self._grammar.start(thinking)
             self._matchers[slot].consume_tokens(tokens[prompt:].tolist())
             self._consumed[slot] = len(tokens)
 

@@ -137,10 +137,11 @@ class Completions:
             body = sample.tokens[:-1] if failed or ended else sample.tokens
             # The whole text is searched if the new tokens hold a match, and always at the end.
             due = failed or ended or full or looped
-            due = due or stops.holds_string(body[max(checked - stops.overlap, 0) :])
-            if due and (length := stops.find_string(body)) is not None:
-                sample.tokens, sample.finish_reason = body[:length], "stop"
-                return
+            if due or stops.may_stop(body[max(checked - stops.overlap, 0) :], request.thinking):
+                length, request.thinking = stops.find_string(body, sample.begins_thinking)
+                if length is not None:
+                    sample.tokens, sample.finish_reason = body[:length], "stop"
+                    return
         if failed:
             sample.fail(
                 f"the model gave NaN or infinite logits for token {len(sample.tokens)} "

@@ -25,6 +25,7 @@ class Admissions(NamedTuple):
     top_k: NDArray[np.int32]
     top_p: NDArray[np.float32]
     min_p: NDArray[np.float32]
+    thinking: NDArray[np.bool_]  # whether the prompt has opened the thinking
 
 
 class Passes(NamedTuple):

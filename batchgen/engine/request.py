@@ -26,7 +26,9 @@ class Sample:
     seconds: float = 0.0
     logprobs: list[float] = field(default_factory=list)  # one for each token, or none
     cut_characters: int = 0  # that --truncate-documents left out
-    begins_thinking: bool = False  # whether its prompt ends with the reasoning start tag
+    begins_thinking: bool = False  # whether its prompt has opened the thinking
+    continues_thought: bool = False  # whether its prompt also holds the first of that thinking
+    key: int = 0  # its noise key, which shows the prompt that its tokens follow
 
     @property
     def accepted_tokens(self) -> int:
@@ -34,7 +36,10 @@ class Sample:
         return max(len(self.tokens) - self.decode_steps, 0)
 
     def fail(self, error: str) -> None:
+        self.restart()
         self.finish_reason, self.error = "error", error
+
+    def restart(self) -> None:
         self.tokens, self.logprobs = [], []
         self.decode_steps = self.draft_tokens = 0
 
@@ -48,6 +53,8 @@ class Request:
     sampling: Sampling
     key: int  # seeds the sampling noise; see `noise_key`
     sample: Sample = field(default_factory=Sample)
+    # Whether it was thinking when it was last searched for stop strings. None if not yet known.
+    thinking: bool | None = None
 
     def known_tokens(self) -> Tokens:
         if not self.sample.tokens:

@@ -362,4 +362,5 @@ class Scheduler:
             top_k=np.array([r.sampling.top_k for r in requests], np.int32),
             top_p=np.array([r.sampling.top_p for r in requests], np.float32),
             min_p=np.array([r.sampling.min_p for r in requests], np.float32),
+            thinking=np.array([r.sample.begins_thinking for r in requests], np.bool_),
         )

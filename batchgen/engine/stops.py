@@ -14,41 +14,65 @@ SHORTEST_LOOP = 128
 # STRIDE. So only the periods at which those tokens recur need to be tried.
 ANCHOR, STRIDE = 32, 64
 
-TAIL_TOKENS = 32
-
 
 @dataclass(frozen=True)
 class StopRules:
+    """`opened` says whether a sample's prompt has opened its thinking."""
+
     end_tokens: tuple[int, ...]
     strings: tuple[str, ...]
     decode: Callable[[list[int]], str]
     min_tokens: int = 0  # a stop string counts only if it begins after this many
     loops: bool = False
+    tags: tuple[str, ...] = ()  # around the thinking, where stop strings don't count
 
     @property
     def overlap(self) -> int:
-        """How many already searched tokens a stop string can begin in, plus a split character."""
-        return max(len(string.encode()) for string in self.strings) + 4
+        """How many already searched tokens a string or tag can begin in, plus a split character."""
+        return max(len(string.encode()) for string in (*self.strings, *self.tags)) + 4
 
-    def holds_string(self, tokens: list[int], start: int = 0) -> bool:
-        text = self.decode(tokens)
-        return any(text.find(string, start) >= 0 for string in self.strings)
+    def may_stop(self, recent: list[int], thinking: bool | None) -> bool:
+        """Whether a sample's newest tokens are a reason to search all of its text."""
+        if self.tags and thinking is None:
+            return True
+        text = self.decode(recent)
+        return any(string in text for string in (self.tags[1:] if thinking else self.strings))
 
-    def find_string(self, tokens: list[int]) -> int | None:
-        """The fewest leading tokens whose text holds a stop string."""
-        start = self._start(tokens)
-        if not self.holds_string(tokens, start):
-            return None
-        return bisect_left(
-            range(len(tokens)), True, key=lambda n: self.holds_string(tokens[:n], start)
-        )
+    def find_string(self, tokens: list[int], opened: bool) -> tuple[int | None, bool | None]:
+        """The fewest leading tokens whose text holds a stop string, and whether it is thinking."""
+        text, start = self.decode(tokens), self._start(tokens)
+        if self._stop_index(text, start, opened) is None:
+            return None, self._answer_start(text, opened)[1]
 
-    def text(self, tokens: list[int]) -> str:
+        def stops(count: int) -> bool:
+            return self._stop_index(self.decode(tokens[:count]), start, opened) is not None
+
+        return bisect_left(range(len(tokens)), True, key=stops), False
+
+    def text(self, tokens: list[int], opened: bool = False) -> str:
         """A finished sample's text, without its end token or stop string."""
         text = self.decode(tokens[:-1] if tokens and tokens[-1] in self.end_tokens else tokens)
-        start = self._start(tokens)
-        found = [index for string in self.strings if (index := text.find(string, start)) >= 0]
-        return text[: min(found, default=len(text))]
+        return text[: self._stop_index(text, self._start(tokens), opened)]
+
+    def _stop_index(self, text: str, start: int, opened: bool) -> int | None:
+        answer = max(start, self._answer_start(text, opened)[0]) if self.strings else 0
+        # A stop string that holds the end tag is meant to end the sample with its thinking.
+        found = (
+            text.find(string, start if self.tags and self.tags[1] in string else answer)
+            for string in self.strings
+        )
+        return min((index for index in found if index >= 0), default=None)
+
+    def _answer_start(self, text: str, opened: bool) -> tuple[int, bool | None]:
+        """Where the answer begins, and whether the text ends in the thinking. None if between."""
+        if not self.tags:
+            return 0, False
+        if not opened and self.tags[0].startswith(text.lstrip()):
+            return len(text), None
+        thinking, answer = split_thinking(text, self.tags, opened)
+        if thinking is None or answer:
+            return len(text) - len(answer), False
+        return len(text), None if self.tags[1] in text else True
 
     def _start(self, tokens: list[int]) -> int:
         counted = self.min_tokens and self.strings
@@ -80,22 +104,21 @@ def find_loop(tokens: list[int], checked: int = 0) -> int | None:
     return min(ends, default=None)
 
 
-def opens_thinking(
-    prompt: Sequence[int], tags: Sequence[str], decode: Callable[[list[int]], str]
-) -> bool:
-    """Some chat templates write the start tag themselves, as the last thing in the prompt."""
-    return bool(tags) and decode(list(prompt[-TAIL_TOKENS:])).rstrip().endswith(tags[0])
+def split_thinking(
+    text: str, tags: Sequence[str], opened: bool, continued: bool = False
+) -> tuple[str | None, str]:
+    """The thinking, if there is any, and the answer, which is empty if the thinking never ends.
 
-
-def split_thinking(text: str, tags: Sequence[str], opened: bool) -> tuple[str | None, str]:
-    """The thinking, if there is any, and the answer, which is empty if the thinking never ends."""
+    A `continued` thought began in the prompt, so nothing is taken from its start.
+    """
     start, end = tags
-    if text.lstrip().startswith(start):
+    if text.lstrip().startswith(start) and not continued:
         text = text.lstrip().removeprefix(start)
     elif not opened:
         return None, text
     thinking, closed, answer = text.partition(end)
-    return (thinking.strip("\n") if closed else thinking.lstrip("\n")), answer.lstrip("\n")
+    thinking = thinking if continued else thinking.lstrip("\n")
+    return (thinking.rstrip("\n") if closed else thinking), answer.lstrip("\n")
 
 
 def join_thinking(thinking: str | None, answer: str, tags: Sequence[str], opened: bool) -> str:

@@ -12,6 +12,10 @@ MOST_CELL_BYTES = 2**23
 Row = dict[str, pa.Scalar]  # not yet converted, so that a bad cell fails its own row alone
 
 
+class Struct(dict[str, Any]):
+    pass
+
+
 class BadCell(Exception):
     """A cell has no value that a prompt could use."""
 

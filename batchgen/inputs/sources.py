@@ -18,7 +18,7 @@ from batchgen.inputs.json_rows import read_json
 from batchgen.inputs.shards import BATCH_ROWS, Partition, RowReader, Shard, fingerprint
 from batchgen.inputs.staging import Block, Source, in_blocks, stage
 from batchgen.inputs.text_files import read_documents
-from batchgen.prompts.documents import Tokenizer, split_document
+from batchgen.prompts.documents import TextTokenizer, split_document
 from batchgen.settings import TextSettings
 
 DOCUMENTS_PER_SOURCE = 1000
@@ -77,7 +77,7 @@ def _identify(kind: str, paths: list[Path], root: Path | None = None) -> list[ob
 class Splitter:
     """Rewrites a shard with the documents in `column` split into pieces of `budget` tokens."""
 
-    tokenizer: Tokenizer
+    tokenizer: TextTokenizer
     tokenizer_fingerprint: str
     column: str
     budget: int

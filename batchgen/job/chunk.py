@@ -10,10 +10,8 @@ from batchgen.engine.stops import join_thinking
 from batchgen.inputs.cells import Row
 from batchgen.job.crash_recovery import Suspicion
 from batchgen.prompts.chats import BadPrompt
-from batchgen.prompts.documents import Tokenizer
 from batchgen.prompts.requests import Prompt, RequestBuilder
-from batchgen.settings import Recipe
-from batchgen.store.columns import build_part
+from batchgen.store.columns import TextOf, build_part
 from batchgen.store.journal import Journal
 from batchgen.store.parts import Totals
 from batchgen.store.rounds import EarlierSamples, Written
@@ -65,7 +63,7 @@ class Chunk:
         self._in_engine.remove(number)
         self._unsaved[number] = request.sample
 
-    def to_part(self, text_of: Callable[[list[int]], str]) -> pa.Table:
+    def to_part(self, text_of: TextOf) -> pa.Table:
         # If `retry` fails to continue a truncated sample, the part keeps its earlier text.
         failed = {i: written for i, written in self._continued.items() if self.samples[i].error}
         kept = self._kept | failed
@@ -100,48 +98,41 @@ class Chunk:
                 self._in_engine.add(number)
                 request = self._request_builder.request(row, number % recipe.n, prompt, sample)
                 if number in self._continued and not sample.tokens:
-                    _continue_from(
-                        self._continued[number], request, recipe, self._request_builder.tokenizer
-                    )
+                    self._continue(self._continued[number], request, prompt)
                 if sample.finish_reason:
                     self.finish(request)
                 else:
                     yield request
+
+    def _continue(self, written: Written, request: Request, prompt: Prompt) -> None:
+        """Restore a truncated sample, from its token ids or else from its text.
+
+        It starts afresh if its prompt has changed, or if no tokens spell its text.
+        """
+        sample, builder = request.sample, self._request_builder
+        if self._recipe.token_ids:
+            tokens = written["completion_token_ids"]
+        else:
+            thinking, tags = written.get("reasoning"), self._recipe.reasoning_tags
+            text = join_thinking(thinking, written["completion"], tags, sample.begins_thinking)
+            tokens = builder.detokenizer.encode(text)
+        if tokens is None or not builder.had_prompt(written["prompt_tokens"], prompt):
+            return
+        sample.tokens, sample.logprobs = tokens, written.get("completion_logprobs", [])
+        sample.decode_steps = max(len(tokens) - written["accepted_tokens"], 0)
+        for name in ("draft_tokens", "cached_tokens", "first_token_seconds", "seconds"):
+            setattr(sample, name, written[name])
+        if len(tokens) >= request.max_tokens:
+            sample.finish_reason = "length"
 
     def _prompt(self, row: int, cells: Row, samples: list[Sample]) -> Prompt | None:
         """Tokenize a row. If it can't be generated, fail its samples and return None."""
         try:
             if row in self.suspects and (message := self.suspects[row].error_message):
                 raise BadPrompt(message)
-            return self._request_builder.prompt(cells)
+            return self._request_builder.prompt(row, cells)
         except BadPrompt as error:
             for sample in samples:
                 sample.prompt_tokens = error.tokens
                 sample.fail(str(error))
             return None
-
-
-def _continue_from(
-    written: Written, request: Request, recipe: Recipe, tokenizer: Tokenizer
-) -> None:
-    """Restore a truncated sample into `request`, from its token ids or else from its text."""
-    sample, tags = request.sample, recipe.reasoning_tags
-    if recipe.token_ids:
-        sample.tokens = written["completion_token_ids"]
-        sample.logprobs = written.get("completion_logprobs", [])
-    else:
-        text = join_thinking(
-            written.get("reasoning"), written["completion"], tags, sample.begins_thinking
-        )
-        # The length limit may have fallen inside a character, which left U+FFFD.
-        sample.tokens = tokenizer.encode(
-            text.rstrip("\ufffd"),
-            add_special_tokens=False,
-            split_special_tokens=not tags,
-            verbose=False,
-        )
-    sample.decode_steps = max(len(sample.tokens) - written["accepted_tokens"], 0)
-    for name in ("draft_tokens", "cached_tokens", "first_token_seconds", "seconds"):
-        setattr(sample, name, written[name])
-    if len(sample.tokens) >= request.max_tokens:
-        sample.finish_reason = "length"

@@ -126,7 +126,7 @@ def find_canary(
             continue
         try:
             prompt = request_builder.prompt(
-                next(request_builder.rows(reader.read(range(row, row + 1))))
+                row, next(request_builder.rows(reader.read(range(row, row + 1))))
             )
         except BadPrompt:
             continue

@@ -81,7 +81,7 @@ def read_workload(inputs: tuple[str, ...], text: TextSettings, target: Checkpoin
     requests, problem = [], None
     for row, cells in enumerate(request_builder.rows(table)):
         try:
-            prompt = request_builder.prompt(cells)
+            prompt = request_builder.prompt(row, cells)
             requests += [request_builder.request(row, n, prompt, Sample()) for n in range(recipe.n)]
         except BadPrompt as error:
             problem = error

@@ -66,7 +66,7 @@ def survey_rows(
         for row, cells in enumerate(request_builder.rows(table), start):
             outcome: Prompt | BadPrompt
             try:
-                outcome = prompt = request_builder.prompt(cells)
+                outcome = prompt = request_builder.prompt(row, cells)
                 room = recipe.max_model_len - len(prompt.tokens)
                 survey.lengths.append(len(prompt.tokens))
                 survey.limits.append(min(prompt.settings.max_tokens, room))

@@ -1,100 +1,110 @@
-"""The prompt builder: a row's text or chat, from a column or `--prompt-template`."""
+"""The one way from a row to its text or chat, for `run`, `plan` and `export`."""
 
-from typing import Any
+import hashlib
+import math
+import random
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, meta, nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from batchgen.prompts.chats import BadPrompt, Chat, Tools, read_prompt, read_tools
+from batchgen.prompts.special_tokens import SpecialTokens
+from batchgen.prompts.template import PromptTemplate
+from batchgen.settings import Recipe, Sampling
 
-from batchgen.errors import Refusal
-from batchgen.prompts.chats import BadPrompt, Chat, read_prompt
-from batchgen.settings import Recipe
+# Jinja's ways to draw: the `random` filter, also by name as in `map("random")`, and `lipsum`.
+DRAWS = re.compile(r"""\{[{%].*?(\|\s*random\b|filter\s+random\b|["']random["']|lipsum)""", re.S)
 
-ROW = "row"  # `row["a name"]` reaches a column whose name is no identifier
-
-
-class Null(StrictUndefined):
-    """A null cell. A template can test it or give it a default, but printing it is an error."""
-
-    def __bool__(self) -> bool:  # type: ignore[override]
-        return False
-
-
-def _printable(value: Any) -> Any:
-    if value is None:
-        raise BadPrompt("the prompt template prints a null value")
-    return value
+Cells = dict[str, Any]
 
 
-class PromptTemplate:
-    """`--prompt-template`: sandboxed Jinja over a row. `columns` lists those that it reads."""
+class Conversation(NamedTuple):
+    """What the model is shown of a row, before the chat template."""
 
-    def __init__(self, source: str) -> None:
-        environment = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=_printable)
-        environment.tests["none"] = lambda value: value is None or isinstance(value, Undefined)
-        try:
-            tree = environment.parse(source)
-            names = meta.find_undeclared_variables(tree)
-            self._template = environment.from_string(source)
-        except TemplateSyntaxError as error:
-            raise Refusal(f"--prompt-template, line {error.lineno}: {error.message}") from error
-        if ROW in names and (keys := _keys_of_row(tree)):
-            names = names - {ROW} | keys
-        self.columns = sorted(names)
-
-    def render(self, cells: dict[str, Any]) -> str:
-        values = {name: _value(name, cells[name]) for name in self.columns}
-        try:
-            return self._template.render({ROW: values} | values)
-        except (BadPrompt, MemoryError):
-            raise
-        except Exception as error:  # A template's filters can raise anything.
-            raise BadPrompt(f"the prompt template fails on this row: {error}") from error
+    messages: Chat  # It ends with an assistant turn only to continue that turn.
+    tools: Tools | None = None
 
 
-def _keys_of_row(tree: nodes.Template) -> set[str]:
-    keys = [n.attr for n in tree.find_all(nodes.Getattr) if _is_row(n.node)]
-    items = [n.arg for n in tree.find_all(nodes.Getitem) if _is_row(n.node)]
-    return {*keys, *(str(item.value) for item in items if isinstance(item, nodes.Const))}
+class RowSettings(NamedTuple):
+    """The settings that a row's own columns can override. An empty cell keeps the job's value."""
+
+    max_tokens: int
+    sampling: Sampling
+    seed: int  # the row's own, or else its index
 
 
-def _is_row(node: nodes.Expr) -> bool:
-    return isinstance(node, nodes.Name) and node.name == ROW
+def read_settings(recipe: Recipe, row: int, cells: Cells) -> RowSettings:
+    max_tokens = _number(cells, recipe.max_tokens_column, 1, 2**31 - 1, whole=True)
+    temperature = _number(cells, recipe.temperature_column, 0, math.inf, whole=False)
+    sampling = recipe.sampling
+    if temperature is not None:
+        sampling = replace(sampling, temperature=temperature)
+    return RowSettings(max_tokens or recipe.max_tokens, sampling, _row_seed(recipe, row, cells))
 
 
-def _value(name: str, cell: Any) -> Any:
-    if cell is None:
-        return Null(hint=f"column {name!r} is null")
-    return cell.decode() if isinstance(cell, bytes) else cell
+def _row_seed(recipe: Recipe, row: int, cells: Cells) -> int:
+    """A row's own seed replaces its index, so that its text doesn't depend on where the row is."""
+    seed = _number(cells, recipe.seed_column, -(2**63), 2**63 - 1, whole=True)
+    return row if seed is None else seed
+
+
+def _number(cells: Cells, column: str | None, low: float, high: float, whole: bool) -> Any:
+    """Parse a cell's number, which may be text (CSV), or 3.0 or NaN (pandas). None if empty."""
+    if column is None or (cell := cells[column]) is None or not (text := str(cell).strip()):
+        return None
+    try:
+        number = int(text.removesuffix(".0")) if whole and text != "nan" else float(text)
+    except ValueError:
+        number = math.inf
+    if number != number:
+        return None
+    if abs(number) == math.inf or not low <= number <= high:
+        wanted = f"a whole number from {low} to {high}" if whole else f"a number of at least {low}"
+        raise BadPrompt(f"column {column!r} holds {text[:40]!a}, which is not {wanted}")
+    return number
 
 
 class PromptBuilder:
-    """Builds a row's text or chat, before any chat template or tokenizing."""
+    """Builds a row's conversation from the cells of `columns`.
 
-    def __init__(self, recipe: Recipe) -> None:
+    Given `special_tokens`, it marks those that must stay text. The conversation is otherwise the
+    same, so what is exported is what was tokenized.
+    """
+
+    def __init__(self, recipe: Recipe, special_tokens: SpecialTokens | None = None) -> None:
         source = recipe.prompt_template
-        self._recipe = recipe
-        self._template = None if source is None else PromptTemplate(source)
-        self.columns = self._template.columns if self._template else [str(recipe.prompt_column)]
+        self._recipe, self._special_tokens = recipe, special_tokens
+        self._template = None if source is None else PromptTemplate(source, special_tokens)
+        self._tools_column = recipe.tools_column or recipe.chat_tools_column
+        self._texts = self._template.columns if self._template else [str(recipe.prompt_column)]
+        self.prompt_draws = bool(DRAWS.search(source or ""))
+        chat_templates = filter(None, (recipe.chat_template, recipe.tool_use_template))
+        self.draws = self.prompt_draws or any(map(DRAWS.search, chat_templates))
+        seed_column = recipe.seed_column if self.prompt_draws else None
+        names = filter(None, (self._tools_column, seed_column))
+        self.columns = list(dict.fromkeys([*self._texts, *names]))
 
-    def document(self, cells: dict[str, Any]) -> str:
-        cell = cells[str(self._recipe.document_column)] or ""
-        return cell.decode() if isinstance(cell, bytes) else cell
+    def document(self, cells: Cells) -> str:
+        cell = cells[str(self._recipe.document_column)]
+        if isinstance(cell, bytes):
+            return cell.decode()
+        # Only text is cut, though a JSON column may hold other values among its texts.
+        return cell if isinstance(cell, str) else ""
 
-    def prompt(self, cells: dict[str, Any], cut: int = 0) -> str | Chat:
-        """Build the prompt, with the last `cut` characters of the document truncated."""
-        if cut:
-            cells = cells | {str(self._recipe.document_column): self.document(cells)[:-cut]}
-        if self._template is None:
-            return read_prompt(cells[self.columns[0]])
-        text = self._template.render(cells)
-        # If every cell is blank, the prompt is only the template's own text, and not worth running.
-        if not text.strip() or all(map(_is_blank, (cells[name] for name in self.columns))):
-            raise BadPrompt("the prompt is blank")
-        return text
-
-    def chat(self, prompt: str | Chat) -> Chat:
-        """Make a chat of the prompt. It ends with an assistant turn only to continue that turn."""
+    def conversation(self, row: int, cells: Cells, cut: int = 0) -> Conversation:
+        """Build it with the last `cut` characters of the document truncated."""
         recipe = self._recipe
+        if cut:
+            cells = cells | {str(recipe.document_column): self.document(cells)[:-cut]}
+        prompt, tools = self._prompt(row, cells), None
+        is_text = isinstance(prompt, str)
+        if not is_text and recipe.chat_template is None:
+            raise BadPrompt("the prompt is a chat, and there is no chat template")
+        if self._tools_column and (recipe.tools_column or not is_text):
+            tools = self._marked(read_tools(cells[self._tools_column], self._tools_column))
+
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         while recipe.drop_final_message and chat and chat[-1]["role"] == "assistant":
             chat.pop()
@@ -107,7 +117,39 @@ class PromptBuilder:
             )
         if recipe.system_prompt is not None and chat[0]["role"] != "system":
             chat.insert(0, {"role": "system", "content": recipe.system_prompt})
-        return chat
+        return Conversation(chat, tools)
+
+    @contextmanager
+    def drawing(self, row: int, cells: Cells, template: str) -> Iterator[None]:
+        """Seed what a template draws in this block. See "Noise" in docs/format.md.
+
+        transformers' Jinja draws from the `random` module itself, so that is what is seeded.
+        """
+        identity = f"{self._recipe.seed} {_row_seed(self._recipe, row, cells)} {template}"
+        state = random.getstate()
+        random.seed(int.from_bytes(hashlib.blake2b(identity.encode()).digest(), "little"))
+        try:
+            yield
+        finally:
+            random.setstate(state)
+
+    def _prompt(self, row: int, cells: Cells) -> str | Chat:
+        if self._template is None:
+            prompt = read_prompt(cells[self._texts[0]], self._recipe.edition)
+            is_raw = self._recipe.chat_template is None
+            return prompt if is_raw else self._marked(prompt)
+        if self.prompt_draws:
+            with self.drawing(row, cells, "prompt"):
+                text = self._template.render(cells)
+        else:
+            text = self._template.render(cells)
+        # If every cell is blank, the prompt is only the template's own text, and not worth running.
+        if not text.strip() or all(_is_blank(cells[name]) for name in self._texts):
+            raise BadPrompt("the prompt is blank")
+        return text
+
+    def _marked(self, value: Any) -> Any:
+        return self._special_tokens.mark(value) if self._special_tokens else value
 
 
 def _is_blank(cell: Any) -> bool:

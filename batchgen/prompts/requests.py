@@ -1,93 +1,110 @@
 """Turns rows into tokens and requests."""
 
-import json
-import math
+import logging
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 import pyarrow as pa
 
 from batchgen.engine.request import Request, Sample, Tokens, noise_key
-from batchgen.engine.stops import opens_thinking
 from batchgen.inputs.cells import BadCell, CellReader, Row
-from batchgen.prompts.builder import PromptBuilder
-from batchgen.prompts.chats import BadPrompt, Chat
-from batchgen.prompts.documents import Tokenizer, fitting_length, leading_tokens
-from batchgen.settings import Recipe, Sampling
+from batchgen.prompts.builder import Cells, Conversation, PromptBuilder, RowSettings, read_settings
+from batchgen.prompts.chat_template import ChatTemplate
+from batchgen.prompts.chats import BadPrompt
+from batchgen.prompts.detokenizer import Detokenizer
+from batchgen.prompts.documents import as_text, fitting_length, leading_tokens
+from batchgen.prompts.special_tokens import MARK, SpecialTokens, unmark
+from batchgen.settings import Recipe
 
-DATE_LETTERS = "aAbBcdDeFHIjmMpRSTuUwWxXyYzZ"
+log = logging.getLogger(__name__)
 
-
-class RowSettings(NamedTuple):
-    """The settings that a row's own columns can override. An empty cell keeps the job's value."""
-
-    max_tokens: int
-    sampling: Sampling
-    seed: int | None
-
-
-def read_settings(recipe: Recipe, cells: dict[str, Any]) -> RowSettings:
-    max_tokens = _number(cells, recipe.max_tokens_column, 1, 2**31 - 1, whole=True)
-    temperature = _number(cells, recipe.temperature_column, 0, math.inf, whole=False)
-    seed = _number(cells, recipe.seed_column, -(2**63), 2**63 - 1, whole=True)
-    sampling = recipe.sampling
-    if temperature is not None:
-        sampling = replace(sampling, temperature=temperature)
-    return RowSettings(max_tokens or recipe.max_tokens, sampling, seed)
-
-
-def _number(cells: dict[str, Any], column: str | None, low: float, high: float, whole: bool) -> Any:
-    """Parse a cell's number, which may be text (CSV), or 3.0 or NaN (pandas). None if empty."""
-    if column is None or (cell := cells[column]) is None or not (text := str(cell).strip()):
-        return None
-    try:
-        number = int(text.removesuffix(".0")) if whole and text != "nan" else float(text)
-    except ValueError:
-        number = math.inf
-    if number != number:
-        return None
-    if abs(number) == math.inf or not low <= number <= high:
-        wanted = f"a whole number from {low} to {high}" if whole else f"a number of at least {low}"
-        raise BadPrompt(f"column {column!r} holds {text[:40]!r}, which is not {wanted}")
-    return number
+SPELLS_TOKEN = (
+    "spells a special token, which the model reads as text. For prompts that were templated "
+    "beforehand, use --prompt-column with --no-chat-template"
+)
+NOT_SHOWN = "which the model's chat template does not show"
 
 
 class Prompt(NamedTuple):
     tokens: Tokens
     settings: RowSettings
     cut_characters: int
+    thought: str | None  # the thinking that the prompt has opened and left open, even if empty
 
 
-@dataclass(frozen=True)
+class Encoded(NamedTuple):
+    conversation: Conversation
+    text: str
+    tokens: Tokens
+    whole: bool  # False if a prompt far past the context was not tokenized to its end
+
+
 class RequestBuilder:
     """Renders and tokenizes a row's prompt, and builds the engine's request for each sample."""
 
-    tokenizer: Tokenizer
-    recipe: Recipe
-    date: datetime  # the chat template's "today", fixed so that a resumed run has the same prompts
-    vocab: int
+    def __init__(self, tokenizer: Any, recipe: Recipe, date: datetime, vocab: int) -> None:
+        self.recipe, self._tokenizer, self._vocab = recipe, tokenizer, vocab
+        self._special_tokens = special = SpecialTokens(tokenizer) if recipe.edition > 1 else None
+        self._builder = builder = PromptBuilder(recipe, special)
+        self._template = ChatTemplate(tokenizer, recipe, date, special, builder.draws)
+        names = [*builder.columns, *recipe.setting_columns]
+        self._cells = CellReader({name: name for name in names}, recipe.edition)
+        self._warned: set[str] = set()
+
+    @cached_property
+    def detokenizer(self) -> Detokenizer:
+        return Detokenizer(self._tokenizer, self.recipe)
 
     def rows(self, table: pa.Table) -> Iterator[Row]:
         return self._cells.rows(table)
 
-    def prompt(self, row: Row) -> Prompt:
+    def prompt(self, row: int, arrow_cells: Row) -> Prompt:
         """Tokenize a row and read its settings. Raises BadPrompt if it can't be generated."""
-        context = self.recipe.max_model_len
         try:
-            cells = self._cells.values(row)
-            settings = read_settings(self.recipe, cells)
-            (tokens, whole), cut = self._encode(cells), 0
-            if self.recipe.truncate_documents and len(tokens) > context - settings.max_tokens:
-                tokens, cut = self._truncate(cells, context - settings.max_tokens)
+            cells = self._cells.values(arrow_cells)
+            draws = self._builder.draws
+            with self._builder.drawing(row, cells, "chat") if draws else nullcontext():
+                return self._prompt(row, cells)
         except BadCell as error:
             raise BadPrompt(str(error)) from error
         except UnicodeError as error:
             raise BadPrompt(f"the prompt is not valid UTF-8: {error}") from error
+        except RecursionError as error:
+            raise BadPrompt("the prompt's JSON is nested too deeply") from error
+
+    def request(self, row: int, sample_index: int, prompt: Prompt, sample: Sample) -> Request:
+        """A sample that was begun from another prompt starts again, so that none is spliced."""
+        recipe, tokens, settings = self.recipe, prompt.tokens, prompt.settings
+        key = noise_key(recipe.seed, settings.seed, sample_index, tokens)
+        same = sample.key == key if sample.key else self.had_prompt(sample.prompt_tokens, prompt)
+        if sample.tokens and not same:
+            sample.restart()
+        sample.key, sample.prompt_tokens = key, len(tokens)
+        sample.cut_characters = prompt.cut_characters
+        sample.begins_thinking = prompt.thought is not None
+        sample.continues_thought = bool(prompt.thought and prompt.thought.strip())
+        limit = max(settings.max_tokens, recipe.raised_max_tokens)
+        limit = min(limit, recipe.max_model_len - len(tokens))
+        return Request(row, sample_index, tokens, limit, settings.sampling, key, sample)
+
+    def had_prompt(self, length: int, prompt: Prompt) -> bool:
+        """Whether a sample had this prompt, if only the length of its prompt was recorded.
+
+        The first release did not seed templates' draws, so such a prompt is lost.
+        """
+        return length == len(prompt.tokens) and (self.recipe.edition > 1 or not self._builder.draws)
+
+    def _prompt(self, row: int, cells: Cells) -> Prompt:
+        context, settings = self.recipe.max_model_len, read_settings(self.recipe, row, cells)
+        encoded, cut = self._encode(row, cells), 0
+        if self.recipe.truncate_documents and len(encoded.tokens) > context - settings.max_tokens:
+            encoded, cut = self._truncate(row, cells, context - settings.max_tokens)
+        tokens, whole = encoded.tokens, encoded.whole
         if not len(tokens):
             raise BadPrompt("the prompt has no tokens")
         if len(tokens) >= context:
@@ -96,83 +113,88 @@ class RequestBuilder:
                 f"leaves no room in a context of {context} (--max-model-len)",
                 tokens=len(tokens) if whole else 0,
             )
-        if tokens.max() >= self.vocab:
+        if tokens.max() >= self._vocab:
             raise BadPrompt(f"the prompt has token {tokens.max()}, which the model lacks")
-        return Prompt(tokens, settings, cut)
+        self._warn_of_surprises(row, encoded)
+        return Prompt(tokens, settings, cut, self._open_thought(encoded))
 
-    def request(self, row: int, sample_index: int, prompt: Prompt, sample: Sample) -> Request:
-        recipe, (tokens, settings, sample.cut_characters) = self.recipe, prompt
-        sample.prompt_tokens = len(tokens)
-        if tags := recipe.reasoning_tags:
-            sample.begins_thinking = opens_thinking(tokens.tolist(), tags, self.tokenizer.decode)
-        limit = max(settings.max_tokens, recipe.raised_max_tokens)
-        limit = min(limit, recipe.max_model_len - len(tokens))
-        # A row's own seed replaces its index, so its text doesn't depend on where the row is.
-        row_key = row if settings.seed is None else settings.seed
-        key = noise_key(recipe.seed, row_key, sample_index, tokens)
-        return Request(row, sample_index, tokens, limit, settings.sampling, key, sample)
+    def _encode(self, row: int, cells: Cells, cut: int = 0) -> Encoded:
+        conversation, context = (
+            self._builder.conversation(row, cells, cut),
+            self.recipe.max_model_len,
+        )
+        is_raw = self.recipe.chat_template is None
+        text = (
+            conversation.messages[0]["content"] if is_raw else self._template.render(conversation)
+        )
+        text.encode()  # Raises for a lone surrogate, which JSON can hold but no tokenizer takes.
+        if self._special_tokens is None:
+            ids, whole = leading_tokens(self._encode_edition_1, text, context)
+        else:
+            ids, whole = leading_tokens(self._special_tokens.encode, text, context)
+            # A chat template writes its own start token.
+            ids = self._start_tokens(ids) + ids if is_raw else ids
+        return Encoded(conversation, text, np.array(ids, np.int32), whole)
 
-    def _encode(self, cells: dict[str, Any], cut: int = 0) -> tuple[Tokens, bool]:
-        """Return the tokens, and False if a prompt far past the context was not read to its end."""
-        prompt, templated = self._builder.prompt(cells, cut), self.recipe.chat_template is not None
-        if templated:
-            prompt = self._render(self._builder.chat(prompt))
-        elif not isinstance(prompt, str):
-            raise BadPrompt("the prompt is a chat, and there is no chat template")
-        prompt.encode()  # Raises for a lone surrogate, which JSON can hold but no tokenizer takes.
-        context = self.recipe.max_model_len
-        # A chat template writes its own BOS token.
-        ids, whole = leading_tokens(self.tokenizer, prompt, context, special=not templated)
-        return np.array(ids, np.int32), whole
+    def _encode_edition_1(self, text: str) -> list[int]:
+        is_raw = self.recipe.chat_template is None
+        return self._tokenizer.encode(text, add_special_tokens=is_raw, verbose=False)
 
-    def _truncate(self, cells: dict[str, Any], room: int) -> tuple[Tokens, int]:
-        """Truncate the document to fit `room`. Returns the tokens and the characters removed."""
+    def _start_tokens(self, ids: list[int]) -> list[int]:
+        """What the tokenizer puts before a text, unless the prompt has it. Never what follows."""
+        start = self._usual_start
+        if start and start[0] in ids[:4]:
+            before = ids[: ids.index(start[0])]
+            return start if self._tokenizer.decode(before).strip() else []
+        return start
+
+    @cached_property
+    def _usual_start(self) -> list[int]:
+        framed, bare = (self._tokenizer.encode("a", add_special_tokens=s) for s in (True, False))
+        return framed[: framed.index(bare[0])] if bare else []
+
+    def _truncate(self, row: int, cells: Cells, room: int) -> tuple[Encoded, int]:
+        """Truncate the document to fit `room`. Also returns the number of characters removed."""
         document, budget = self._builder.document(cells), room
-        while budget > 0 and (kept := fitting_length(self.tokenizer, document, budget)):
-            tokens, _ = self._encode(cells, len(document) - kept)
-            if len(tokens) <= room:
-                return tokens, len(document) - kept
-            budget = max(budget - (len(tokens) - room), budget // 2)
+        tokenizer = as_text(self._tokenizer, self.recipe.edition)
+        while budget > 0 and (kept := fitting_length(tokenizer, document, budget)):
+            encoded = self._encode(row, cells, len(document) - kept)
+            if len(encoded.tokens) <= room:
+                return encoded, len(document) - kept
+            budget = max(budget - (len(encoded.tokens) - room), budget // 2)
         raise BadPrompt("even without its document, the prompt leaves no room for --max-tokens")
 
-    @cached_property
-    def _cells(self) -> CellReader:
-        names = [*self._builder.columns, *self.recipe.setting_columns]
-        return CellReader({name: name for name in names}, self.recipe.edition)
+    def _open_thought(self, encoded: Encoded) -> str | None:
+        """The chat template, a continued turn or a raw prompt may have begun the thinking."""
+        if not self.recipe.reasoning_tags:
+            return None
+        start, end = self.recipe.reasoning_tags
+        before, found, thought = encoded.text.rpartition(start)
+        if not found or end in thought:
+            return None
+        if self._special_tokens is None:
+            return None if thought.strip() else thought
+        if self.recipe.chat_template is not None:
+            # A tag in an earlier turn, as in "Think inside <think> tags", opens nothing.
+            reply = self._template.reply_so_far(encoded.conversation)
+            opens = not thought.strip() if reply is None else start in reply
+            return unmark(thought) if opens else None
+        # A raw prompt shows no turns. A tag that is only mentioned stands inside a sentence.
+        in_sentence = re.search(r"[\w,(] ?[`'\"]?\Z", before[-3:]) and re.match(r"[^\w\n]", thought)
+        turn_ends = self._special_tokens.pattern.search(thought)
+        return None if turn_ends or (in_sentence and thought.strip()) else unmark(thought)
 
-    @cached_property
-    def _builder(self) -> PromptBuilder:
-        return PromptBuilder(self.recipe)
-
-    @cached_property
-    def _template(self) -> str | None:
-        """The chat template, with transformers' `strftime_now` shadowed by the job's date.
-
-        This needs a macro, since transformers turns a function passed to a template into text.
-        """
-        template = self.recipe.chat_template
-        if template is None or "strftime_now" not in template:
-            return template
-        codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in DATE_LETTERS]
-        filters = "".join(f"|replace({code!r}, {self.date.strftime(code)!r})" for code in codes)
-        return (
-            "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro +%}" + template
-        )
-
-    @cached_property
-    def _template_kwargs(self) -> dict[str, Any]:
-        return json.loads(self.recipe.chat_template_kwargs or "{}")
-
-    def _render(self, chat: Chat) -> str:
-        begun = chat[-1]["role"] == "assistant"
-        try:
-            return self.tokenizer.apply_chat_template(
-                chat,
-                chat_template=self._template,
-                add_generation_prompt=not begun,
-                continue_final_message=begun,
-                tokenize=False,
-                **self._template_kwargs,
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise BadPrompt(f"the chat template rejects this chat: {error}") from error
+    def _warn_of_surprises(self, row: int, encoded: Encoded) -> None:
+        """Warn once of each way in which a row is not shown as its author may expect."""
+        recipe, (messages, tools) = self.recipe, encoded.conversation
+        template = (tools and recipe.tool_use_template) or recipe.chat_template or ""
+        calls = any(message.get("tool_calls") for message in messages)
+        surprises = {
+            SPELLS_TOKEN: MARK in encoded.text,
+            f"has tools, {NOT_SHOWN}": tools and "tools" not in template,
+            f"has tool calls, {NOT_SHOWN}": calls and "tool_calls" not in template,
+        }
+        for surprise, holds in surprises.items():
+            if holds and surprise not in self._warned:
+                self._warned.add(surprise)
+                log.warning("Row %d %s", row, surprise)

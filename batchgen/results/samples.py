@@ -33,12 +33,12 @@ class Prompts:
         self._names = {name: kept[name] for name in self._builder.columns if name in kept}
         self._cut = manifest.recipe.truncate_documents
         self.missing = [name for name in self._builder.columns if name not in kept]
-        self.columns = [*self._names.values(), *["cut_characters"] * self._cut]
+        self.columns = ["row_index", *self._names.values(), *["cut_characters"] * self._cut]
 
     def chat(self, sample: Written) -> Chat:
         cells = {name: sample[kept] for name, kept in self._names.items()}
         cut = sample["cut_characters"] if self._cut else 0
-        return self._builder.chat(self._builder.prompt(cells, cut))
+        return self._builder.conversation(sample["row_index"], cells, cut).messages
 
 
 class Seen:

@@ -10,6 +10,7 @@ from batchgen.inputs import shards
 from batchgen.inputs.sources import Splitter, find_shards
 from batchgen.inputs.staging import stage
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.prompts.documents import as_text
 from batchgen.runtime.model_settings import identify_tokenizer
 from batchgen.runtime.recipe import resolve_prompt
 from batchgen.settings import TextSettings
@@ -36,7 +37,11 @@ def open_input(
         whole, model = _describe(files, None), open_model()
         column = resolve_prompt(text, whole.schema)["document_column"]
         splitter = Splitter(
-            model.tokenizer, identify_tokenizer(model), column, text.split_tokens, whole.schema
+            as_text(model.tokenizer, model.edition),
+            identify_tokenizer(model),
+            column,
+            text.split_tokens,
+            whole.schema,
         )
         sources = list(map(splitter.source, whole.paths, whole.shards))
         files = stage(sources, staging, text.max_examples)

@@ -3,8 +3,7 @@
 import json
 import logging
 import os
-from dataclasses import fields
-from functools import partial
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,9 @@ from batchgen.errors import Refusal
 from batchgen.inputs import columns
 from batchgen.inputs.text_files import read_text
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.prompts.builder import PromptTemplate
+from batchgen.prompts.advice import left_out
+from batchgen.prompts.detokenizer import Detokenizer
+from batchgen.prompts.template import PromptTemplate
 from batchgen.runtime.model_settings import model_settings
 from batchgen.settings import PinnedSettings, Recipe, TextSettings
 from batchgen.settings.declaration import flag_of
@@ -29,7 +30,7 @@ EXCLUSIVE = (
     ("continue_final_message", "drop_final_message"),
     *((*GRAMMARS, other) for other in ("stop", "ignore_eos", "min_tokens")),
 )
-FOR_CHATS = ("system_prompt", "chat_template_kwargs", "continue_final_message")
+FOR_CHATS = ("system_prompt", "chat_template_kwargs", "continue_final_message", "tools_column")
 # Arguments of `apply_chat_template` itself, which never reach the template.
 RESERVED_KWARGS = {
     *("add_generation_prompt", "chat_template", "continue_final_message", "conversation"),
@@ -48,9 +49,11 @@ def resolve_recipe(text: TextSettings, checkpoint: Checkpoint, schema: pa.Schema
         raise Refusal(f"--truncate-documents needs --max-tokens below the context of {context}.")
 
     end_tokens = set() if text.ignore_eos else checkpoint.end_tokens
-    # Special tokens are left out of the text, so one that is a stop string is matched by its id.
-    added = tokenizer.added_tokens_decoder.items()
-    end_tokens |= {i for i, token in added if token.special and token.content in text.stop}
+    # A special token that is a stop string ends a sample on the device, by its id. With thinking
+    # it is searched for on the host like any other, since it counts only in the answer.
+    if not text.reasoning or checkpoint.edition == 1:
+        added = tokenizer.added_tokens_decoder.items()
+        end_tokens |= {i for i, token in added if token.special and token.content in text.stop}
 
     values = {f.name: getattr(text, f.name) for f in fields(PinnedSettings)}
     values |= {
@@ -66,11 +69,23 @@ def resolve_recipe(text: TextSettings, checkpoint: Checkpoint, schema: pa.Schema
         "keep_columns": _kept_columns(text, schema),
     }
     recipe = Recipe(**values | decided | resolve_prompt(text, schema))
+    if templated and recipe.edition > 1:
+        recipe = _with_tools(recipe, checkpoint, schema)
     if recipe.prompt_column is not None:
         columns.check_column(schema.field(recipe.prompt_column), templated)
-    for name in ("max_tokens_column", "temperature_column", "seed_column"):
+    for name in ("max_tokens_column", "temperature_column", "seed_column", "tools_column"):
         columns.require_columns(schema, filter(None, [getattr(text, name)]), flag_of(name))
+    for warning in left_out(recipe, schema.names, text.prompt_column is not None):
+        log.warning("%s", warning)
     return recipe
+
+
+def _with_tools(recipe: Recipe, checkpoint: Checkpoint, schema: pa.Schema) -> Recipe:
+    named = [name for name in schema.names if name.lower() == "tools" != recipe.prompt_column]
+    if named and recipe.tools_column is None and recipe.prompt_column is not None:
+        recipe = replace(recipe, chat_tools_column="tools" if "tools" in named else named[0])
+    template = checkpoint.tokenizer.get_chat_template(tools=[])
+    return replace(recipe, tool_use_template=None if template == recipe.chat_template else template)
 
 
 def resolve_prompt(text: TextSettings, schema: pa.Schema) -> dict[str, Any]:
@@ -132,13 +147,8 @@ def _kept_columns(text: TextSettings, schema: pa.Schema) -> tuple[str, ...] | No
 
 
 def stop_rules(recipe: Recipe, checkpoint: Checkpoint) -> StopRules:
-    tokenizer = checkpoint.tokenizer
-    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-    special = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special}
-    hidden = {i for i, word in special.items() if word not in " ".join(recipe.reasoning_tags)}
-
-    def with_tags(tokens: list[int]) -> str:
-        return decode([token for token in tokens if token not in hidden])
-
-    text = partial(decode, skip_special_tokens=True) if hidden == special.keys() else with_tags
-    return StopRules(recipe.end_tokens, recipe.stop, text, recipe.min_tokens, recipe.stop_on_loop)
+    decode = Detokenizer(checkpoint.tokenizer, recipe).decode
+    tags = recipe.reasoning_tags if recipe.edition > 1 else ()
+    return StopRules(
+        recipe.end_tokens, recipe.stop, decode, recipe.min_tokens, recipe.stop_on_loop, tags
+    )

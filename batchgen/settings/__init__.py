@@ -94,6 +94,9 @@ class PinnedSettings(Precision):
         None, text, "Jinja over the row's columns, or a file that holds it."
     )
     system_prompt: Maybe[str] = Setting(None, text, "For each chat that has no system turn.")
+    tools_column: Maybe[str] = Setting(
+        None, str, "A column with each row's tools. Default: for chats, tools. '' is none."
+    )
     chat_template_kwargs: JsonOrPath = Setting(None, text, "Values for the chat template.", "JSON")
     continue_final_message: Switch = switch("Continue a chat's final assistant turn.")
     drop_final_message: Switch = switch("Write a chat's final assistant turn anew.")
@@ -115,6 +118,7 @@ class PinnedSettings(Precision):
     n: Plain[int] = Setting(1, COUNT, "Samples for each row.", "N")
     stop: Strings = Setting((), text, "End a sample at this string. May be repeated.")
     ignore_eos: Switch = switch("Go on past the model's end tokens.")
+    keep_special_tokens: Switch = switch("Leave special tokens in the completion.")
     stop_on_loop: Switch = switch("End a sample that keeps repeating itself.")
     max_tokens_column: Maybe[str] = Setting(
         None, text, "A column with each row's own --max-tokens."
@@ -295,6 +299,8 @@ class Recipe(Penalties, Sampling, PinnedSettings):
     max_model_len: int
     edition: int = 1
     chat_template: str | None = None
+    tool_use_template: str | None = None  # for rows with tools, if the model has a second one
+    chat_tools_column: str | None = None  # found without a flag, so only chats take its tools
     end_tokens: tuple[int, ...] = ()
     reasoning_tags: tuple[str, ...] = ()  # the start tag and the end tag
     keep_columns: tuple[str, ...] | None = None

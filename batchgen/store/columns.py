@@ -1,6 +1,8 @@
 """The output's columns, and their values for a chunk's samples."""
 
-from collections.abc import Callable, Mapping
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,10 @@ EXTRA_COLUMNS = {
     "cut_characters": pa.int32(),
     "completion_logprobs": pa.list_(pa.float32()),
     "cumulative_logprob": pa.float64(),
+    "choice_probability": pa.float64(),
 }
+
+TextOf = Callable[[list[int], bool], str]  # as `StopRules.text`
 
 
 def build_part(
@@ -41,14 +46,14 @@ def build_part(
     rows: range,
     samples: list[Sample],
     recipe: Recipe,
-    text_of: Callable[[list[int]], str],
+    text_of: TextOf,
     kept: Mapping[int, Mapping[str, Any]],
 ) -> pa.Table:
     """Build a chunk's table from `samples`, which are ordered by row and then by sample index.
 
     `kept` holds, by sample number, the values to copy from an earlier round's part instead.
     """
-    texts = [None if s.error else text_of(s.tokens) for s in samples]
+    texts = [None if s.error else text_of(s.tokens, s.begins_thinking) for s in samples]
     computed: dict[str, Any] = {
         "row_index": np.repeat(rows, recipe.n),
         "sample_index": np.tile(np.arange(recipe.n), len(rows)),
@@ -60,10 +65,15 @@ def build_part(
     }
     if tags := recipe.reasoning_tags:
         pairs = [
-            (None, None) if text is None else split_thinking(text, tags, sample.begins_thinking)
+            (None, None) if text is None else _split(text, sample, tags)
             for text, sample in zip(texts, samples, strict=True)
         ]
         computed["reasoning"], computed["completion"] = map(list, zip(*pairs, strict=True))
+    if "choice_probability" in sample_columns(recipe):
+        computed["choice_probability"] = [
+            _label_probability(sample, recipe, text_of) if label in recipe.choice else None
+            for label, sample in zip(computed["completion"], samples, strict=True)
+        ]
     names = kept_names(inputs.schema, recipe)
     columns = _repeat_rows(inputs.select(list(names)), recipe.n).columns
     for name, kind in sample_columns(recipe).items():
@@ -74,6 +84,24 @@ def build_part(
     return pa.Table.from_arrays(columns, part_columns(inputs.schema, recipe))
 
 
+def _split(text: str, sample: Sample, tags: Sequence[str]) -> tuple[str | None, str]:
+    return split_thinking(text, tags, sample.begins_thinking, sample.continues_thought)
+
+
+def _label_probability(sample: Sample, recipe: Recipe, text_of: TextOf) -> float:
+    """The probability of the label's own tokens, without the thinking or the forced end token."""
+    tokens, tags = sample.tokens, recipe.reasoning_tags
+    end = len(tokens) - (tokens[-1] in recipe.end_tokens)
+
+    def label_begun(count: int) -> bool:
+        text = text_of(tokens[:count], sample.begins_thinking)
+        return tags[1] in text and bool(_split(text, sample, tags)[1])
+
+    thought = bool(tags) and label_begun(end)
+    start = bisect_left(range(end), True, key=label_begun) - 1 if thought else 0
+    return math.exp(sum(sample.logprobs[start:end]))
+
+
 def sample_columns(recipe: Recipe) -> dict[str, pa.DataType]:
     wanted = {
         "completion_token_ids": recipe.token_ids,
@@ -81,6 +109,7 @@ def sample_columns(recipe: Recipe) -> dict[str, pa.DataType]:
         "cut_characters": recipe.truncate_documents,
         "completion_logprobs": recipe.logprobs,
         "cumulative_logprob": recipe.logprobs,
+        "choice_probability": recipe.logprobs and recipe.choice and recipe.edition > 1,
     }
     return {k: kind for k, kind in (SAMPLE_COLUMNS | EXTRA_COLUMNS).items() if wanted.get(k, True)}
 

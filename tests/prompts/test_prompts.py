@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import AutoTokenizer
 
-from batchgen.prompts.documents import split_document
+from batchgen.prompts.documents import as_text, split_document
 from command import ids, refused, run, run_arguments, spawn
 from random_models import byte_tokenizer, random_model, save_model
 
@@ -129,7 +129,7 @@ def test_pieces_add_up_to_the_document_and_keep_to_the_budget(name):
     words = ["the", " tide", " rises", ". ", "\n", "\n\n", "世界", "🙂", " " * 40, "x" * 90]
     for _ in range(40):
         text, budget = "".join(rng.choices(words, k=rng.randrange(1, 300))), rng.randrange(4, 200)
-        pieces = list(split_document(tokenizer, text, budget))
+        pieces = list(split_document(as_text(tokenizer, 2), text, budget))
         sizes = [len(tokenizer.encode(piece, add_special_tokens=False)) for piece in pieces]
         assert "".join(pieces) == text and max(sizes) <= budget
         assert len(pieces) <= 1 + 4 * sum(sizes) / budget

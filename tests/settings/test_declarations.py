@@ -26,7 +26,7 @@ CHANGES = {
     **dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty"), 0.5),
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), 0.5),
     **dict.fromkeys(("quantization", "kv_cache_dtype"), "fp8"),
-    **dict.fromkeys(("prompt_column", "document_column", "keep_columns"), "other"),
+    **dict.fromkeys(("prompt_column", "document_column", "keep_columns", "tools_column"), "other"),
     **dict.fromkeys(("max_tokens_column", "temperature_column", "seed_column"), "number"),
     **dict.fromkeys(("system_prompt", "regex", "choice", "stop"), "x"),
     **dict.fromkeys(("reasoning_start", "reasoning_end"), "x"),
