@@ -1,14 +1,39 @@
 """The commands that work on a job's output folder."""
 
 import json
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import click
 
 from batchgen.cli.options import output_argument, reporting
 from batchgen.errors import Failure, Refusal
+from batchgen.process.signals import SIGNALS
 from batchgen.settings.declaration import COUNT, one_of, size
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Python's default is to die at once, without running the code that cleans up."""
+
+    def leave(number: int, frame: FrameType | None) -> None:
+        # Slurm sends SIGTERM twice.
+        signal.signal(number, signal.SIG_IGN)
+        sys.exit(128 + number)
+
+    fatal = [s for s in (*SIGNALS, signal.SIGHUP) if signal.getsignal(s) is signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 @click.command()
@@ -105,17 +130,21 @@ def report(output: Path, page: Path | None) -> None:
     show_default=True,
     help="About the most bytes in a file, before compression.",
 )
+@click.option(
+    "--inline-thinking", is_flag=True, help="Put the thinking, in its tags, before the answer."
+)
 @click.option("--partial", is_flag=True, help="Export what an unfinished job has so far.")
 def export(output: Path, destination: Path, keep_columns: str, **flags: Any) -> None:
     """Write the samples in OUT to DEST as a dataset with a card, ready to train on or share.
 
     Errors and empty completions are always left out.
     """
-    from batchgen.results.export import Selection, export_dataset
+    from batchgen.results.export import export_dataset
+    from batchgen.results.records import Selection
     from batchgen.store.folder import OutputFolder
 
     columns = tuple(dict.fromkeys(filter(None, map(str.strip, keep_columns.split(",")))))
     selection = Selection(keep_columns=columns, **flags)
-    with reporting():
+    with reporting(), _unwinding_on_signals():
         counts = export_dataset(OutputFolder(output), destination, selection)
     click.echo(f"Wrote {counts.written:,} records to {destination}.\n{counts.describe_dropped()}")

@@ -33,7 +33,7 @@ def describe_settings(manifest: Manifest) -> dict[str, Any]:
     }
     for field in fields(recipe):
         value = getattr(recipe, field.name)
-        if field.name == "chat_template":
+        if field.name == "chat_template" or (field.name == "tool_use_template" and value):
             settings[field.name] = "the model's" if value else "none"
         elif field.name in ALWAYS_SHOWN or value != field.default:
             settings[field.name] = value

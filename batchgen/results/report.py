@@ -1,19 +1,24 @@
 """`batchgen report`: one self-contained HTML page about a job."""
 
 import heapq
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from batchgen.inputs.cells import BadCell
+from batchgen.inputs.json_values import without_surrogates
 from batchgen.prompts.chats import BadPrompt
 from batchgen.prompts.documents import truncate_middle
+from batchgen.results.chats import Prompts
 from batchgen.results.rendering import describe_settings, render
-from batchgen.results.samples import Prompts, Seen, read_parts
+from batchgen.results.samples import Seen, read_samples
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import require_manifest
 from batchgen.store.rounds import Written
@@ -38,7 +43,8 @@ def ends_in_loop(text: str) -> bool:
 class Summary:
     """Gathers the report's counts, histograms and example samples in one pass over the parts."""
 
-    def __init__(self) -> None:
+    def __init__(self, prompts: Prompts) -> None:
+        self._prompts = prompts
         self.reasons: Counter[str] = Counter()
         self.errors: Counter[str] = Counter()
         self.duplicates = self.loops = 0
@@ -94,7 +100,7 @@ class Summary:
                 (kinds == kind) & (keys < (chosen[-1][0] if len(chosen) == most else 1))
             )
             best = indices[np.argsort(keys[indices])[:most]]
-            chosen += [(keys[index], part.slice(index, 1).to_pylist()[0]) for index in best]
+            chosen += [(keys[index], _shown(part.slice(index, 1), self._prompts)) for index in best]
             self._chosen[kind] = heapq.nsmallest(most, chosen, key=lambda pair: pair[0])
 
 
@@ -106,9 +112,10 @@ class Plot(NamedTuple):
 
 
 def render_report(folder: OutputFolder) -> str:
-    manifest, status, summary = require_manifest(folder), read_status(folder), Summary()
+    manifest, status = require_manifest(folder), read_status(folder)
     prompts, reasoning = Prompts(manifest), ["reasoning"] * bool(manifest.recipe.reasoning_tags)
-    for part in read_parts(folder, manifest, [*COLUMNS, *prompts.columns, *reasoning]):
+    summary = Summary(prompts)
+    for part in read_samples(folder, manifest, [*COLUMNS, *prompts.columns, *reasoning]):
         summary.add(part)
     plots = [
         Plot("Finish reasons", "", summary.reasons.most_common()),
@@ -124,9 +131,7 @@ def render_report(folder: OutputFolder) -> str:
         status=status,
         summary=summary,
         plots=[plot for plot in plots if plot.bars],
-        groups={
-            title: [_shown(s, prompts) for s in summary.chosen(k)] for k, title in TITLES.items()
-        },
+        groups={title: summary.chosen(kind) for kind, title in TITLES.items()},
         settings=describe_settings(manifest),
     )
 
@@ -156,10 +161,23 @@ def _engine_plots(status: Status) -> Iterable[Plot]:
         yield Plot("Acceptance by draft position", note, bars, "%")
 
 
-def _shown(sample: Written, prompts: Prompts) -> dict[str, Any]:
-    try:
-        turns = [] if prompts.missing else [(m["role"], m["content"]) for m in prompts.chat(sample)]
-    except (BadPrompt, UnicodeError):
-        turns = []
-    turns += [(name, sample.get(name)) for name in ("reasoning", "completion", "error")]
-    return sample | {"turns": [(role, _truncate(text)) for role, text in turns if text is not None]}
+def _shown(row: pa.Table, prompts: Prompts) -> Written:
+    """A sample with its turns, shortened for the page."""
+    own = [name for name in row.column_names if name not in prompts.cell_columns]
+    sample, turns = row.select(own).to_pylist()[0], []
+    with suppress(BadPrompt, BadCell, UnicodeError, RecursionError):
+        if not prompts.lost:
+            messages, tools = prompts.conversation(sample, next(prompts.rows(row)))
+            turns += [("tools", tools)]
+            for message in messages:
+                turns += [
+                    (message["role"], message["content"]),
+                    ("calls", message.get("tool_calls")),
+                ]
+    turns += [(name, sample.pop(name, None)) for name in ("reasoning", "completion", "error")]
+    texts = [(role, _truncate(_text(value))) for role, value in turns if value is not None]
+    return sample | {"turns": without_surrogates(texts)}
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

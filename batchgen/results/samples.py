@@ -1,4 +1,4 @@
-"""Reads a job's samples and their prompts, a part at a time, and finds exact duplicates."""
+"""Reads a job's samples a few at a time, and finds exact duplicates."""
 
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
@@ -7,38 +7,19 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from batchgen.prompts.builder import PromptBuilder
-from batchgen.prompts.chats import Chat
-from batchgen.store.columns import kept_names
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import Manifest
-from batchgen.store.parts import read_part
-from batchgen.store.rounds import Written
+from batchgen.store.parts import iter_part
 
 
-def read_parts(
+def read_samples(
     folder: OutputFolder, manifest: Manifest, columns: Iterable[str]
 ) -> Iterator[pa.Table]:
+    """These columns of all parts so far, in order, as tables of a bounded size."""
     names = list(dict.fromkeys(columns))
     for chunk in sorted(folder.parts().intersection(range(manifest.chunks))):
-        yield read_part(folder.part(chunk), names)
-
-
-class Prompts:
-    """Rebuilds a sample's chat from the input columns that its part kept, as the job built it."""
-
-    def __init__(self, manifest: Manifest) -> None:
-        self._builder = PromptBuilder(manifest.recipe)
-        kept = kept_names(manifest.schema, manifest.recipe)
-        self._names = {name: kept[name] for name in self._builder.columns if name in kept}
-        self._cut = manifest.recipe.truncate_documents
-        self.missing = [name for name in self._builder.columns if name not in kept]
-        self.columns = ["row_index", *self._names.values(), *["cut_characters"] * self._cut]
-
-    def chat(self, sample: Written) -> Chat:
-        cells = {name: sample[kept] for name, kept in self._names.items()}
-        cut = sample["cut_characters"] if self._cut else 0
-        return self._builder.conversation(sample["row_index"], cells, cut).messages
+        for batch in iter_part(folder.part(chunk), names, manifest.identity):
+            yield pa.Table.from_batches([batch])
 
 
 class Seen:
