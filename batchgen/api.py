@@ -2,9 +2,12 @@
 
 import difflib
 import inspect
+import json
 import logging
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import field, fields
+from numbers import Number
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, ParamSpec, TypeVar, get_args
@@ -13,13 +16,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.errors import Refusal, file_errors
-from batchgen.inputs.json_rows import table_of
+from batchgen.inputs.json_rows import python_table
+from batchgen.inputs.json_values import COMPANION, without_companions
 from batchgen.process.signals import StopSignal
 from batchgen.runtime.run import build_job, complete_job, one_path
-from batchgen.settings import PathLike, Safeguards, SpeedSettings, TextSettings
+from batchgen.settings import EDITION, PathLike, Safeguards, SpeedSettings, TextSettings
 from batchgen.settings.declaration import Setting, settings_class
-from batchgen.settings.files import read_job_file
+from batchgen.settings.files import expand_home, read_job_file
 from batchgen.store.folder import OutputFolder
+from batchgen.store.manifest import read_manifest
 from batchgen.store.status import read_status
 
 log = logging.getLogger(__name__)
@@ -77,8 +82,10 @@ def run(input: Any = None, output: Any = None, **flags: Any) -> Path:
         empty = isinstance(value, list | tuple) and not value and name != "keep_columns"
         if value is not None and not empty:
             given[name] = bool(value) if getattr(known[name], "is_switch", False) else value
-    from_file = read_job_file(one_path("job", given["job"])) if "job" in given else {}
-    job = build_job(from_file | given)
+    from_file = (
+        read_job_file(one_path("job", expand_home("job", given["job"]))) if "job" in given else {}
+    )
+    job = build_job(from_file | {name: expand_home(name, v) for name, v in given.items()})
     with file_errors():
         # With no handler installed, Ctrl-C saves the work and raises KeyboardInterrupt.
         complete_job(job, StopSignal(), log.info)
@@ -92,13 +99,17 @@ def generate(prompts: Any, output: PathLike | None = None, **flags: Any) -> Any:
     With `output`, the work is kept in that folder, and the same call resumes it.
     """
     is_dataset = hasattr(prompts, "with_format")
-    table = prompts.with_format("arrow")[:] if is_dataset else _table(prompts)
-    with TemporaryDirectory() as temporary:
-        source = Path(temporary, "prompts.parquet")
-        pq.write_table(table.replace_schema_metadata(), source)
-        samples = pq.read_table(run(source, output or Path(temporary, "out"), **flags))
+    _check_prompts(prompts, is_dataset)
+    with TemporaryDirectory() as temporary, file_errors():
+        source, output = Path(temporary, "prompts.parquet"), output or Path(temporary, "out")
+        # A job that is resumed must be given the same file as when it began.
+        begun = read_manifest(OutputFolder(build_job({"input": source, "output": output}).output))
+        edition = begun.recipe.edition if begun else EDITION
+        table = prompts.with_format("arrow")[:] if is_dataset else _table(prompts, edition)
+        _write_input(table, source)
+        samples = _read_output(OutputFolder(run(source, output, **flags)))
     if not is_dataset:
-        return samples.to_pylist()
+        return _own_rows(samples)
     from datasets import Dataset
 
     return Dataset(samples.replace_schema_metadata())
@@ -107,12 +118,60 @@ def generate(prompts: Any, output: PathLike | None = None, **flags: Any) -> Any:
 def status(output: PathLike) -> dict[str, Any]:
     """What `batchgen status --json` prints."""
     with file_errors():
-        return read_status(OutputFolder(Path(output))).to_record()
+        return read_status(OutputFolder(Path(os.path.expanduser(output)))).to_record()  # noqa: PTH111
 
 
-def _table(prompts: Any) -> pa.Table:
-    if isinstance(prompts, str | dict) or hasattr(prompts, "columns"):
-        raise Refusal("`prompts` must be a list or a datasets.Dataset.")
-    if not (rows := [item if isinstance(item, dict) else {"prompt": item} for item in prompts]):
+def _check_prompts(prompts: Any, is_dataset: bool) -> None:
+    if is_dataset and isinstance(prompts, Mapping):
+        hint = f"Choose one of its splits: {', '.join(map(repr, prompts))}."
+    elif is_dataset and not isinstance(prompts, Sized):
+        hint = "Pass `list(prompts.take(n))`, or give the dataset's name to `batchgen.run`."
+    elif hasattr(prompts, "columns"):
+        hint = 'Pass its rows, as from `to_dict("records")` or `to_pylist()`.'
+    elif isinstance(prompts, str | bytes | Mapping):
+        hint = "Put a single prompt in a list."
+    elif isinstance(prompts, os.PathLike):
+        hint = "`batchgen.run` reads files."
+    elif not (isinstance(prompts, Iterable) or hasattr(prompts, "__getitem__")):
+        hint = "Its items are texts, chats or rows."
+    else:
+        return
+    kind = type(prompts).__name__
+    raise Refusal(f"`prompts` must be a list or a datasets.Dataset, not {kind}. {hint}")
+
+
+def _table(prompts: Iterable[Any], edition: int) -> pa.Table:
+    if not (items := list(prompts)):
         raise Refusal("`prompts` is empty.")
-    return table_of(rows)
+    if all(item is None or isinstance(item, Number) for item in items):
+        raise Refusal(f"`prompts` must hold texts, chats or rows, and it begins with {items[0]!r}.")
+    rows = [dict(item) if isinstance(item, Mapping) else {"prompt": item} for item in items]
+    return python_table(rows, edition)
+
+
+def _write_input(table: pa.Table, path: Path) -> None:
+    # Arrow is given open files, since it would read a name such as s3:x as a URI.
+    try:
+        with path.open("wb") as file:
+            pq.write_table(table.replace_schema_metadata(), file)
+    except pa.ArrowNotImplementedError as error:
+        raise Refusal(f"`prompts` has a column that Parquet can't hold: {error}") from error
+
+
+def _read_output(folder: OutputFolder) -> pa.Table:
+    tables = []
+    for chunk in sorted(folder.parts()):
+        with folder.part(chunk).open("rb") as file:
+            tables.append(pq.ParquetFile(file).read(use_threads=False))
+    return pa.concat_tables(tables)
+
+
+def _own_rows(samples: pa.Table) -> list[dict[str, Any]]:
+    """The samples as dicts, whose kept columns hold the values that were passed."""
+    names = without_companions(samples.column_names)
+    rows = samples.select(names).to_pylist()
+    for name in names:
+        if name + COMPANION in samples.column_names:
+            for row, text in zip(rows, samples[name + COMPANION].to_pylist(), strict=True):
+                row[name] = row[name] if text is None else json.loads(text)
+    return rows

@@ -2,11 +2,13 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 from pathlib import Path
 
 import datasets
 import jsonschema
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
@@ -16,6 +18,7 @@ from random_models import random_model, save_model
 
 JOBS = ROOT / "jobs"
 SETTINGS = {"dtype": "float32", "max_tokens": 24, "token_ids": True}
+ONE_ROW = datasets.Dataset.from_dict({"prompt": ["a"]})
 
 
 @pytest.fixture
@@ -37,6 +40,31 @@ def test_a_dataset_gives_a_dataset(tiny, inline):
     schema = {"type": "integer", "minimum": 3, "maximum": 5}
     result = batchgen.generate(dataset, model=tiny, json_schema=schema, keep_columns=["id"], n=2)
     assert list(result["id"]) == [4, 4, 1, 1] and set(result["completion"]) <= set("345")
+
+
+def test_rows_keep_their_own_values_in_the_prompt_and_the_result(tiny, inline):
+    day = date(2024, 1, 5)
+    rows = [
+        {"n": 18, "m": {"a": True}, "day": day},
+        {"n": np.float32(2.5), "m": {"b": np.arange(2)}},
+    ]
+    result = batchgen.generate(
+        iter(rows), model=tiny, prompt_template="{{ n }} {{ m }}", **SETTINGS
+    )
+    texts = ["18 {'a': True}", "2.5 {'b': [0, 1]}"]
+    plain = batchgen.generate(texts, model=tiny, **SETTINGS)
+    assert ids(result) == ids(plain) and result[0].keys() ^ plain[0].keys() == {"prompt", *rows[0]}
+    assert [f"{row['n']} {row['m']}" for row in result] == texts and result[0]["day"] == day
+
+
+def test_a_dataset_may_hold_its_chats_as_json(tiny, inline):
+    chat = [{"role": "user", "content": "Why?"}]
+    features = datasets.Features(messages=datasets.List(datasets.Json()))
+    result = batchgen.generate(
+        datasets.Dataset.from_dict({"messages": [chat]}, features), model=tiny, **SETTINGS
+    )
+    assert ids(result) == ids(batchgen.generate(["Why?"], model=tiny, **SETTINGS))
+    assert result[0]["messages"] == chat
 
 
 def test_a_job_runs_from_a_script_and_its_output_feeds_the_next(tiny, prompts, tmp_path, inline):
@@ -68,6 +96,14 @@ def test_a_job_runs_from_a_script_and_its_output_feeds_the_next(tiny, prompts, t
         (["a"], {"n": [1, 2]}, "one value"),
         ("a", {}, "must be a list"),
         ([], {}, "empty"),
+        (None, {}, "not NoneType"),
+        (Path("a.jsonl"), {}, "`batchgen.run` reads files"),
+        ([1, 2.5], {}, "texts, chats or rows, and it begins with 1"),
+        ([{"prompt": "a", 1: "b"}], {}, "the key 1"),
+        ([{"prompt": "a", "b": object()}], {}, "Parquet can't"),
+        (pd.DataFrame({"prompt": ["a"]}), {}, "to_dict"),
+        (datasets.DatasetDict(dev=ONE_ROW, test=ONE_ROW), {}, "splits: 'dev', 'test'"),
+        (ONE_ROW.to_iterable_dataset(), {}, "take"),
     ],
 )
 def test_bad_arguments_raise_a_refusal(prompts, settings, message):

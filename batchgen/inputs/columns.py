@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import pyarrow as pa
 
 from batchgen.errors import Refusal
+from batchgen.inputs.cells import is_json
+from batchgen.inputs.json_values import without_companions
 
 PROMPT_COLUMNS = ("messages", "conversations", "prompt", "instruction", "question", "text")
 PIECE_COLUMNS = ("piece_index", "piece_count")
@@ -13,6 +15,12 @@ TEXT_TYPES = {
     *(pa.string(), pa.large_string(), pa.string_view()),
     *(pa.binary(), pa.large_binary(), pa.binary_view()),
 }
+
+
+def own_fields(schema: pa.Schema) -> list[pa.Field]:
+    """The columns that the user knows, without their companions."""
+    names = set(without_companions(schema.names))
+    return [field for field in schema if field.name in names]
 
 
 def choose_column(schema: pa.Schema, wanted: str | None) -> str:
@@ -27,19 +35,31 @@ def choose_column(schema: pa.Schema, wanted: str | None) -> str:
             return names[0]
     missing = f"no column {wanted!r}" if wanted else f"none of {', '.join(PROMPT_COLUMNS)}"
     raise Refusal(
-        f"The input has {missing}. Its columns are {', '.join(schema.names)}; "
-        "name one with --prompt-column."
+        f"The input has {missing}. Its columns are {', '.join(without_companions(schema.names))}; "
+        f"name one with --prompt-column.{_header_hint(schema)}"
     )
 
 
 def require_columns(schema: pa.Schema, names: Iterable[str], flag: str) -> None:
+    known = without_companions(schema.names)
     for name in names:
-        if name not in schema.names:
-            nearest = difflib.get_close_matches(name, schema.names, n=1, cutoff=0)[0]
+        if name not in known:
+            folded = {column.casefold(): column for column in known}
+            nearest = folded[difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0)[0]]
             raise Refusal(
                 f"{flag} names {name!r}, and the input has no such column. The nearest is "
-                f"{nearest!r}; its columns are {', '.join(schema.names)}."
+                f"{nearest!r}; its columns are {', '.join(known)}.{_header_hint(schema)}"
             )
+
+
+def _header_hint(schema: pa.Schema) -> str:
+    """A title, or a header with another delimiter, is read as the name of a single column."""
+    if len(schema) > 1 or schema.names[0].isidentifier():
+        return ""
+    return (
+        " In CSV and TSV the first line must name the columns, with no title or comment above it. "
+        "A .tsv file needs tabs between them, and a .csv file commas or semicolons."
+    )
 
 
 def stored_type(column: pa.Field) -> pa.DataType:
@@ -55,7 +75,8 @@ def check_column(column: pa.Field, has_template: bool) -> None:
     kind = stored_type(column)
     if holds_text(column):
         return
-    if not pa.types.is_struct(getattr(kind, "value_type", kind)):
+    turn = kind.value_type if hasattr(kind, "value_field") else kind
+    if not (pa.types.is_struct(turn) or pa.types.is_map(turn) or is_json(turn)):
         raise Refusal(
             f"Column {column.name!r} holds {kind}, which is neither text nor a chat. "
             "Name another with --prompt-column."

@@ -1,9 +1,11 @@
 """Reads CSV and TSV. Every cell stays text: a guessed type would turn 007 into 7."""
 
 import csv
+import logging
 import re
 from collections.abc import Iterator
-from itertools import chain, dropwhile
+from contextlib import suppress
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,14 +14,21 @@ from batchgen.errors import Refusal
 from batchgen.inputs.staging import Block, in_blocks
 from batchgen.inputs.text_files import MOST_CHARACTERS, open_text, read_lines
 
+log = logging.getLogger(__name__)
 
-def read_delimited(path: Path, usual: str) -> Iterator[Block]:
+SAMPLED_LINES = 100
+NO_DELIMITER = "\uffff"  # a code point that Unicode keeps out of text
+
+
+def read_delimited(path: Path, usual: str, edition: int) -> Iterator[Block]:
     """Yield a file's rows in blocks. `usual` is the delimiter that its suffix implies."""
     with open_text(path) as file:
-        records = _records(read_lines(file, path), path, usual)
+        records = _records(read_lines(file, path), path, usual, edition)
         if (first := next(records, None)) is None:
             return
         names = _column_names(first[1], path)
+        if edition > 1 and len(names) > 1:
+            records = _without_headers(records, first[1], path)
 
         def convert(rows: list[list[str]]) -> pa.Table:
             return pa.table(
@@ -30,7 +39,9 @@ def read_delimited(path: Path, usual: str) -> Iterator[Block]:
         yield from in_blocks(rows, lambda row: sum(map(len, row)), convert)
 
 
-def _records(lines: Iterator[str], path: Path, usual: str) -> Iterator[tuple[int, list[str]]]:
+def _records(
+    lines: Iterator[str], path: Path, usual: str, edition: int
+) -> Iterator[tuple[int, list[str]]]:
     """Detect the delimiter, and yield each record with the number of the line it starts on."""
     skipped, header = next(dropwhile(lambda pair: pair[1].isspace(), enumerate(lines)), (0, ""))
     if hint := re.fullmatch(r"sep=(.)\n", header):
@@ -39,7 +50,10 @@ def _records(lines: Iterator[str], path: Path, usual: str) -> Iterator[tuple[int
         # Spreadsheets save with semicolons where the decimal mark is a comma.
         bare = re.sub(r'"[^"]*"', "", header)
         delimiter = max((usual, ";", "\t", ","), key=bare.count) if usual == "," else usual
-        lines = chain([header], lines)
+        sample = list(islice(lines, SAMPLED_LINES)) if delimiter not in bare else []
+        if edition > 1 and delimiter == "," and sample and _commas_are_text(sample, path):
+            delimiter = NO_DELIMITER
+        lines = chain([header], sample, lines)
     csv.field_size_limit(MOST_CHARACTERS)
     # Spaces after a delimiter are skipped only if the header is written that way, as in "a, b".
     spaced = header.count(delimiter + " ") == header.count(delimiter) > 0
@@ -55,6 +69,36 @@ def _records(lines: Iterator[str], path: Path, usual: str) -> Iterator[tuple[int
             f"{path}, line {line}: a quoted cell is not closed properly ({error}). A cell that "
             "starts with a quote must be in quotes, with those inside it doubled."
         ) from error
+
+
+def _commas_are_text(lines: list[str], path: Path) -> bool:
+    """Judge the lines under a header of one name.
+
+    If they end in a table of several columns, the header is likely a title. Otherwise the file has
+    one column: a spreadsheet that separates by semicolons does not quote its commas.
+    """
+    widths: list[int] = []
+    with suppress(csv.Error):
+        widths = [len(row) for row in csv.reader(lines) if "".join(row).strip()]
+    rest = list(dropwhile(lambda width: width == 1, widths))
+    if len(set(rest)) == 1 and (len(rest) > 1 or rest == widths):
+        return False
+    if rest:
+        log.warning("The header of %s names one column, so its commas are read as text", path)
+    return True
+
+
+def _without_headers(
+    records: Iterator[tuple[int, list[str]]], header: list[str], path: Path
+) -> Iterator[tuple[int, list[str]]]:
+    """Files that were joined end to end have their header at each seam."""
+    rest = header[1:]
+    for line, cells in records:
+        # Behind a byte order mark, a quote is read as text.
+        if cells[1:] == rest and cells[0].lstrip("\ufeff").strip('"') == header[0]:
+            log.warning("%s, line %d repeats the header, and is left out", path, line)
+        else:
+            yield line, cells
 
 
 def _column_names(header: list[str], path: Path) -> list[str]:

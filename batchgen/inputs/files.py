@@ -6,18 +6,20 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from batchgen.errors import Refusal
 from batchgen.inputs.shards import Partition
+from batchgen.inputs.walk import expand, walk
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import read_manifest
 
 log = logging.getLogger(__name__)
 
-COMPRESSIONS = (".gz", ".zst", ".bz2", ".lz4")
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4"}
 FILE_KINDS = {
     **dict.fromkeys((".parquet", ".parq", ".pq"), "Parquet"),
     **dict.fromkeys((".jsonl", ".ndjson"), "JSONL"),
@@ -27,6 +29,12 @@ FILE_KINDS = {
     **dict.fromkeys((".txt", ".md", ".markdown", ".rst"), "documents"),
 }
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+HIDDEN = ("_", ".")  # A search passes over names that start so (_SUCCESS), as Arrow's does.
+
+
+def printable(path: str | Path) -> str:
+    """A name as valid text. A byte that is not UTF-8 is spelled out, as in caf\\xe9."""
+    return os.fsencode(path).decode(errors="backslashreplace")
 
 
 def uncompressed(path: Path) -> Path:
@@ -47,16 +55,17 @@ class Found(NamedTuple):
     @property
     def partition(self) -> Partition:
         folders = self.path.parent.relative_to(self.root).parts
-        pairs = (name.split("=", 1) for name in folders if "=" in name[1:])
+        pairs = (printable(name).split("=", 1) for name in folders if "=" in name[1:])
         return {unquote(k): None if v == HIVE_NULL else unquote(v) for k, v in pairs}
 
 
-def find_files(pattern: str, output: Path | None) -> list[Found]:
+def find_files(pattern: str, output: Path | None, edition: int) -> list[Found]:
     """Expand a file, folder or glob into input files, leaving out those in `output`."""
     exact = Path(pattern).exists()
-    # Path.glob takes no absolute pattern.
-    names = [pattern] if exact else glob.glob(pattern, recursive=True)  # noqa: PTH207
-    if not names:
+    # The first edition follows every link, even in a circle.
+    matches = partial(glob.glob, recursive=True) if edition == 1 else expand
+    files_under = _files_by_every_path if edition == 1 else _files_under
+    if not (names := [pattern] if exact else matches(pattern)):
         raise Refusal(f"--input {pattern}: no such file or folder, and it matches nothing.")
     root = _absolute(pattern)
     while not root.is_dir() or (not exact and re.search(r"[*?[]", root.name)):
@@ -66,8 +75,8 @@ def find_files(pattern: str, output: Path | None) -> list[Found]:
         if _is_saved_dataset(path):
             found.append(Found(path, "saved", path.parent))
         elif path.is_dir():
-            found += _choose(path, root)
-        elif exact or not path.name.startswith(("_", ".")):
+            found += _choose(path, files_under(path), root)
+        elif exact or not path.name.startswith(HIDDEN):
             found.append(Found(path, kind_of(path) or "Parquet", root))
     folders = {file.path.parent for file in found}
     ours = {folder for folder in folders if output and folder.resolve() == output.resolve()}
@@ -92,10 +101,10 @@ def _is_saved_dataset(path: Path) -> bool:
     return (path / "dataset_dict.json").exists() or all((path / m).exists() for m in marks)
 
 
-def _choose(folder: Path, root: Path) -> list[Found]:
+def _choose(folder: Path, paths: Iterator[Path], root: Path) -> list[Found]:
     """Choose the one kind of file to read from a folder, and return those files."""
     by_kind = defaultdict(list)
-    for path in _files_under(folder):
+    for path in paths:
         if kind := kind_of(path):
             by_kind[kind].append(Found(path, kind, root))
     notes = (file.path.stem.upper() in ("README", "LICENSE") for file in by_kind["documents"])
@@ -119,8 +128,11 @@ def _is_output(folder: Path) -> bool:
     return OutputFolder(folder).state.exists()
 
 
-def _files_under(folder: Path) -> Iterator[Path]:
-    """Walk a folder, skipping names that start with _ or a dot (_SUCCESS), as Arrow does."""
+def _files_under(top: Path) -> Iterator[Path]:
+    return (folder / name for folder, names in walk(top, HIDDEN) for name in names)
+
+
+def _files_by_every_path(folder: Path) -> Iterator[Path]:
     for path in folder.iterdir():
-        if not path.name.startswith(("_", ".")):
-            yield from _files_under(path) if path.is_dir() else [path]
+        if not path.name.startswith(HIDDEN):
+            yield from _files_by_every_path(path) if path.is_dir() else [path]

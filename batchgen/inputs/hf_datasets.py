@@ -28,6 +28,8 @@ def is_hub_name(pattern: str) -> bool:
 def saved_source(folder: Path, split: str | None) -> Source:
     import datasets
 
+    if "::" in str(folder):
+        raise Refusal(f"`datasets` would read the :: in {folder} as part of a URL. Rename it.")
     with _opening(str(folder), "a save_to_disk folder"):
         dataset = datasets.load_from_disk(str(folder), keep_in_memory=False)
     if isinstance(dataset, dict):

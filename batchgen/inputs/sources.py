@@ -1,42 +1,49 @@
 """From the patterns of `--input` to Parquet files, with documents split by `--split-tokens`."""
 
-from collections.abc import Callable, Iterator, Sequence
+import logging
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
 
 import pyarrow as pa
 
 from batchgen.errors import Refusal
-from batchgen.inputs.cells import MOST_CELL_BYTES, cell_bytes
+from batchgen.inputs.cells import MOST_CELL_BYTES, BadCell, CellReader, Row, cell_bytes
 from batchgen.inputs.columns import PIECE_COLUMNS
 from batchgen.inputs.delimited import read_delimited
 from batchgen.inputs.files import Found, find_files
 from batchgen.inputs.hf_datasets import hub_sources, is_hub_name, saved_source
 from batchgen.inputs.json_rows import read_json
-from batchgen.inputs.shards import BATCH_ROWS, Partition, RowReader, Shard, fingerprint
+from batchgen.inputs.json_values import as_text, without_companions
+from batchgen.inputs.listing import cached_fingerprints
+from batchgen.inputs.shards import BATCH_ROWS, Partition, RowReader, Shard
 from batchgen.inputs.staging import Block, Source, in_blocks, stage
-from batchgen.inputs.text_files import read_documents
+from batchgen.inputs.text_files import UNREADABLE, read_documents
+from batchgen.inputs.walk import distinct
 from batchgen.prompts.documents import Tokenizer, split_document
 from batchgen.settings import TextSettings
 
+log = logging.getLogger(__name__)
+
 DOCUMENTS_PER_SOURCE = 1000
-READERS: dict[str, Callable[[Path], Iterator[Block]]] = {
-    "JSONL": read_json,
-    "JSON": read_json,
-    "CSV": partial(read_delimited, usual=","),
-    "TSV": partial(read_delimited, usual="\t"),
-}
+DELIMITERS = {"CSV": ",", "TSV": "\t"}
 
 
 def find_shards(
-    patterns: Sequence[str], text: TextSettings, staging: Path, output: Path | None
+    patterns: Sequence[str], text: TextSettings, staging: Path, output: Path | None, edition: int
 ) -> list[tuple[Path, Partition]]:
     """Return the input's shards: each file once, in sorted order, and then Hub datasets."""
     names = dict.fromkeys(filter(is_hub_name, patterns))
-    files = {f.path: f for p in patterns if p not in names for f in find_files(p, output)}
-    sources = list(_file_sources([files[path] for path in sorted(files)], text))
+    files = {f.path: f for p in patterns if p not in names for f in find_files(p, output, edition)}
+    paths = sorted(files) if edition == 1 else distinct(files)
+    if len(paths) < len(files):
+        log.warning(
+            "Links reach some files twice, as in %s. Each is read once", min(files.keys() - paths)
+        )
+    sources = list(_file_sources([files[path] for path in paths], text, staging, edition))
     sources += [source for name in names for source in hub_sources(name, text, staging)]
     if not (shards := stage(sources, staging, text.max_examples)):
         raise Refusal(f"The input has no rows: {patterns[0]}")
@@ -44,14 +51,14 @@ def find_shards(
 
 
 def _file_sources(
-    files: list[Found], text: TextSettings
+    files: list[Found], text: TextSettings, staging: Path, edition: int
 ) -> Iterator[Source | tuple[Path, Partition]]:
     for (kind, root), group in groupby(files, lambda file: (file.kind, file.root)):
         if kind == "documents":
             paths = [file.path for file in group]
             for start in range(0, len(paths), DOCUMENTS_PER_SOURCE):
                 some = paths[start : start + DOCUMENTS_PER_SOURCE]
-                identify = partial(_identify, kind, some, root)
+                identify = partial(_identify, kind, some, root, staging)
                 yield Source("documents", identify, partial(read_documents, some, root))
             continue
         for file in group:
@@ -60,16 +67,23 @@ def _file_sources(
             elif kind == "saved":
                 yield saved_source(file.path, text.input_dataset_split)
             else:
-                identify = partial(_identify, kind, [file.path])
-                blocks = partial(READERS[kind], file.path)
+                blocks = partial(read_json, file.path, edition)
+                if kind in DELIMITERS:
+                    blocks = partial(read_delimited, file.path, DELIMITERS[kind], edition)
+                # A job must never take over shards that were converted by another edition's rules.
+                rules = kind if edition == 1 else f"{kind} {edition}"
+                identify = partial(_identify, rules, [file.path], None, staging)
                 yield Source(file.path.name, identify, blocks, file.partition)
 
 
-def _identify(kind: str, paths: list[Path], root: Path | None = None) -> list[object]:
+def _identify(rules: str, paths: list[Path], root: Path | None, staging: Path) -> list[object]:
     """List what decides a source's rows. That includes a document's path, which is a column."""
     try:
-        return [kind, *((root and str(p.relative_to(root)), fingerprint(p)) for p in paths)]
-    except (FileNotFoundError, PermissionError) as error:
+        names = (root and str(path.relative_to(root)) for path in paths)
+        return [rules, *zip(names, cached_fingerprints(paths, staging), strict=True)]
+    except OSError as error:
+        if error.errno not in UNREADABLE:
+            raise
         raise Refusal(f"Can't read the input: {error}") from error
 
 
@@ -82,12 +96,19 @@ class Splitter:
     column: str
     budget: int
     schema: pa.Schema
+    edition: int
 
     def source(self, path: Path, shard: Shard) -> Source:
         if taken := set(PIECE_COLUMNS).intersection(self.schema.names):
             raise Refusal(f"--split-tokens adds the column {min(taken)}, which the input has.")
-        settings = (self.tokenizer_fingerprint, self.column, self.budget, self.schema.names)
-        identity = (shard.fingerprint, shard.partition, *settings)
+        names = without_companions(self.schema.names)
+        settings = (self.tokenizer_fingerprint, self.column, self.budget, names)
+        identity = (
+            shard.fingerprint,
+            shard.partition,
+            *settings,
+            *[self.edition] * (self.edition > 1),
+        )
         name = f"{path.name.split('.')[0]}-pieces"
         return Source(name, partial(list, identity), partial(self._blocks, path, shard))
 
@@ -99,7 +120,7 @@ class Splitter:
 
     def _split(self, tables: list[pa.Table]) -> pa.Table:
         table = pa.concat_tables(tables)
-        documents = [self._pieces(cell) for cell in table[self.column]]
+        documents = list(map(self._pieces, self._cells.rows(table)))
         index = self.schema.get_field_index(self.column)
         others = table.set_column(index, self.column, pa.nulls(len(table)))
         rows = (others.slice(row, 1) for row, pieces in enumerate(documents) for _ in pieces)
@@ -110,16 +131,24 @@ class Splitter:
             table = table.append_column(name, pa.array(values, pa.int32()))
         return table
 
-    def _pieces(self, cell: pa.Scalar) -> list[str | None]:
+    @cached_property
+    def _cells(self) -> CellReader:
+        return CellReader({self.column: self.column}, self.edition, math.inf)
+
+    def _pieces(self, row: Row) -> list[str | None]:
         """Split one document. An empty or oversized one stays a single row, which fails later."""
         try:
-            text = cell.as_py()
-            text = text.decode() if isinstance(text, bytes) else text
+            value = self._cells.values(row)[self.column]
+            value = value.decode() if isinstance(value, bytes) else value
+        except BadCell:
+            return [row[self.column].as_py()]
         except UnicodeError as error:
             raise Refusal(
                 f"Column {self.column!r} holds text that is not UTF-8: {error}"
             ) from error
-        if not text or cell_bytes(cell) > MOST_CELL_BYTES:
+        text = as_text(value)
+        # A value that is not plain text stays whole too, so that its companion still applies.
+        if not text or text != value or cell_bytes(row[self.column]) > MOST_CELL_BYTES:
             return [text]
         pieces = split_document(self.tokenizer, text, self.budget)
         return [piece for piece in pieces if not piece.isspace()] or [text]

@@ -41,7 +41,11 @@ class Source:
 
     @cached_property
     def key(self) -> str:
-        return hashlib.blake2b(json.dumps(self.identify()).encode(), digest_size=12).hexdigest()
+        return digest(self.identify())
+
+
+def digest(value: Any) -> str:
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=12).hexdigest()
 
 
 def in_blocks(
@@ -81,8 +85,10 @@ def stage(
 
 
 def _shards_of(source: Source, folder: Path) -> Iterator[Path]:
+    name = source.name[:40].encode(errors="replace").decode()  # Arrow takes only names in UTF-8.
+
     def shard(number: int) -> Path:
-        return folder / f"{source.name[:40]}.{source.key}.{number:05d}.parquet"
+        return folder / f"{name}.{source.key}.{number:05d}.parquet"
 
     count, number = shard(0).with_suffix(".count"), 0
     while shard(number).exists():

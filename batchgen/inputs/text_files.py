@@ -2,6 +2,7 @@
 
 import errno
 import io
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,22 +11,29 @@ from typing import TextIO
 import pyarrow as pa
 
 from batchgen.errors import Refusal
+from batchgen.inputs.files import COMPRESSIONS, printable
 from batchgen.inputs.staging import Block, in_blocks
 
 # The size limit of a line, a CSV cell, a JSON array or a document.
 MOST_CHARACTERS = 2**28
+# Errors that are the name's fault. Any other may pass, so it is no reason to refuse the input.
+UNREADABLE = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """Open a file as UTF-8, decompressing by its suffix. Any line ending reads as a line feed."""
     try:
-        with io.TextIOWrapper(pa.input_stream(path), encoding="utf-8-sig") as file:
-            yield file
+        # Python opens it, since Arrow takes only names in UTF-8, and expands some.
+        with path.open("rb") as stored:
+            codec = COMPRESSIONS.get(path.suffix)
+            stream = pa.input_stream(stored, compression=codec) if codec else stored
+            with io.TextIOWrapper(stream, encoding="utf-8-sig") as file:
+                yield file
     except UnicodeDecodeError as error:
         raise _not_utf8(path) from error
     except OSError as error:
-        if error.errno not in (None, errno.ENOENT, errno.EACCES):
+        if error.errno not in (None, *UNREADABLE):
             raise
         raise Refusal(f"Can't read {path}: {error}") from error
 
@@ -36,12 +44,13 @@ def read_lines(file: TextIO, path: Path) -> Iterator[str]:
 
 
 def read_text(path: Path) -> str:
-    with open_text(path) as file:
+    """Read a whole file. A setting may name it from the home folder, as in ~/schema.json."""
+    with open_text(Path(os.path.expanduser(path))) as file:  # noqa: PTH111 (raises for ~nobody)
         return _checked(file.read(MOST_CHARACTERS + 1), path, "is a text")
 
 
 def read_documents(paths: Sequence[Path], root: Path) -> Iterator[Block]:
-    rows = ({"path": path.relative_to(root).as_posix(), "text": read_text(path)} for path in paths)
+    rows = ({"path": printable(path.relative_to(root)), "text": read_text(path)} for path in paths)
     return in_blocks(rows, lambda row: len(row["text"]), pa.Table.from_pylist)
 
 

@@ -1,8 +1,10 @@
 """Reads flat YAML files of settings: job files and site profiles."""
 
 import difflib
+import os
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -17,6 +19,11 @@ COMMAND_KEYS = (
     *("input", "output", "gpu", "bench", "show", "input-len", "json", "site", "nodes", "time"),
     *("account", "partition", "gpus-per-node", "container", "bind", "setup", "dry-run"),
 )
+# What may name a file or a folder, by its Python name. `build_job` expands `input` and `output`.
+PATHS = (
+    *("job", "model", "draft_model", "prompt_template", "json_schema", "chat_template_kwargs"),
+    *("tune_cache", "bench", "site", "container", "bind", "setup"),
+)
 
 
 def read_job_file(path: Path) -> dict[str, str | list[str]]:
@@ -28,8 +35,25 @@ def read_job_file(path: Path) -> dict[str, str | list[str]]:
         if isinstance(value, list) and not repeats[key]:
             raise Refusal(f"{path}: `{key}` takes one value, not a list.")
         listed = [value] if repeats[key] and isinstance(value, str) else value
-        values[key.replace("-", "_")] = listed
+        name = key.replace("-", "_")
+        values[name] = expand_home(name, listed)
     return values
+
+
+def expand_home(name: str, value: Any) -> Any:
+    """Expand ~ at the start of a setting's path, as a shell does on the command line."""
+    if name not in PATHS:
+        return value
+    if isinstance(value, list | tuple):
+        return [expand_home(name, item) for item in value]
+    if not isinstance(value, str | os.PathLike):
+        return value
+    text: str = os.fspath(value)
+    paths = text.split(",") if name == "bind" else [text]
+    expanded = ",".join(map(os.path.expanduser, paths))
+    # A template's own text may begin with ~ too.
+    is_text = name == "prompt_template" and not os.path.isfile(expanded)  # noqa: PTH113
+    return value if is_text else expanded
 
 
 def read_mapping(path: Path, known: Collection[str]) -> dict[str, str | list[str]]:

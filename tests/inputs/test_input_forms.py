@@ -16,6 +16,7 @@ import pytest
 
 from batchgen.errors import Refusal
 from batchgen.inputs import staging, text_files
+from batchgen.inputs.columns import choose_column
 from batchgen.inputs.shards import RowReader
 from batchgen.runtime.job_input import open_input
 from batchgen.settings import TextSettings
@@ -61,6 +62,7 @@ FILES = {
     "hinted.csv": windows("sep=|\n" + delimited("|")),
     "padded.csv": ("\n" + delimited().replace("id,prompt", "id, prompt ,,") + ",,,\n\n").encode(),
     "old-mac.csv": delimited().replace("\n", "\r").encode(),
+    "joined.csv": windows(delimited().replace("\n2,", '\n\ufeff"id",prompt\n2,')),
     "clean.tsv": delimited("\t").encode(),
     "packed.csv.gz": gzip.compress(delimited().encode()),
     "clean.jsonl": jsonl().encode(),
@@ -87,13 +89,17 @@ def test_a_text_file_gives_the_clean_completions(name, tiny, tmp_path, expected)
         ("a.jsonl", '{"prompt": "Grüße"}'.encode("cp1252"), "not UTF-8"),
         ("a.csv", b"My prompts\nid,prompt\n1,Why?\n", "line 2: the row has 2 cells.*no title"),
         ("a.csv", b'id,prompt\n1,Why?\n2,"How\n3,Who\n', "line 3: a quoted cell is not closed"),
+        ("a.csv", b"Text\nof today\nid,prompt\n1,Why?\n", "line 3: the row has 2 cells.*no title"),
         ("a.csv", b"prompt,prompt\na,b\n", "a name of its own"),
         ("a.csv", b"prompt\n", "no rows"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "b', "line 2 is not valid JSON"),
         ("a.jsonl", b'{"prompt": "a"}\n"b"\n', "line 2 is not an object"),
-        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "\\ud83d"}\n', "line 2 .* surrogate"),
+        ("a.jsonl", b'{"a": 1}\n\n{"a": ' + b"[" * 10**5, "line 3 is nested too deeply"),
+        ("a.jsonl", b'{"a": 1}\n{"a": ' + b"7" * 5000 + b"}", "line 2 has an integer of over"),
+        ("a.jsonl", b'{"a": 1, "a__batchgen_json": 2}', "reserved"),
         ("a.jsonl.gz", gzip.compress(jsonl().encode())[:-20], "Can't read"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_an_unclear_file_is_refused_with_its_cause(name, content, cause, tmp_path):
     (tmp_path / name).write_bytes(content)
@@ -112,7 +118,9 @@ def test_json_of_mixed_types_loses_nothing(tmp_path):
     chat = [{"role": "user", "content": "Why?"}]
     rows = [{"prompt": chat, "a": {}, "b": 2**70, "c": [1]}, {"prompt": "How?", "c": "23", "d": 1}]
     (tmp_path / "a.jsonl").write_text(jsonl(rows))
-    assert read(tmp_path / "a.jsonl", tmp_path) == [
+    assert [
+        {k: row[k] for k in ("prompt", *"abcd")} for row in read(tmp_path / "a.jsonl", tmp_path)
+    ] == [
         {"prompt": json.dumps(chat), "a": "{}", "b": str(2**70), "c": "[1]", "d": None},
         {"prompt": "How?", "a": None, "b": None, "c": "23", "d": 1},
     ]
@@ -133,6 +141,8 @@ def test_a_saved_dataset_gives_the_clean_completions(tiny, tmp_path, expected):
     whole.save_to_disk(tmp_path / "one", num_shards=3)
     datasets.DatasetDict(dev=whole.select([0]), test=whole).save_to_disk(tmp_path / "two")
     assert ids(run(tiny, tmp_path / "one", tmp_path / "a")) == expected
+    shutil.copytree(tmp_path / "two", tmp_path / "one::two")
+    assert "Rename it" in refused(tiny, tmp_path / "one::two", tmp_path / "b")
     assert "splits dev, test" in refused(tiny, tmp_path / "two", tmp_path / "b")
     assert (
         ids(run(tiny, tmp_path / "two", tmp_path / "b", "--input-dataset-split=test")) == expected
@@ -221,3 +231,19 @@ def test_a_converted_input_may_move_but_not_change(tiny, tmp_path, expected):
 def test_a_space_after_a_comma_is_text_unless_the_header_has_it_too(content, prompt, tmp_path):
     (tmp_path / "a.csv").write_text(content)
     assert read(tmp_path / "a.csv", tmp_path) == [{"id": "1", "prompt": prompt}]
+
+
+def test_in_a_file_of_one_column_a_comma_is_text(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt\nWhy?\nYes, and,\n"Say ""hi""; go,\non"\n')
+    prompts = [row["prompt"] for row in read(tmp_path / "a.csv", tmp_path)]
+    assert prompts == ["Why?", "Yes, and,", 'Say "hi"; go,\non']
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.tsv", "id,prompt\n1,Why?\n"), ("a.csv", "# Exported today\nprompt\nWhy?\n")],
+)
+def test_a_header_that_reads_as_one_odd_name_gets_a_hint(name, content, tmp_path):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(Refusal, match=r"no title or comment.*needs tabs"):
+        choose_column(pa.Table.from_pylist(read(tmp_path / name, tmp_path)).schema, None)

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from batchgen.settings.files import read_job_file
 from command import ROOT, ids, invoke, run
 
 JOBS = ROOT / "jobs"
@@ -63,3 +64,19 @@ def test_the_example_job_files_are_valid(path):
     flags = ("--site=frontier", "--nodes=1", "--account=abc123", "--dry-run")
     time = () if "time:" in path.read_text() else ("--time=120",)
     assert "--time=2:00:00" in invoke("submit", "--job", path, *flags, *time).stdout
+
+
+def test_a_tilde_is_the_home_folder_in_a_path_but_not_in_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a").touch()
+    paths = ("model", "draft_model", "prompt_template", "json_schema", "container", "setup", "site")
+    file = tmp_path / "job.yaml"
+    file.write_text(
+        "".join(f"{key}: ~/a\n" for key in (*paths, "system_prompt")) + "bind: ~/a:/b,~/c"
+    )
+    assert read_job_file(file) == dict.fromkeys(paths, f"{tmp_path}/a") | {
+        "system_prompt": "~/a",
+        "bind": [f"{tmp_path}/a:/b,{tmp_path}/c"],
+    }
+    file.write_text("prompt-template: ~/ {{ text }}\nstop: ~/a")
+    assert read_job_file(file) == {"prompt_template": "~/ {{ text }}", "stop": ["~/a"]}
