@@ -14,6 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.errors import Refusal
+from batchgen.inputs.widening import widen_batch, widening
+from batchgen.settings import EDITION
 from batchgen.store.folder import STAGING
 
 BLOCK_BYTES = 16384
@@ -81,10 +83,10 @@ def open_shard(path: Path) -> tuple[pq.ParquetFile, Shard]:
 
 
 def scan(
-    paths: Sequence[Path], partitions: Sequence[Partition] = ()
+    paths: Sequence[Path], partitions: Sequence[Partition] = (), edition: int = EDITION
 ) -> tuple[list[Shard], pa.Schema]:
     """Describe each file, and find one schema that holds the rows of all."""
-    shards, schema = [], pa.schema([])
+    shards, schema, widen = [], pa.schema([]), widening(paths, edition)
     for path, partition in zip(paths, partitions or [{}] * len(paths), strict=True):
         file, shard = open_shard(path)
         shards.append(replace(shard, partition=partition))
@@ -94,7 +96,7 @@ def scan(
             # Metadata from pandas or datasets would describe the input's columns, not ours.
             fields = pa.schema([field.with_nullable(True) for field in file.schema_arrow])
         try:
-            schema = pa.unify_schemas([schema, fields], promote_options="permissive")
+            schema = widen(schema, fields)
         except pa.ArrowException as error:
             raise Refusal(
                 f"The columns of {path} repeat a name or clash with the files before it: {error}"
@@ -188,6 +190,7 @@ class RowReader:
                 return pa.nulls(len(batch), field.type)
             return pa.repeat(value, len(batch)).cast(field.type)
 
+        batch = widen_batch(batch, self._schema)
         names = set(batch.schema.names)
         columns = [batch[f.name] if f.name in names else missing(f) for f in self._schema]
         return pa.Table.from_arrays(columns, schema=self._schema)

@@ -144,7 +144,9 @@ class PromptBuilder:
         else:
             text = self._template.render(cells)
         # If every cell is blank, the prompt is only the template's own text, and not worth running.
-        if not text.strip() or all(_is_blank(cells[name]) for name in self._texts):
+        used = [cells[name] for name in self._texts]
+        defaulted = self._template.has_defaults and all(cell is None for cell in used)
+        if not text.strip() or (all(map(_is_blank, used)) and not defaulted):
             raise BadPrompt("the prompt is blank")
         return text
 

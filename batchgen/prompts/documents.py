@@ -17,7 +17,7 @@ class TextTokenizer(NamedTuple):
     decode: Callable[[list[int]], str]
 
 
-def as_text(tokenizer: Any, edition: int) -> TextTokenizer:
+def text_tokenizer(tokenizer: Any, edition: int) -> TextTokenizer:
     """Special tokens count as the text that spells them, except in edition 1."""
     options = {"add_special_tokens": False, "split_special_tokens": edition > 1, "verbose": False}
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)

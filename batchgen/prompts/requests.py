@@ -17,7 +17,7 @@ from batchgen.prompts.builder import Cells, Conversation, PromptBuilder, RowSett
 from batchgen.prompts.chat_template import ChatTemplate
 from batchgen.prompts.chats import BadPrompt
 from batchgen.prompts.detokenizer import Detokenizer
-from batchgen.prompts.documents import as_text, fitting_length, leading_tokens
+from batchgen.prompts.documents import fitting_length, leading_tokens, text_tokenizer
 from batchgen.prompts.special_tokens import MARK, SpecialTokens, unmark
 from batchgen.settings import Recipe
 
@@ -156,7 +156,7 @@ class RequestBuilder:
     def _truncate(self, row: int, cells: Cells, room: int) -> tuple[Encoded, int]:
         """Truncate the document to fit `room`. Also returns the number of characters removed."""
         document, budget = self._builder.document(cells), room
-        tokenizer = as_text(self._tokenizer, self.recipe.edition)
+        tokenizer = text_tokenizer(self._tokenizer, self.recipe.edition)
         while budget > 0 and (kept := fitting_length(tokenizer, document, budget)):
             encoded = self._encode(row, cells, len(document) - kept)
             if len(encoded.tokens) <= room:

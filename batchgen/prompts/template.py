@@ -124,6 +124,7 @@ class PromptTemplate:
         if ROW in names and (keys := _keys_of_row(tree)):
             names = names - {ROW} | keys
         self.columns = sorted(names)
+        self.has_defaults = _has_defaults(tree)
         self._with_own_tokens = []
         if special_tokens and special_tokens.pattern.search(source):
             # A quoted token may be meant for the prompt, or be looked for in a cell.
@@ -166,6 +167,16 @@ class PromptTemplate:
             cause = str(error) or type(error).__name__
             raise BadPrompt(f"the prompt template fails on this row: {cause}") from error
         return "".join(pieces)
+
+
+def _has_defaults(tree: nodes.Template) -> bool:
+    """Whether the template says what to write in place of a null."""
+    return (
+        any(node.name in ("default", "d") for node in tree.find_all(nodes.Filter))
+        or any(node.else_ for node in tree.find_all(nodes.If))
+        or any(node.expr2 for node in tree.find_all(nodes.CondExpr))
+        or tree.find(nodes.Or) is not None
+    )
 
 
 def _keys_of_row(tree: nodes.Template) -> set[str]:

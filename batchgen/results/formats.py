@@ -48,7 +48,7 @@ class Encoder:
             yield f"{_dump(record | {k: v[index] for k, v in carried.items()})}\n".encode()
 
     def jsonl_features(self) -> list[dict[str, Any]] | None:
-        """For the card. `datasets` would guess them from the first lines, which may lack a field."""
+        """For the card. `datasets` would guess them from the first lines alone."""
         if self._is_plain:
             return None
         simple = {pa.string(): "string", pa.bool_(): "bool", pa.float64(): "float64"}

@@ -24,7 +24,7 @@ from batchgen.process.child import Assignment, Link
 from batchgen.prompts.requests import RequestBuilder
 from batchgen.runtime.builder import build_engine, load_models
 from batchgen.runtime.fit import Planner, Samples, local_gpu
-from batchgen.runtime.job_input import open_input
+from batchgen.runtime.job_input import is_listed, open_input
 from batchgen.runtime.model_settings import identify, sampling_rules
 from batchgen.runtime.recipe import (
     resolve_recipe,
@@ -51,7 +51,7 @@ class Prepared(NamedTuple):
     rules: SamplingRules
 
 
-def prepare(job: Job, workers: int, gpu: Gpu | None = None) -> Prepared:
+def prepare(job: Job, workers: int, gpu: Gpu | None = None, check_sources: bool = True) -> Prepared:
     """Resolve a job and check it against any earlier run's manifest, without loading weights.
 
     Nothing is written but converted input. `workers` sizes the chunks of a new job. A model that
@@ -71,7 +71,7 @@ def prepare(job: Job, workers: int, gpu: Gpu | None = None) -> Prepared:
         return Checkpoint(text.model, revision, dummy=dummy, weights=False, edition=edition)
 
     paths, found, schema = open_input(
-        job.inputs, text, open_model, folder.staging, job.output, stored
+        job.inputs, text, open_model, folder.staging, job.output, stored, check_sources
     )
     checkpoint = open_model()
     recipe = resolve_recipe(text, checkpoint, schema)
@@ -110,8 +110,9 @@ def run_job(assignment: Assignment, link: Link) -> None:
     job, worker = assignment.job, link.worker_context(assignment, torch.cuda.device_count())
     if worker.index or not sys.stderr.isatty():
         disable_progress_bar()
+    listed = worker.index > 0 and is_listed(job)  # Then only worker 0 looks at the sources.
     folder, paths, target, drafters, wanted, rules = prepare(
-        job, worker.workers, local_gpu(worker.device)
+        job, worker.workers, local_gpu(worker.device), check_sources=not listed
     )
     if folder.state.exists() and (manifest := join_job(folder, wanted)).is_complete(folder):
         manifest.bind(folder).clear_work(folder.parts())
@@ -121,6 +122,8 @@ def run_job(assignment: Assignment, link: Link) -> None:
     with start_ranks(speed, link.abandon) as backend:
         models = load_models(target, drafters, backend, wanted.recipe)
         engine = build_engine(models, speed, wanted.recipe.max_model_len, rules, stops)
+        if listed and not is_listed(job):
+            prepare(job, worker.workers)  # This refuses the change that worker 0 has found.
         link.stop.defer()
         # The manifest is written last, so that a model that is refused leaves no job behind.
         manifest = join_job(folder, wanted)

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from batchgen.engine.request import Sample
 from batchgen.engine.stops import split_thinking
+from batchgen.inputs.json_values import with_companions
 from batchgen.settings import Recipe
 from batchgen.store.parts import MOST_COPIED_BYTES
 
@@ -130,7 +131,7 @@ def kept_names(input_schema: pa.Schema, recipe: Recipe) -> dict[str, str]:
             taken.add(name)
         if recipe.keep_columns is None or original in recipe.keep_columns:
             kept[original] = name
-    return kept
+    return with_companions(kept, input_schema.names)
 
 
 def _repeat_rows(table: pa.Table, times: int) -> pa.Table:

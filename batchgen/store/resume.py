@@ -12,6 +12,7 @@ from dataclasses import asdict
 from typing import Any
 
 from batchgen.errors import Refusal
+from batchgen.inputs.columns import own_fields
 from batchgen.inputs.shards import changed_input
 from batchgen.settings.declaration import flag_of
 from batchgen.store import rounds
@@ -91,8 +92,8 @@ def _check_growth(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> N
             f"{how if was == it_is else _describe('max_examples', was, it_is)}. "
             "Finish it with the earlier input and settings first."
         )
-    if not wanted.schema.equals(stored.schema):
-        odd = [f"{f.name} ({f.type})" for f in wanted.schema if f not in list(stored.schema)]
+    if own_fields(wanted.schema) != own_fields(stored.schema):
+        odd = [f"{f.name} ({f.type})" for f in own_fields(wanted.schema) if f not in stored.schema]
         raise changed_input(f"the new rows have other columns: {', '.join(odd)}")
     if wanted.rows > stored.rows_per_part * MOST_CHUNKS:
         most = stored.rows_per_part * MOST_CHUNKS

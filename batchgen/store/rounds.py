@@ -91,7 +91,10 @@ def grow(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> None:
     grown, last = replace(stored, recipe=recipe, shards=wanted.shards), stored.chunks - 1
     _end_round(folder, stored)
     gains = grown.chunk_rows(last) != stored.chunk_rows(last)
-    _begin_round(folder, grown, Reopening({last: read_totals(folder.part(last))} if gains else {}))
+    # If the new rows need a companion column, every part is written again with it.
+    first = last + (not gains) if wanted.schema.equals(stored.schema) else 0
+    kept = {chunk: read_totals(folder.part(chunk)) for chunk in range(first, last + 1)}
+    _begin_round(folder, replace(grown, schema=wanted.schema), Reopening(kept))
 
 
 def carry_over(folder: OutputFolder, stored: Manifest) -> None:

@@ -36,6 +36,13 @@ def test_a_draw_follows_the_documented_formula(rows):
     assert rows.texts([{"a": "x"}] * 2, seed=7, **flags)[1] == f"⟦<s>⟧x{drawn}"
 
 
+def test_nan_is_null_and_takes_a_default_even_as_a_rows_only_cell(rows):
+    given = [{"a": 1.5}, {"a": float("nan")}, {"a": " "}]
+    texts = rows.texts(given, prompt_template="Is {{ a | default('none') }}", no_chat_template=True)
+    assert texts == ["⟦<s>⟧Is 1.5", "⟦<s>⟧Is none", "error: the prompt is blank"]
+    assert rows.texts(given[1:], prompt_column="a")[0] == "error: the prompt is null"
+
+
 def test_a_difference_of_keys_keeps_their_order(rows):
     given = [{"a": dict.fromkeys("qwertyuiop", 1)}]
     assert "qwrtyuiop" in rows.texts(given, prompt_template="{{ (a.keys() - ['e']) | join }}")[0]
