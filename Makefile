@@ -7,8 +7,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
 # The oldest Triton that clusters have. It is installed beside the environment's own.
 OLD_TRITON := $(VENV)/triton-3.6
+# So are the oldest versions that pyproject.toml allows of all but torch.
+OLDEST := $(VENV)/oldest
 
-.PHONY: demo test test-all lint gpu-check amd-check amd-counts
+.PHONY: demo test test-all test-oldest lint gpu-check amd-check amd-counts
 
 demo: $(VENV)/.installed
 	$(BIN)/batchgen run --input jobs/prompts.parquet --max-tokens 128
@@ -17,8 +19,11 @@ test: $(VENV)/.installed-dev
 	$(PYTEST) --numprocesses 2 -m 'not slow'
 
 # Three processes fill two cores, since the Slurm tests mostly wait.
-test-all: test $(OLD_TRITON)/.installed
+test-all: test $(OLD_TRITON)/.installed $(OLDEST)/.installed
 	$(PYTEST) --numprocesses 3 -m slow
+
+test-oldest: $(VENV)/.installed-dev $(OLDEST)/.installed
+	$(PYTEST) tests/test_oldest_versions.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -49,6 +54,12 @@ $(VENV)/.installed-triton: $(VENV)/.installed
 
 $(OLD_TRITON)/.installed: | $(VENV)/.installed
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --no-deps --upgrade --target $(OLD_TRITON) 'triton==3.6.*'
+	touch $@
+
+$(OLDEST)/.installed: pyproject.toml .ci/oldest_versions.py | $(VENV)/.installed
+	rm -rf $(OLDEST)
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --only-binary :all: --no-warn-conflicts \
+		--target $(OLDEST) $$($(BIN)/python .ci/oldest_versions.py)
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from batchgen.errors import Failure, Refusal
+from batchgen.packages import check_packages, prefer_virtual_environment
 
 if TYPE_CHECKING:
     from batchgen.api import generate, run, status
@@ -16,10 +17,13 @@ __version__ = "0.1.0"
 # collectives are several times slower on MI250X. ROCm reads it once, at the first use of a GPU.
 # Every process imports this package before that, even in a container that clears the environment.
 os.environ.setdefault("HSA_NO_SCRATCH_RECLAIM", "1")
+prefer_virtual_environment()
 
 
 def __getattr__(name: str) -> Any:
     """The API needs pyarrow, whose import would slow down `--help`."""
     if name in __all__:
-        return getattr(importlib.import_module("batchgen.api"), name)
+        check_packages(with_model=name != "status")
+        globals()[name] = function = getattr(importlib.import_module("batchgen.api"), name)
+        return function
     raise AttributeError(f"module 'batchgen' has no attribute {name!r}")

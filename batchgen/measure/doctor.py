@@ -2,11 +2,11 @@
 
 import os
 import platform
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 
 import numpy as np
 import psutil
@@ -18,6 +18,7 @@ from batchgen.drafters.draft_model import draft_model_spec
 from batchgen.engine.engine import Engine
 from batchgen.engine.request import Request
 from batchgen.model.loader.load import make_paged
+from batchgen.packages import FLOORS, find_installed
 from batchgen.runtime.builder import Models, build_engine
 from batchgen.settings import Sampling, SpeedSettings
 from batchgen.tuning import startup
@@ -25,11 +26,10 @@ from batchgen_kernels import REFERENCE
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.matmul import MatmulShape
 
-PACKAGES = ("batchgen", "torch", "triton", "transformers", "numpy", "pyarrow")
 VARIABLES = (
     *("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
     *("HSA_NO_SCRATCH_RECLAIM", "HSA_OVERRIDE_GFX_VERSION"),
-    *("SLURM_LOCALID", "OMP_NUM_THREADS", "TRITON_INTERPRET"),
+    *("SLURM_LOCALID", "OMP_NUM_THREADS", "TRITON_INTERPRET", "PYTHONPATH"),
 )
 
 # It returns a remark, or raises.
@@ -57,8 +57,9 @@ SPEED = SpeedSettings(
 def describe_environment() -> list[str]:
     lines = [
         f"Python {platform.python_version()} on {platform.platform()}",
-        ", ".join(f"{name} {_version(name)}" for name in PACKAGES),
-        f"ROCm {torch.version.hip or 'none'}, CUDA {torch.version.cuda or 'none'}",
+        *_describe_packages(),
+        f"torch {torch.__version__}, ROCm {torch.version.hip or 'none'}, "
+        f"CUDA {torch.version.cuda or 'none'}",
         f"CPU: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads",
     ]
     # macOS has no affinity.
@@ -72,12 +73,15 @@ def describe_environment() -> list[str]:
     return lines + [f"{name}={os.environ[name]}" for name in VARIABLES if name in os.environ]
 
 
-def _version(name: str) -> str:
-    """From the module, since ROCm's Triton is installed under another name."""
-    try:
-        return str(import_module(name).__version__)
-    except ImportError:
-        return "missing"
+def _describe_packages() -> list[str]:
+    """A line for each folder that packages come from, since an image's can hide one's own."""
+    by_folder = defaultdict(list)
+    for name in ("batchgen", *FLOORS):
+        if (found := find_installed(name)) is None:
+            by_folder["Missing"].append(name)
+        else:
+            by_folder[f"In {found.folder}"].append(f"{name} {found.version or '(unknown)'}")
+    return [f"{folder}: {', '.join(names)}" for folder, names in by_folder.items()]
 
 
 def list_checks(backend: Backend) -> Iterator[Check]:
