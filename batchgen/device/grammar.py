@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from batchgen.device.context import StepContext
+from batchgen.device.schema_recursion import endless_reference
 from batchgen.device.transfer import Download, upload_into
 from batchgen.engine.plan import Admissions
 from batchgen.engine.stops import opens_thinking
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.packages import require
 from batchgen.settings import Recipe
 
 # llguidance is imported where it is used, so that jobs without a grammar run without it.
@@ -24,13 +27,21 @@ log = logging.getLogger(__name__)
 
 # Given free whitespace, a model can write it for ever. A schema's `x-guidance` overrides these.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance's defaults guard a server's latency, and stop at 500 optional keys or 2,000 choices.
+LIMITS: Any = {
+    "max_items_in_row": 50_000,
+    "step_max_items": 250_000,
+    "initial_lexer_fuel": 10_000_000,
+    "step_lexer_fuel": 1_000_000,
+    "verbose_errors": False,
+}
 
 
 class Grammar:
     """A compiled grammar. With reasoning tags, it constrains only what follows the thinking."""
 
     def __init__(self, recipe: Recipe, checkpoint: Checkpoint) -> None:
-        from llguidance import LLMatcher
+        require("llguidance")
         from llguidance.hf import from_tokenizer
 
         self._tags, self._decode = recipe.reasoning_tags, checkpoint.tokenizer.decode
@@ -44,11 +55,14 @@ class Grammar:
         self._starts = {}
         for thinking in (False, True) if self._tags else (False,):
             frame = {"name": "frame", "lark_grammar": self._frame(tokenizer, thinking)}
-            source = json.dumps({"grammars": [frame, answer] if self._tags else [answer]})
-            matcher = self._starts[thinking] = LLMatcher(tokenizer, source, log_level=0)
-            matcher.compute_bitmask()
-            if matcher.is_error():
-                raise Refusal(f"{flag} can't be used: {matcher.get_error()}")
+            grammars = [frame, answer] if self._tags else [answer]
+            self._starts[thinking] = _compile(flag, tokenizer, grammars)
+        for warning in self._starts[False].get_grammar_warnings():
+            log.warning("%s is not fully enforced: %s", flag, warning)
+        # The first release began jobs without this check, and they must finish.
+        if recipe.edition > 1:
+            alone = _compile(flag, tokenizer, [answer]) if self._tags else self._starts[False]
+            _check_answerable(flag, recipe, alone.deep_copy())
 
     def start(self, prompt: list[int]) -> "LLMatcher":
         return self._starts[opens_thinking(prompt, self._tags, self._decode)].deep_copy()
@@ -95,6 +109,41 @@ def _answer(recipe: Recipe) -> tuple[str, dict[str, Any]]:
     return flag, json.loads(source)["grammars"][0] | {"name": "answer"}
 
 
+def _compile(flag: str, tokenizer: "LLTokenizer", grammars: list[dict[str, Any]]) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
+    source = json.dumps({"grammars": grammars})
+    matcher = LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(**LIMITS))
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        raise Refusal(f"{flag} can't be used: {_cause(matcher)}")
+    return matcher
+
+
+def _check_answerable(flag: str, recipe: Recipe, matcher: "LLMatcher") -> None:
+    """Refuse a grammar that no sample could finish. `matcher` is at the start of the answer."""
+    if recipe.json_schema and (name := endless_reference(json.loads(recipe.json_schema))):
+        raise Refusal(
+            f"{flag} can't be used: through the $ref {name!r} the schema requires itself, so no "
+            "JSON can match it. Make that part optional, or allow null or an empty array there."
+        )
+    # Every sample begins with the forced tokens, so a failure within them would fail all.
+    if len(forced := matcher.compute_ff_tokens()) > recipe.max_model_len:
+        raise Refusal(
+            f"{flag} can't be used: every answer would begin with the same {len(forced):,} "
+            f"tokens or more, and the context holds {recipe.max_model_len:,}."
+        )
+    matcher.consume_tokens(forced)
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        raise Refusal(f"{flag} can't be used: {_cause(matcher)}")
+
+
+def _cause(matcher: "LLMatcher") -> str:
+    message = matcher.get_error().replace("<non-verbose/>", "").strip()
+    return message.replace("NoExtensionBias", "no token can continue the text (NoExtensionBias)")
+
+
 class GrammarMasks:
     """Follows each slot through the grammar on the host, and uploads its token masks.
 
@@ -112,6 +161,8 @@ class GrammarMasks:
         self._executor = LLExecutor(torch.get_num_threads())
         self._matchers: dict[int, Any] = {}
         self._consumed = [0] * capacity.slots
+        # Each slot's prompt, and the tokens that its matcher has consumed.
+        self._histories: dict[int, tuple[NDArray[np.int32], list[int]]] = {}
         # Offsets from a slot's length: back over all that a step can add, and on over its drafts.
         self._around = torch.arange(-capacity.drafts - 1, capacity.drafts, device=ctx.device)
 
@@ -119,9 +170,14 @@ class GrammarMasks:
         sequences = np.split(admissions.tokens, admissions.length.cumsum()[:-1])
         slots, prompts = admissions.slots.tolist(), admissions.prompt_length.tolist()
         for slot, prompt, tokens in zip(slots, prompts, sequences, strict=True):
-            self._matchers[slot] = self._grammar.start(tokens[:prompt].tolist())
-            self._matchers[slot].consume_tokens(tokens[prompt:].tolist())
+            self._histories[slot] = tokens[:prompt], tokens[prompt:].tolist()
+            self._rebuild(slot)
             self._consumed[slot] = len(tokens)
+
+    def _rebuild(self, slot: int) -> None:
+        prompt, generated = self._histories[slot]
+        self._matchers[slot] = self._grammar.start(prompt.tolist())
+        self._matchers[slot].consume_tokens(generated)
 
     def download_tokens(self) -> Download:
         """Start copying each slot's newest tokens and drafts, once those have been allotted."""
@@ -129,23 +185,29 @@ class GrammarMasks:
         indices = (state.length[:, None] + self._around).clamp(min=0)
         return Download(state.work.num_logits, state.length, state.tokens.gather(1, indices))
 
-    def compute(self, seen: Download) -> None:
-        """Upload a mask for each logit row. This is a step's only wait for the device."""
+    def compute(self, seen: Download) -> dict[int, str]:
+        """Upload a mask for each logit row. This is a step's only wait for the device.
+
+        Where the grammar fails, the mask allows nothing. The causes are returned, by slot.
+        """
         from llguidance import numpy as masks
 
         rows, lengths, around = seen.wait()
         allowed = np.zeros((int(rows.sum()), self._grammar.words), np.int32)
         forced, middle = np.full(self._forced.shape, -1, np.int32), self._forced.shape[1]
-        plain, drafted, first = [], [], 0
+        plain, drafted, spans, first = [], [], [], 0
         for slot in np.flatnonzero(rows).tolist():
             matcher, tokens = self._matchers[slot], around[slot].tolist()
             length = int(lengths[slot])
-            matcher.consume_tokens(tokens[middle - length + self._consumed[slot] : middle])
+            matcher.consume_tokens(new := tokens[middle - length + self._consumed[slot] : middle])
+            self._histories[slot][1].extend(new)
             self._consumed[slot] = length
             if middle > 1:
                 run = matcher.compute_ff_tokens()[:middle]
                 forced[slot, : len(run)] = run
-            if drafts := self._possible(matcher, tokens[middle : middle + rows[slot] - 1]):
+            proposed = tokens[middle : middle + rows[slot] - 1]
+            spans.append((slot, first, proposed))
+            if drafts := self._possible(matcher, proposed):
                 drafted.append((matcher, first, drafts))
             else:
                 plain.append((matcher, first))
@@ -154,12 +216,38 @@ class GrammarMasks:
             masks.fill_next_token_bitmask_par(self._executor, plain, allowed)
         if drafted:
             masks.fill_next_token_bitmask_par_with_draft_tokens(self._executor, drafted, allowed)
-        for matcher, row in (*plain, *(entry[:2] for entry in drafted)):
-            if matcher.is_error():
-                log.warning("The grammar has failed: %s", matcher.get_error().splitlines()[0])
-                allowed[row] = 0
+        causes = {}
+        for slot, row, proposed in spans:
+            if self._matchers[slot].is_error():
+                cause = self._mask_until_failure(slot, proposed, allowed[row:][: rows[slot]])
+                if cause is not None:
+                    causes[slot] = cause
         upload_into(self.allowed[: len(allowed)], allowed)
         upload_into(self._forced, forced)
+        return causes
+
+    def _mask_until_failure(
+        self, slot: int, drafts: list[int], allowed: NDArray[np.int32]
+    ) -> str | None:
+        """Fill a failed matcher's rows again, one by one, and return the cause if it fails again.
+
+        A matcher never recovers, and it may have failed after a draft that the model won't sample.
+        That must not end the sample, so the drafts are followed on a copy of a new one.
+        """
+        allowed[:] = 0  # [1 + drafts, words]
+        matcher = self._matchers[slot]
+        if drafts:
+            self._rebuild(slot)
+            matcher = self._matchers[slot].deep_copy()
+        for row in range(len(allowed)):
+            mask = np.frombuffer(matcher.compute_bitmask(), np.int32)
+            if matcher.is_error():
+                return _cause(matcher).splitlines()[0]
+            allowed[row] = mask[: allowed.shape[1]]
+            if not (draft := self._possible(matcher, drafts[row : row + 1])):
+                break
+            matcher.consume_tokens(draft)
+        return None
 
     def _possible(self, matcher: Any, drafts: list[int]) -> list[int]:
         """The leading drafts that the grammar allows. The logit rows past them are never used."""
