@@ -1,10 +1,16 @@
 # Frontier, at OLCF. Untried there.
-# From the Frontier user guide and "PyTorch on Frontier" in github.com/olcf/olcf-user-docs.
+# From the Frontier user guide, "PyTorch on Frontier" and "Containers on Frontier" in
+# github.com/olcf/olcf-user-docs.
 gpus-per-node: 8
 gpu: mi250x
 partition: batch
 needs-account: true
 offline: true
+limits:
+  - batch 91 2:00:00
+  - batch 183 6:00:00
+  - batch 9472 12:00:00
+  - extended 64 24:00:00
 srun:
   - --nodes={nodes}
   - --ntasks={tasks}
@@ -19,4 +25,8 @@ node-srun:
 setup: |
   module load PrgEnv-gnu/8.7.0 cpe/26.03 rocm/7.1.1 craype-accel-amd-gfx90a
   export LD_LIBRARY_PATH=$CRAY_LD_LIBRARY_PATH:$LD_LIBRARY_PATH
-container-command: apptainer exec --rocm
+# These modules mount the host's ROCm libraries, in place of `--rocm`.
+container-setup: |
+  module load olcf-container-tools
+  module load apptainer-enable-gpu
+container-command: apptainer exec

@@ -8,8 +8,8 @@ srun:
   - --ntasks={tasks}
   - --cpus-per-task=4
   - --gpus-per-task=1
-  # `closest` would show a task every GPU that is as near as its own.
-  - --gpu-bind=single:1
+  # `closest` and `single:1` choose by a task's cores, and so can give two tasks the same GPU.
+  - --gpu-bind=per_task:1
 # With -tp, each node has one task, which gets all of the job's GPUs there.
 node-srun:
   - --ntasks={nodes}

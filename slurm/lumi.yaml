@@ -4,6 +4,10 @@ gpus-per-node: 8
 gpu: mi250x
 partition: standard-g
 needs-account: true
+limits:
+  - standard-g 1024 2-00:00:00
+  - small-g 4 3-00:00:00
+  - dev-g 32 3:00:00
 sbatch:
   - --gpus-per-node={gpus}
   - --ntasks-per-node={gpus}

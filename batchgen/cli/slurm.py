@@ -1,43 +1,39 @@
 """The commands for a chain of Slurm jobs: `submit`, `cancel` and the hidden `progress`."""
 
 import logging
+import os
 import re
 import shlex
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
 
 from batchgen.cli.options import gpu_option, job_options, output_argument, reporting
+from batchgen.cluster import commands
+from batchgen.cluster.commands import minutes
+from batchgen.cluster.environment import unwanted_variables
 from batchgen.cluster.gpus import GPUS, Gpu
 from batchgen.errors import Refusal
+from batchgen.packages import check_packages
 from batchgen.settings import Job, Safeguards
 from batchgen.settings.declaration import COUNT
+
+if TYPE_CHECKING:
+    from batchgen.cluster.script import Allocation
 
 log = logging.getLogger(__name__)
 
 
 USUAL_GPUS_PER_NODE = 8
-
-
-def minutes(text: str) -> int:
-    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. Seconds round up."""
-    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)
-    if match is not None:
-        numbers = [int(number) for number in match[2].split(":")]
-        if match[1] is None and len(numbers) < 3:
-            numbers.insert(0, 0)
-        hours, whole, seconds = (*numbers, 0, 0)[:3]
-        if total := (int(match[1] or 0) * 24 + hours) * 60 + whole - (-seconds // 60):
-            return total
-    raise ValueError(f"{text!r} is not a time such as 90, 2:00:00 or 1-12:00:00.")
+NAME = r"[\w.,+@/:-]+"
 
 
 def name(text: str) -> str:
-    if not re.fullmatch(r"[\w.,+@/:-]+", text):
+    if not re.fullmatch(NAME, text):
         raise ValueError(f"{text!r} has characters that a name in Slurm can't have.")
     return text
 
@@ -48,8 +44,8 @@ def name(text: str) -> str:
 )
 @click.option("--nodes", type=COUNT, required=True, metavar="N", help="Nodes for each job.")
 @click.option("--time", type=minutes, required=True, metavar="T", help="Each job's time limit.")
-@click.option("--account", type=name, help="The project to bill.")
-@click.option("--partition", type=name, help="Default: the site's.")
+@click.option("--account", type=name, help="The project to bill. Default: $SBATCH_ACCOUNT.")
+@click.option("--partition", type=name, help="Default: $SBATCH_PARTITION, or the site's.")
 @click.option("--gpus-per-node", type=COUNT, metavar="N", help="Default: all of a node's.")
 @gpu_option
 @click.option("--container", metavar="IMAGE", help="Default: the one that this command runs in.")
@@ -59,72 +55,109 @@ def name(text: str) -> str:
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A shell file that each job sources first.",
 )
-@click.option("--dry-run", is_flag=True, help="Only print the batch script.")
+@click.option("--dry-run", is_flag=True, help="Print the batch script, and warn of faults.")
 @job_options
 @click.pass_context
 def submit(context: click.Context, /, dry_run: bool, **flags: Any) -> None:
     """Queue a chain of Slurm jobs that ends when the output is complete."""
-    from batchgen.cluster import commands
-    from batchgen.cluster.script import (
-        Allocation,
-        chain_folder,
-        enclosing_container,
-        job_name,
-        render_script,
-    )
-    from batchgen.cluster.sites import load_site
+    from batchgen.cluster.script import chain_folder, render_script
     from batchgen.runtime.run import build_job
 
     if context.get_parameter_source("model") == ParameterSource.DEFAULT:
         raise click.UsageError("submit has no default model. Name one with --model.")
     with reporting():
         job = build_job(flags)
-        site = load_site(flags["site"])
-        if site.needs_account and not flags["account"]:
-            raise Refusal(f"--site {flags['site']} needs --account.")
-        gpus = flags["gpus_per_node"] or site.gpus_per_node
-        if gpus is None and commands.has_slurm() and not dry_run:
-            gpus = commands.gpus_per_node(flags["partition"] or site.partition)
-        if gpus is None:
-            log.warning("Assuming --gpus-per-node %d", gpus := USUAL_GPUS_PER_NODE)
-        ranks = job.speed.tensor_parallel_size
-        if gpus % ranks:
-            raise Refusal(
-                f"-tp {ranks} must divide a node's {gpus} GPUs: a group stays on one node."
-            )
-        if ranks > 1 and not site.node_srun:
-            raise Refusal(f"-tp {ranks} needs `node-srun` in the profile {flags['site']}.")
-        allocation = Allocation(
-            site=site,
-            nodes=flags["nodes"],
-            gpus_per_node=gpus,
-            minutes=flags["time"],
-            account=flags["account"],
-            partition=flags["partition"],
-            container=flags["container"] or enclosing_container(),
-            binds=flags["bind"],
-            setup=flags["setup"],
-        )
+        allocation = _allocate(flags, job.speed.tensor_parallel_size, ask_slurm=not dry_run)
+        workers = allocation.tasks // job.speed.tensor_parallel_size
+        gpu = GPUS.get(flags["gpu"] or allocation.site.gpu)
         if dry_run:
+            # As bytes, since click would strip escape sequences from text.
             click.echo(render_script(job, allocation, fetched=False), nl=False)
+        for doubt in allocation.doubts():
+            log.warning("Warning: %s", doubt)
+        if dry_run:
+            _check(job, allocation, workers, gpu)
             return
-        if not _begin(job, allocation.tasks // ranks, GPUS.get(flags["gpu"] or site.gpu)):
+        check_packages(with_model=True)
+        if not _begin(job, workers, gpu):
             click.echo(f"{job.output} is complete, so nothing was queued.", err=True)
             return
-
         script = chain_folder(job.output) / "chain.sh"
         script.parent.mkdir(exist_ok=True)
-        script.write_text(render_script(job, allocation, fetched=True))
-        if commands.has_slurm():
-            if others := commands.queued_jobs(job_name(job.output)):
-                log.warning(
-                    "Jobs %s also write this output, and will share the work", ", ".join(others)
-                )
-            click.echo(f"Submitted batch job {commands.sbatch(script)}")
-            log.info("Watch it with: batchgen status %s", shlex.quote(str(job.output)))
-        else:
-            log.warning("Nothing is queued yet: there is no sbatch here. Run this on the host:")
-            click.echo(shlex.join(["sbatch", str(script)]))
+        script.write_bytes(render_script(job, allocation, fetched=True))
+        _queue(job, allocation, script)
+
+
+def _allocate(flags: dict[str, Any], ranks: int, ask_slurm: bool) -> "Allocation":
+    """Each value from its flag, else from the environment, else from the site's profile."""
+    from batchgen.cluster.script import Allocation, enclosing_container
+    from batchgen.cluster.sites import load_site
+
+    site = load_site(flags["site"])
+    account = flags["account"] or _name_in("SBATCH_ACCOUNT")
+    partition = flags["partition"] or _name_in("SBATCH_PARTITION") or site.partition
+    if site.needs_account and not account:
+        raise Refusal(f"--site {flags['site']} needs --account.")
+    gpus = flags["gpus_per_node"] or site.gpus_per_node
+    if gpus is None and ask_slurm and commands.has_slurm():
+        gpus = commands.gpus_per_node(partition)
+    if gpus is None:
+        log.warning("Assuming --gpus-per-node %d", gpus := USUAL_GPUS_PER_NODE)
+    if gpus % ranks:
+        raise Refusal(f"-tp {ranks} must divide a node's {gpus} GPUs: a group stays on one node.")
+    if ranks > 1 and not site.node_srun:
+        raise Refusal(f"-tp {ranks} needs `node-srun` in the profile {flags['site']}.")
+    return Allocation(
+        site=site,
+        nodes=flags["nodes"],
+        gpus_per_node=gpus,
+        minutes=flags["time"],
+        account=account,
+        partition=partition,
+        container=flags["container"] or enclosing_container(),
+        binds=flags["bind"],
+        setup=flags["setup"],
+    )
+
+
+def _name_in(variable: str) -> str | None:
+    """A value that a header can't hold is left for sbatch to read."""
+    value = os.environ.get(variable, "")
+    return value if re.fullmatch(NAME, value) else None
+
+
+def _check(job: Job, allocation: "Allocation", workers: int, gpu: Gpu | None) -> None:
+    """Warn of what would go wrong with a dry run's script."""
+    from batchgen.cluster.script import rival_variables
+    from batchgen.runtime.dry_run import warn_of_refusals
+
+    if unwanted := unwanted_variables(os.environ, rival_variables(job, allocation)):
+        log.warning(
+            "Warning: variables here could override the script in its first job. Start it with: %s",
+            shlex.join([*_without(unwanted), "sbatch", "FILE"]),
+        )
+    warn_of_refusals(job, workers, gpu)
+
+
+def _queue(job: Job, allocation: "Allocation", script: Path) -> None:
+    """Submit the script, or print the command that does."""
+    from batchgen.cluster.script import job_name, requested_options, rival_variables
+
+    # The options repeat the header, since the host may have variables that a container lacks.
+    arguments = [*requested_options(job, allocation), str(script)]
+    unwanted = unwanted_variables(os.environ, rival_variables(job, allocation))
+    if not commands.has_slurm():
+        log.warning("Nothing is queued yet: there is no sbatch here. Run this on the host:")
+        click.echo(os.fsencode(shlex.join([*_without(unwanted), "sbatch", *arguments])))
+        return
+    if others := commands.queued_jobs(job_name(job.output)):
+        log.warning("Jobs %s also write this output, and will share the work", ", ".join(others))
+    click.echo(f"Submitted batch job {commands.sbatch(arguments, unwanted)}")
+    log.info("Watch it with: batchgen status %s", shlex.quote(str(job.output)))
+
+
+def _without(variables: list[str]) -> list[str]:
+    return ["env", *(f"--unset={variable}" for variable in variables)] if variables else []
 
 
 def _begin(job: Job, workers: int, gpu: Gpu | None) -> bool:
@@ -144,7 +177,6 @@ def _begin(job: Job, workers: int, gpu: Gpu | None) -> bool:
 @output_argument
 def cancel(output: Path) -> None:
     """Stop the chain of Slurm jobs that writes OUT, keeping all progress."""
-    from batchgen.cluster import commands
     from batchgen.cluster.script import chain_folder, job_name
 
     with reporting():

@@ -1,12 +1,27 @@
-"""Calls to Slurm's own commands."""
+"""Calls to Slurm's own commands, and the forms that they read."""
 
 import getpass
+import os
 import re
 import shutil
 import subprocess
-from pathlib import Path
+from collections.abc import Sequence
 
+from batchgen.cluster.environment import FILTERS
 from batchgen.errors import Refusal
+
+
+def minutes(text: str) -> int:
+    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. Seconds round up."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)
+    if match is not None:
+        numbers = [int(number) for number in match[2].split(":")]
+        if match[1] is None and len(numbers) < 3:
+            numbers.insert(0, 0)
+        hours, whole, seconds = (*numbers, 0, 0)[:3]
+        if total := (int(match[1] or 0) * 24 + hours) * 60 + whole - (-seconds // 60):
+            return total
+    raise ValueError(f"{text!r} is not a time such as 90, 2:00:00 or 1-12:00:00.")
 
 
 def has_slurm() -> bool:
@@ -14,9 +29,9 @@ def has_slurm() -> bool:
     return shutil.which("sbatch") is not None
 
 
-def sbatch(script: Path) -> str:
-    """Submit the script, and return the new job's id."""
-    return _call("sbatch", "--parsable", str(script)).strip().partition(";")[0]
+def sbatch(arguments: Sequence[str], without: Sequence[str]) -> str:
+    """Submit a script without these environment variables, and return the new job's id."""
+    return _call("sbatch", "--parsable", *arguments, without=without).strip().partition(";")[0]
 
 
 def queued_jobs(name: str) -> list[str]:
@@ -53,8 +68,11 @@ def gpus_per_node(partition: str | None) -> int:
     return counts.pop()
 
 
-def _call(*command: str) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+def _call(*command: str, without: Sequence[str] = ()) -> str:
+    kept = {k: v for k, v in os.environ.items() if k not in without and not k.startswith(FILTERS)}
+    done = subprocess.run(
+        command, capture_output=True, text=True, stdin=subprocess.DEVNULL, env=kept
+    )
     if done.returncode:
         raise Refusal(f"{command[0]} failed: {done.stderr.strip()}")
     return done.stdout

@@ -1,9 +1,16 @@
 """The GPUs that a job can be planned for, and which ones a Slurm task uses."""
 
-from collections.abc import Mapping, MutableMapping
+import errno
+import hashlib
+import logging
+import socket
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
+
+log = logging.getLogger(__name__)
 
 GIB = 2**30
 
@@ -68,6 +75,32 @@ class Task:
         workers = max(gpus // ranks, 1)
         numbers = range(workers) if self.tasks == self.nodes else [self.local_index % workers]
         return [f"cuda:{number * ranks}" for number in numbers]
+
+
+@contextmanager
+def warn_if_shared(gpu: str | None, environment: Mapping[str, str]) -> Iterator[None]:
+    """Warn if another worker of this Slurm step is on the GPU with this UUID.
+
+    Each worker holds a name in Linux's abstract socket namespace, which a node's containers share
+    and which is freed when the process dies. Nothing is sent or received.
+    """
+    if gpu is None or "SLURM_STEP_ID" not in environment:
+        yield
+        return
+    identity = f"{environment.get('SLURM_JOB_ID')}.{environment['SLURM_STEP_ID']} {gpu}"
+    with socket.socket(socket.AF_UNIX) as holder:
+        try:
+            holder.bind(f"\0batchgen-{hashlib.sha256(identity.encode()).hexdigest()}")
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                log.warning(
+                    "Warning: two tasks on %s share the GPU %s, so they compete for its memory "
+                    "while another GPU may be idle. Give srun --gpus-per-task=1 "
+                    "--gpu-bind=per_task:1, in the site's profile or your script",
+                    socket.gethostname(),
+                    gpu,
+                )
+        yield
 
 
 def reconcile_visible_devices(environment: MutableMapping[str, str]) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jinja2
 
+from batchgen.cluster.environment import FILTERS, GPU_VARIABLES, SITE_VARIABLES, rivals_of
 from batchgen.cluster.sites import SLURM_FILES, Site
 from batchgen.settings import Job
 from batchgen.settings.declaration import flag_of
@@ -38,6 +39,33 @@ class Allocation:
     def tasks(self) -> int:
         return self.nodes * self.gpus_per_node
 
+    def doubts(self) -> Iterator[str]:
+        """What will probably fail. A profile can be out of date, and nodes can have other files."""
+        for partition in (self.partition or "").split(","):
+            limits = [limit for limit in self.site.limits if limit.partition == partition]
+            limit = next((limit for limit in limits if self.nodes <= limit.nodes), None)
+            if limits and limit is None:
+                yield (
+                    f"--nodes {self.nodes} is above the site's limit of {limits[-1].nodes} nodes "
+                    f"in the partition {partition}."
+                )
+            elif limit is not None and self.minutes > limit.minutes:
+                yield (
+                    f"--time {_clock(self.minutes)} is above the site's limit of "
+                    f"{_clock(limit.minutes)} for a job of this size in the partition {partition}. "
+                    "Ask for less: the chain queues as many jobs as it needs."
+                )
+        # From inside a container, the host's files can't be seen.
+        if self.container is not None and self.container != enclosing_container():
+            sources = (each.partition(":")[0] for bind in self.binds for each in bind.split(","))
+            for flag, path in (("--container", self.container), *(("--bind", s) for s in sources)):
+                if "://" not in path and not os.path.exists(path):  # noqa: PTH110
+                    yield f"{flag} {path}: no such file or folder here."
+
+
+def _clock(minutes: int) -> str:
+    return f"{minutes // 60}:{minutes % 60:02d}:00"
+
 
 def chain_folder(output: Path) -> Path:
     """The chain's files are outside .batchgen/, which exists only once the job has begun."""
@@ -55,8 +83,8 @@ def enclosing_container() -> str | None:
     return os.environ.get("APPTAINER_CONTAINER") or os.environ.get("SINGULARITY_CONTAINER")
 
 
-def render_script(job: Job, allocation: Allocation, fetched: bool) -> str:
-    """Return the script's text. With `fetched`, the models are cached, so nodes run offline."""
+def render_script(job: Job, allocation: Allocation, fetched: bool) -> bytes:
+    """Return the script. With `fetched`, the models are cached, so nodes run offline."""
     site = allocation.site
     # RCCL needs a group's GPUs visible to each other, which binding them to tasks would prevent.
     grouped = job.speed.tensor_parallel_size > 1
@@ -71,34 +99,56 @@ def render_script(job: Job, allocation: Allocation, fetched: bool) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    jinja.filters["quote"] = lambda value: shlex.quote(str(value))
-    return jinja.get_template("chain.sh.jinja").render(
+    jinja.filters["quote"] = _quote
+    text = jinja.get_template("chain.sh.jinja").render(
         header=list(_header(job, allocation)),
         folder=Path.cwd(),
         output=job.output.resolve(),
         cancel_file=chain_folder(job.output) / "cancelled",
         environment=environment,
         site=site,
+        in_container=allocation.container is not None,
+        rivals=rival_variables(job, allocation),
+        filters=FILTERS,
+        site_variables=SITE_VARIABLES,
+        gpu_variables=GPU_VARIABLES,
         grouped=grouped,
         setup=allocation.setup and allocation.setup.resolve(),
-        command=shlex.join(_command(job, allocation)),
+        command=" ".join(map(_quote, _command(job, allocation))),
         srun=shlex.join(_fill(option, allocation) for option in srun),
         flags=list(_run_flags(job)),
         safeguards=job.safeguards,
     )
+    return os.fsencode(text)
 
 
-def _header(job: Job, allocation: Allocation) -> Iterator[str]:
-    site, (hours, minutes) = allocation.site, divmod(allocation.minutes, 60)
+def _quote(value: object) -> str:
+    """A carriage return is spelled out, since sbatch refuses a script with DOS line ends."""
+    return shlex.quote(str(value)).replace("\r", "'$'\\r''")
+
+
+def rival_variables(job: Job, allocation: Allocation) -> list[str]:
+    """The environment variables that would override what the script asks for."""
+    return rivals_of((*_header(job, allocation), *allocation.site.srun))
+
+
+def requested_options(job: Job, allocation: Allocation) -> Iterator[str]:
+    """The options of sbatch that come from `submit`'s own flags."""
+    site = allocation.site
     yield f"--job-name={job_name(job.output)}"
     yield f"--nodes={allocation.nodes}"
-    yield f"--time={hours}:{minutes:02d}:00"
+    yield f"--time={_clock(allocation.minutes)}"
     if allocation.account:
         project = allocation.account.removesuffix(site.account_suffix)
         yield f"--account={project}{site.account_suffix}"
-    if partition := allocation.partition or site.partition:
-        yield f"--partition={partition}"
-    yield from (_fill(option, allocation) for option in site.sbatch)
+    if allocation.partition:
+        yield f"--partition={allocation.partition}"
+
+
+def _header(job: Job, allocation: Allocation) -> Iterator[str]:
+    # Of two equal options the later wins, so the user's come after the profile's.
+    yield from (_fill(option, allocation) for option in allocation.site.sbatch)
+    yield from requested_options(job, allocation)
     yield from ("--requeue", "--output=batchgen-%j.log", "--open-mode=append")
     if allocation.minutes >= SHORTEST_SIGNALLED_MINUTES:
         yield "--signal=USR1@30"

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from batchgen.cluster.commands import minutes
 from batchgen.cluster.gpus import GPUS
 from batchgen.errors import Refusal
 from batchgen.settings.files import read_mapping
@@ -11,6 +12,14 @@ from batchgen.settings.files import read_mapping
 # A wheel carries the checkout's slurm/ folder inside this package.
 _PACKAGED = Path(__file__).with_name("slurm")
 SLURM_FILES = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "slurm"
+
+
+class Limit(NamedTuple):
+    """In this partition, a job of up to so many nodes may last so long."""
+
+    partition: str
+    nodes: int
+    minutes: int
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,9 @@ class Site:
     node_srun: tuple[str, ...] = ()  # replaces `srun` with -tp, where a node has a single task
     setup: str = ""
     task_setup: str = ""
+    container_setup: str = ""
     container_command: str = "singularity exec"
+    limits: tuple[Limit, ...] = ()
 
 
 def load_site(name: str) -> Site:
@@ -51,6 +62,8 @@ def _convert(key: str, value: str | list[str]) -> Any:
         if isinstance(value, str) or any("\n" in option for option in value):
             raise ValueError("takes a list of options, one a line")
         return tuple(value)
+    if key == "limits":
+        return tuple(sorted(map(_limit, [value] if isinstance(value, str) else value)))
     if isinstance(value, list):
         raise ValueError("takes one value, not a list")
     if key == "gpus-per-node":
@@ -66,3 +79,11 @@ def _convert(key: str, value: str | list[str]) -> Any:
             raise ValueError("takes true or false")
         return value.lower() == "true"
     return value
+
+
+def _limit(line: str) -> Limit:
+    try:
+        partition, nodes, time = line.split()
+        return Limit(partition, int(nodes), minutes(time))
+    except ValueError:
+        raise ValueError("takes lines of a partition, its most nodes and their time") from None

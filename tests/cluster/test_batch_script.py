@@ -1,5 +1,6 @@
 """`submit` and task placement, as far as they can be tested without Slurm."""
 
+import logging
 import os
 import shlex
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 from batchgen.cli import main
 from batchgen.cli.slurm import minutes
 from batchgen.cluster import commands, gpus
-from batchgen.cluster.gpus import Task, reconcile_visible_devices
+from batchgen.cluster.gpus import Task, reconcile_visible_devices, warn_if_shared
 from batchgen.runtime.run import build_job
 from command import invoke, status
 
@@ -45,6 +46,7 @@ def parse_job(arguments):
 
 def test_text_and_paths_reach_the_workers_exactly(tmp_path, monkeypatch):
     nasty = "a 'b\" $(touch hit) `touch hit` ;{{ x }}%j\\\n#SBATCH --nodes=9\nEND_OF_TASK\né"
+    nasty += "\x1b[1m\r\n"
     (tmp_path / "my $work").mkdir()
     monkeypatch.chdir(tmp_path / "my $work")
     flags = [f"--stop={nasty}", "--stop=-x", f"--input={nasty}*", f"--output={tmp_path / nasty}"]
@@ -59,6 +61,7 @@ def test_text_and_paths_reach_the_workers_exactly(tmp_path, monkeypatch):
         "srun",
         "tools",
     ]
+    assert "\r" not in text
     subprocess.run(["bash", "-n"], input=text, text=True, check=True)
 
 
@@ -118,6 +121,20 @@ def test_on_lumi_a_task_gets_its_die_and_that_die_s_cores(tmp_path):
     assert gpu == "5" and cache.startswith("/tmp/")
 
 
+def test_frontier_loads_its_container_modules_only_for_a_container(tmp_path):
+    assert "apptainer" not in script("--site=frontier")
+    text = script("--site=frontier", "--container=x.sif")
+    assert "module load olcf-container-tools\nmodule load apptainer-enable-gpu\n" in text
+    arguments = srun_arguments(text, tmp_path)
+    assert "apptainer" in arguments and "--rocm" not in arguments
+
+
+def test_a_setup_file_can_name_a_python_on_the_node_s_own_disk(tmp_path):
+    (tmp_path / "setup.sh").write_text("batchgen=(/mnt/bb/python -P -m batchgen)")
+    text = script("--site=frontier", "--setup", tmp_path / "setup.sh")
+    assert " task /mnt/bb/python -P -m batchgen run " in " ".join(srun_arguments(text, tmp_path))
+
+
 def test_inside_a_container_submit_prepares_the_job_and_prints_the_host_s_command(
     tiny, prompts, tmp_path, monkeypatch
 ):
@@ -125,7 +142,7 @@ def test_inside_a_container_submit_prepares_the_job_and_prints_the_host_s_comman
     monkeypatch.setenv("SINGULARITY_CONTAINER", "/images/rocm.sif")
     flags = ("--site=lumi", *BASE[:3], "--model", tiny, "--input", prompts, "--bind=/flash")
     result = invoke("submit", *flags, "--output", tmp_path / "my out")
-    program, path = shlex.split(result.stdout)
+    program, *_, path = shlex.split(result.stdout)
     assert program == "sbatch" and "Nothing is queued yet" in result.stderr
     line = shlex.join(srun_arguments(Path(path).read_text(), tmp_path))
     assert "--bind /flash" in line and f"--bind {prompts.parent}" in line
@@ -195,3 +212,18 @@ def test_a_task_finds_its_gpu_when_slurm_sets_both_variables(
     environment = {"ROCR_VISIBLE_DEVICES": rocr, "CUDA_VISIBLE_DEVICES": cuda}
     reconcile_visible_devices(environment)
     assert environment == {"ROCR_VISIBLE_DEVICES": rocr, "CUDA_VISIBLE_DEVICES": expected}
+
+
+def test_only_two_workers_of_one_step_on_one_gpu_are_warned_of(caplog):
+    step = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_ID": "0"}
+    caplog.set_level(logging.WARNING)
+    with warn_if_shared("GPU-a", step), warn_if_shared("GPU-b", step):
+        with warn_if_shared("GPU-a", step | {"SLURM_STEP_ID": "1"}):
+            assert not caplog.text
+        with warn_if_shared("GPU-a", step):
+            assert "share the GPU GPU-a" in caplog.text
+    caplog.clear()
+    # A restarted worker, workers on the CPU, and two runs outside Slurm.
+    for gpu, environment in (("GPU-a", {}), (None, step)):
+        with warn_if_shared("GPU-a", step), warn_if_shared(gpu, environment):
+            assert not caplog.text

@@ -1,6 +1,7 @@
 """Chains of jobs on a real Slurm cluster."""
 
 import os
+import re
 import subprocess
 import sys
 from collections import defaultdict
@@ -11,6 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from batchgen.cluster import commands
+from batchgen.cluster.script import job_name
 from command import DEFAULTS, SUPPORT, ids, invoke, run, status, wait_for
 from slurm_cluster import running_cluster, why_not
 
@@ -179,6 +182,46 @@ def test_a_waiting_job_that_was_cancelled_from_a_container_does_no_work(cluster,
         cluster("scontrol", "update", "PartitionName=gpu", "State=UP")
     assert "it was cancelled" in ended(cluster)
     assert not Path("gpus").exists()
+
+
+@pytest.mark.parametrize("where", ["host", "container", "container with a clean environment"])
+def test_submit_s_flags_outrank_the_environment_in_every_job(cluster, submit, monkeypatch, where):
+    defaults = (
+        "SBATCH_ACCOUNT=other SBATCH_PARTITION=urgent SBATCH_TIMELIMIT=7 SBATCH_JOB_NAME=mine "
+        "SBATCH_OUTPUT=batchgen-mine-%j.log SRUN_CPUS_PER_TASK=99 SQUEUE_STATES=COMPLETED"
+    )
+    # These have to be seen by `submit`. The SLURM_ ones are as an interactive job leaves them.
+    others = (
+        "SBATCH_GRES=gpu:1 SBATCH_ARRAY_INX=0-1 SBATCH_WAIT=1 SLURM_JOB_ID=999 SLURM_STEP_ID=0 "
+        "SLURM_NTASKS=1 SLURM_MEM_PER_CPU=99999 SLURM_GPUS=1 SLURM_CPU_BIND=mask_cpu:0x100000"
+    )
+    with monkeypatch.context() as patch:
+        for variable in [] if "clean" in where else f"{defaults} {others}".split():
+            patch.setenv(*variable.split("="))
+        patch.setattr(commands, "has_slurm", lambda: where == "host")
+        printed = submit("--account=given", "--partition=gpu", "--gpus-per-node=2")
+        if where != "host":
+            subprocess.run(["env", *defaults.split(), "sh"], input=printed, text=True, check=True)
+    working(cluster)
+    jobs = cluster("squeue", "--noheader", "--format=%a %P %l %b %K %j").splitlines()
+    assert jobs == [f"given gpu 20:00 gres:gpu:2 N/A {job_name(Path('my out'))}"] * 2
+    # What `submit` was not given still comes from the environment.
+    assert "== batchgen-mine-" in logs()
+    with monkeypatch.context() as patch:
+        patch.setenv("SQUEUE_PARTITION", "urgent")
+        patch.setenv("SCANCEL_PARTITION", "urgent")
+        assert "Cancelled jobs" in invoke("cancel", "my out").stdout
+    assert ended(cluster).count("== ") == 1
+
+
+def test_each_task_has_its_own_gpu_though_all_run_on_cores_near_one(cluster):
+    flags = ("--site=generic", "--nodes=1", "--time=5", "--gpus-per-node=2", "--model=m")
+    text = invoke("submit", *flags, "--input=x", "--dry-run").stdout
+    show = "batchgen=(sh -c 'echo GPU $ROCR_VISIBLE_DEVICES'); generate"
+    Path("job.sh").write_text(text.partition("# ---- The chain ----")[0] + show)
+    with cluster.on_one_core():
+        cluster("sbatch", "job.sh")
+        assert sorted(re.findall(r"GPU (\S+)", ended(cluster))) == ["0", "1"]
 
 
 def test_two_jobs_without_progress_end_the_chain(cluster, submit):

@@ -31,6 +31,7 @@ def why_not():
 class Cluster:
     def __init__(self, folder):
         self.configuration = folder / "slurm.conf"
+        self.nodes = []
 
     def __call__(self, *command):
         # Without SLURM_CONF, a Slurm command would look for a controller on the network.
@@ -40,6 +41,18 @@ class Cluster:
     def jobs(self, state=None):
         selection = [f"--states={state}"] if state else []
         return sorted(map(int, self("squeue", "-hpgpu", "--format=%i", *selection).split()))
+
+    @contextmanager
+    def on_one_core(self):
+        """Tasks inherit their node's affinity, so they are then all near the same GPU."""
+        cores = os.sched_getaffinity(0)
+        try:
+            for node in self.nodes:
+                os.sched_setaffinity(node.pid, [min(cores)])
+            yield
+        finally:
+            for node in self.nodes:
+                os.sched_setaffinity(node.pid, cores)
 
     def clear(self):
         def emptied():
@@ -87,7 +100,9 @@ def configure(folder, address):
     # A GPU has to be a character device.
     (folder / "gpu0").symlink_to("/dev/null")
     (folder / "gpu1").symlink_to("/dev/zero")
-    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1] Flags=amd_gpu_env\n")
+    # Each is near every other core.
+    gpus = (f"File={folder}/gpu0 Cores=0,2,4,6", f"File={folder}/gpu1 Cores=1,3,5,7")
+    (folder / "gres.conf").write_text("".join(f"Name=gpu {g} Flags=amd_gpu_env\n" for g in gpus))
     (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(secrets.token_bytes(128))
 
@@ -115,7 +130,7 @@ def running_cluster():
         wait_for((folder / "munge.socket").exists, munge)
         controller = start("slurmctld", "-D", "-c")
         for node in ("n1", "n2"):
-            start("slurmd", "-D", "-c", "-N", node)
+            cluster.nodes.append(start("slurmd", "-D", "-c", "-N", node))
         wait_for(
             lambda: cluster("sinfo", "-hN", "-pgpu", "-o%t").split() == ["idle"] * 2, controller
         )
