@@ -25,6 +25,10 @@ class Backend:
     def is_cpu(self) -> bool:
         return self.device.type == "cpu"
 
+    @property
+    def uuid(self) -> str | None:
+        return None if self.is_cpu else str(torch.cuda.get_device_properties(self.device).uuid)
+
     def __str__(self) -> str:
         name = "the CPU" if self.is_cpu else torch.cuda.get_device_name(self.device)
         dtype = str(self.dtype).removeprefix("torch.")

@@ -40,8 +40,8 @@ class ReportBuffer:
         ctx.buffers.watched += tensors.values()
         self.report = Report(**tensors)
 
-    def read(self, block: np.ndarray, timing: Timing) -> StepResult:
-        return StepResult(timing=timing, **self._layout.arrays(block))
+    def read(self, block: np.ndarray, timing: Timing, errors: dict[int, str]) -> StepResult:
+        return StepResult(timing=timing, grammar_errors=errors, **self._layout.arrays(block))
 
 
 class Launched(NamedTuple):
@@ -50,6 +50,7 @@ class Launched(NamedTuple):
     download: Download
     stopwatch: Stopwatch
     pass_sizes: dict[int, Sequence[tuple[int, int]]]  # by drafter
+    grammar_errors: dict[int, str]  # by slot
 
 
 class DeviceRunner:
@@ -82,11 +83,11 @@ class DeviceRunner:
             raise OutOfMemory(str(error)) from None
 
     def collect(self) -> StepResult:
-        download, stopwatch, pass_sizes = self._launched.popleft()
+        download, stopwatch, pass_sizes, grammar_errors = self._launched.popleft()
         (block,) = download.wait()
         target, upkeep, *seconds, choosing = stopwatch.laps()
         passes = dict(zip(pass_sizes, map(PassTiming, seconds, pass_sizes.values()), strict=True))
-        return self._results.read(block, Timing(target, upkeep + choosing, passes))
+        return self._results.read(block, Timing(target, upkeep + choosing, passes), grammar_errors)
 
     def _launch(self, plan: Plan) -> None:
         ctx, capacity = self.ctx, self.ctx.capacity
@@ -94,13 +95,14 @@ class DeviceRunner:
         self._upload(plan)
         tokens = ctx.size(plan.tokens, capacity.step_tokens)
         ctx.run(self._allot_drafts)
+        grammar_errors = {}
         if (masks := self._sampler.masks) is None:
             self._forward.run(self._feed, "body", tokens)
         else:
             # The host computes the grammar's masks while the device runs the layers.
             newest = masks.download_tokens()
             self._forward.run(self._feed, "body", tokens)
-            masks.compute(newest)
+            grammar_errors = masks.compute(newest)
         self._forward.run(self._verify, "head", ctx.size(plan.logit_rows, capacity.step_logits))
         stopwatch.lap()
 
@@ -116,7 +118,8 @@ class DeviceRunner:
         if self._drafters:
             ctx.run(self._choose_drafts)
         stopwatch.lap()
-        self._launched.append(Launched(Download(self._results.block), stopwatch, pass_sizes))
+        download = Download(self._results.block)
+        self._launched.append(Launched(download, stopwatch, pass_sizes, grammar_errors))
 
     def _upload(self, plan: Plan) -> None:
         self.ctx.upload_plan(plan)

@@ -88,9 +88,10 @@ class Completions:
         due = (last < 0) | (room == 0) | (gathered >= self._flush_at)
         for token in self._stops.end_tokens:
             due |= last == token
-        return [slot for slot in slots[due].tolist() if self.flush(slot)]
+        errors = result.grammar_errors
+        return [slot for slot in slots[due].tolist() if self.flush(slot, errors.get(slot))]
 
-    def flush(self, slot: int) -> bool:
+    def flush(self, slot: int, grammar_error: str | None = None) -> bool:
         """Move a slot's gathered tokens to its sample, and tell whether that is finished."""
         request, count = self._requests[slot], int(self._gathered[slot])
         sample, now = request.sample, time.monotonic()
@@ -109,7 +110,7 @@ class Completions:
         sample.decode_steps += int(self._steps[slot])
         sample.draft_tokens += int(self._drafts[slot])
         self._clear(slot)
-        self._check_stops(request, before)
+        self._check_stops(request, before, grammar_error)
         if sample.finish_reason is None:
             return False
 
@@ -124,7 +125,7 @@ class Completions:
     def _clear(self, slot: int) -> None:
         self._gathered[slot] = self._steps[slot] = self._drafts[slot] = 0
 
-    def _check_stops(self, request: Request, checked: int) -> None:
+    def _check_stops(self, request: Request, checked: int, grammar_error: str | None) -> None:
         """Set the finish reason, if any. The first `checked` tokens have been searched before."""
         sample, stops = request.sample, self._stops
         looped = find_loop(sample.tokens, checked) if stops.loops else None
@@ -142,10 +143,12 @@ class Completions:
                 if length is not None:
                     sample.tokens, sample.finish_reason = body[:length], "stop"
                     return
-        if failed:
+        if failed and grammar_error:
+            sample.fail(f"the grammar failed at token {len(sample.tokens)}: {grammar_error}")
+        elif failed:
             sample.fail(
                 f"the model gave NaN or infinite logits for token {len(sample.tokens)} "
-                "(try another --dtype), or a grammar allowed no token there"
+                "(try another --dtype)"
             )
         elif ended or looped or full:
             sample.finish_reason = "stop" if ended else "loop" if looped else "length"

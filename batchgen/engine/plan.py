@@ -86,6 +86,7 @@ class StepResult(NamedTuple):
     confidence: NDArray[np.float32]
     timing: Timing
     logprobs: NDArray[np.float32] | None = None  # [slots, drafts + 1]
+    grammar_errors: Mapping[int, str] = {}  # by slot: why its grammar allowed no token
 
 
 class DrafterInfo(NamedTuple):

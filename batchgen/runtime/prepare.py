@@ -1,6 +1,7 @@
 """Checks a job against its input, model and output folder, and runs it in a worker process."""
 
 import logging
+import os
 import sys
 from dataclasses import replace
 from datetime import datetime
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import torch
 from transformers.utils.logging import disable_progress_bar
 
-from batchgen.cluster.gpus import Gpu
+from batchgen.cluster.gpus import Gpu, warn_if_shared
 from batchgen.device.sampler import SamplingRules
 from batchgen.distributed.follower import start_ranks
 from batchgen.distributed.sharding import check_sharded
@@ -51,11 +52,18 @@ class Prepared(NamedTuple):
     rules: SamplingRules
 
 
-def prepare(job: Job, workers: int, gpu: Gpu | None = None, check_sources: bool = True) -> Prepared:
+def prepare(
+    job: Job,
+    workers: int,
+    gpu: Gpu | None = None,
+    staging: Path | None = None,
+    check_sources: bool = True,
+) -> Prepared:
     """Resolve a job and check it against any earlier run's manifest, without loading weights.
 
     Nothing is written but converted input. `workers` sizes the chunks of a new job. A model that
-    does not fit `gpu` is refused before its weights are fetched.
+    does not fit `gpu` is refused before its weights are fetched. A dry run gives a `staging`
+    folder of its own, and nothing else may then be written.
     """
     folder, text = OutputFolder(job.output), job.text
     check_new_output(folder)
@@ -71,7 +79,7 @@ def prepare(job: Job, workers: int, gpu: Gpu | None = None, check_sources: bool 
         return Checkpoint(text.model, revision, dummy=dummy, weights=False, edition=edition)
 
     paths, found, schema = open_input(
-        job.inputs, text, open_model, folder.staging, job.output, stored, check_sources
+        job.inputs, text, open_model, staging or folder.staging, job.output, stored, check_sources
     )
     checkpoint = open_model()
     recipe = resolve_recipe(text, checkpoint, schema)
@@ -119,7 +127,7 @@ def run_job(assignment: Assignment, link: Link) -> None:
         return
 
     speed, stops = replace(job.speed, device=worker.device), stop_rules(wanted.recipe, target)
-    with start_ranks(speed, link.abandon) as backend:
+    with start_ranks(speed, link.abandon) as backend, warn_if_shared(backend.uuid, os.environ):
         models = load_models(target, drafters, backend, wanted.recipe)
         engine = build_engine(models, speed, wanted.recipe.max_model_len, rules, stops)
         if listed and not is_listed(job):

@@ -99,7 +99,7 @@ def test_a_chats_prompt_is_what_transformers_gives_for_that_row_alone(rows, name
             continue
         assert prompt.tokens.tolist() == expected_tokens(tokenizer, text, words), seed
         compared += 1
-    assert compared >= 20
+    assert compared >= 10  # Mistral's template takes only some of these chats.
 
 
 def test_a_json_rows_prompt_holds_its_own_values(rows):
@@ -129,7 +129,7 @@ def with_call(**message):
         json.dumps(CHAT, indent=2),
         json.dumps(json.dumps(CHAT)),
         repr(CHAT),
-        [json.dumps(message) for message in CHAT],
+        json.dumps([json.dumps(message) for message in CHAT]),
         {
             "role": ["user", "assistant", "tool"],
             "content": ["When?", None, "5"],

@@ -94,7 +94,8 @@ def test_a_stop_string_that_is_the_end_tag_keeps_only_the_thinking():
 def thinker(tmp_path_factory):
     """A model that often writes its special end tag, and <turn>."""
     folder, module = tmp_path_factory.mktemp("thinker"), random_model(vocab_size=261)
-    module.lm_head.weight.data[[2, 260]] *= 3
+    module.lm_head.weight.data[260] *= 3
+    module.lm_head.weight.data[2] = module.lm_head.weight.data[260]
     module.save_pretrained(folder)
     with_template(CHAT_TEMPLATE, *TAGS).save_pretrained(folder)
     return folder
