@@ -160,7 +160,7 @@ class GrammarMasks:
         self._executor = LLExecutor(torch.get_num_threads())
         self._matchers: dict[int, Any] = {}
         self._consumed = [0] * capacity.slots
-        # Whether each slot's prompt has opened the thinking, and the tokens that its matcher has read.
+        # Whether each slot's prompt opened the thinking, and the tokens that its matcher has read.
         self._histories: dict[int, tuple[bool, list[int]]] = {}
         # Offsets from a slot's length: back over all that a step can add, and on over its drafts.
         self._around = torch.arange(-capacity.drafts - 1, capacity.drafts, device=ctx.device)
