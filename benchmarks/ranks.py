@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 import torch
 
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.loader.streaming import build_skeleton
+from batchgen.model.loader.skeleton import build_skeleton
 
 
 def run(*flags: str) -> tuple[list[list[int]], list[list[int]], int]:

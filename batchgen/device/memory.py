@@ -4,7 +4,9 @@ import ctypes
 import gc
 import platform
 import resource
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -18,7 +20,7 @@ from batchgen.engine.cache_layout import ONE_GROUP, CacheLayout, Groups
 from batchgen.engine.capacity import Capacity
 from batchgen.errors import Refusal
 from batchgen.model.footprint import measure_footprint
-from batchgen.model.loader.streaming import build_skeleton
+from batchgen.model.loader.skeleton import build_skeleton
 from batchgen.settings import Precision, SpeedSettings
 from batchgen_kernels.attention import PAGE_SIZE
 
@@ -86,8 +88,8 @@ def count_logical_pages(
     if speed.kv_cache_memory_bytes is not None:
         budget = speed.kv_cache_memory_bytes - slots * layout.slot_bytes
     elif device.type == "cpu":
-        free = _free_host_bytes() // (2 * ranks.size) - slots * layout.slot_bytes
-        budget = min(CPU_POOL_BYTES, free)
+        free = min(psutil.virtual_memory().available, _free_address_space() // 2)
+        budget = min(CPU_POOL_BYTES, free // (2 * ranks.size) - slots * layout.slot_bytes)
     else:
         free, total = _left_after(trial, device, ranks)
         budget = free - int((1 - speed.gpu_memory_utilization) * total)
@@ -98,6 +100,58 @@ def count_logical_pages(
             "--gpu-memory-utilization, or lower --max-num-batched-tokens."
         )
     return budget // page_bytes
+
+
+def batch_bytes(capacity: Capacity, token_bytes: int) -> dict[str, int]:
+    """The least that the batch's buffers take, by the flags that size them.
+
+    `token_bytes` is what a step keeps for each of its tokens.
+    """
+    entries = capacity.width + capacity.drafts + capacity.groups.size * capacity.slot_pages
+    return {
+        "--max-num-seqs times --max-model-len": capacity.slots * entries * torch.int32.itemsize,
+        "--max-num-batched-tokens": capacity.step_tokens * token_bytes,
+    }
+
+
+def check_sizes(needs: dict[str, int], room: int) -> None:
+    """Refuse sizes that can't be allocated together, by the flag that asks for the most."""
+    if sum(needs.values()) > room:
+        flag = max(needs, key=needs.__getitem__)
+        left = max(room - sum(needs.values()) + needs[flag], 0)
+        raise Refusal(
+            f"{flag} asks for {needs[flag] / 2**30:,.1f} GiB, and the device has "
+            f"{left / 2**30:,.1f} GiB left for it. Lower it."
+        )
+
+
+def free_bytes(device: torch.device, untouched: bool = False) -> int:
+    """The most that this process could still allocate.
+
+    A CPU's KV pool is `untouched`: it takes no memory until it is used, if it ever is.
+    """
+    if device.type != "cuda":
+        memory = psutil.virtual_memory()
+        return min(memory.total if untouched else memory.available, _free_address_space())
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+@contextmanager
+def allocating() -> Iterator[None]:
+    """For sizes that pass `check_sizes`, and still don't fit beside a step's activations."""
+    try:
+        yield
+    except (MemoryError, OSError, RuntimeError) as error:
+        # torch's CPU allocator raises a plain RuntimeError, and mmap an OSError.
+        by_type = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not by_type and "allocate memory" not in str(error):
+            raise
+        raise Refusal(
+            f"The batch and the KV cache don't fit in the device's memory: {error} Lower "
+            "--kv-cache-memory-bytes, --max-num-batched-tokens, --max-num-seqs or "
+            "--ngram-table-bytes."
+        ) from error
 
 
 def check_host_memory(config: PreTrainedConfig, precision: Precision, backend: Backend) -> None:
@@ -111,12 +165,12 @@ def check_host_memory(config: PreTrainedConfig, precision: Precision, backend: B
         )
 
 
-def _free_host_bytes() -> int:
+def _free_address_space() -> int:
     """Login nodes often limit a process's address space, which even an unused pool takes up."""
-    free, (limit, _) = psutil.virtual_memory().available, resource.getrlimit(resource.RLIMIT_AS)
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     if limit == resource.RLIM_INFINITY:
-        return free
-    return min(free, (limit - psutil.Process().memory_info().vms) // 2)
+        return sys.maxsize
+    return limit - psutil.Process().memory_info().vms
 
 
 def _left_after(trial: Callable[[], object], device: torch.device, ranks: Ranks) -> tuple[int, int]:

@@ -1,6 +1,7 @@
-"""The sampler: logits processors (penalties, minimum length, grammar), then the draw."""
+"""The sampler: logits processors (penalties, suppressed tokens, grammar), then the draw."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ class SamplingRules:
     penalties: Penalties = field(default_factory=Penalties)
     grammar: Grammar | None = None
     logprobs: bool = False
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()  # only as a completion's first token
 
     @property
     def has_logits_processors(self) -> bool:
@@ -42,7 +45,11 @@ class Sampler:
         self.masks = None if rules.grammar is None else GrammarMasks(ctx, rules.grammar)
         self._ctx = ctx
         self._penalties = logits_processors.Penalties(*vars(rules.penalties).values())
-        self._ends = torch.tensor(rules.end_tokens, dtype=torch.int64, device=ctx.device)
+        ids = partial(torch.tensor, dtype=torch.int64, device=ctx.device)
+        self._never = ids(rules.suppress_tokens)
+        # Each is some tokens, and the first position in a completion that may have them.
+        early = ((rules.end_tokens, rules.min_tokens), (rules.begin_suppress_tokens, 1))
+        self._not_before = [(ids(tokens), first) for tokens, first in early if tokens and first]
 
     def sample(self, given: Logits) -> Sampled:
         state, kernels, rules = self._ctx.slots, self._ctx.kernels, self.rules
@@ -53,11 +60,13 @@ class Sampler:
             logits = kernels.penalize(
                 raw, state.tokens, slots, starts, starts + positions, self._penalties
             )
-        elif rules.logprobs and (rules.min_tokens or self.masks):
+        elif rules.logprobs and (self._not_before or rules.suppress_tokens or self.masks):
             logits = raw.clone()
-        if rules.min_tokens and rules.end_tokens:
-            early, ends = positions[:, None] < rules.min_tokens, self._ends.expand(len(raw), -1)
-            logits.scatter_(1, ends, logits.gather(1, ends).masked_fill(early, -torch.inf))
+        if rules.suppress_tokens:
+            logits.index_fill_(1, self._never, -torch.inf)
+        for tokens, first in self._not_before:
+            early, columns = positions[:, None] < first, tokens.expand(len(raw), -1)
+            logits.scatter_(1, columns, logits.gather(1, columns).masked_fill(early, -torch.inf))
         if self.masks is not None:
             kernels.restrict(logits, self.masks.allowed)
         sampled = kernels.sample(logits, slots, positions, state.sampling)

@@ -4,7 +4,7 @@ import gc
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -21,7 +21,7 @@ from batchgen.device.memory import least_free
 from batchgen.device.transfer import upload
 from batchgen.distributed import orders
 from batchgen.distributed.group import Ranks
-from batchgen.model.checkpoint import Checkpoint
+from batchgen.errors import Refusal
 from batchgen.model.paged import PagedModel
 from batchgen.process.followers import Followers, Loss
 from batchgen.runtime.builder import allocate, load_shard
@@ -91,8 +91,9 @@ class Follower:
         backend = self._backend
         match order:
             case orders.LoadModel():
-                checkpoint = Checkpoint(order.folder, dummy=order.dummy)
-                self._models[order.model :] = [load_shard(checkpoint, backend, order)]
+                # Rank 0 is refused too. It tells the user, and ends the group.
+                with suppress(Refusal):
+                    self._models[order.model :] = [load_shard(backend, order)]
             case orders.UseTuning():
                 order.tuning.apply(backend.kernels)
             case orders.Allocate():

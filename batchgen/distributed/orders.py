@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from batchgen.device.context import Launching
     from batchgen.device.graphs import Mode
     from batchgen.engine.capacity import Capacity
+    from batchgen.model.checkpoint import Checkpoint
     from batchgen.settings import Precision
     from batchgen.tuning.startup import Tuning
 
@@ -19,8 +20,7 @@ class LoadModel(NamedTuple):
     """Load a shard of model number `model`. Loading the target, 0, drops any earlier models."""
 
     model: int
-    folder: str
-    dummy: bool
+    checkpoint: "Checkpoint"
     vocab: int
     precision: "Precision"
     whole_embedding: bool

@@ -1,22 +1,20 @@
 """An EAGLE-3 head's files, in its authors' format or in that of the `speculators` package."""
 
-import pickle
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig
 
 from batchgen.distributed.group import CPU
 from batchgen.drafters.base import FLAG
 from batchgen.errors import Refusal
-from batchgen.model.checkpoint import SMALL_FILES, Checkpoint, fetch, opening
+from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.loader import sequential
+from batchgen.model.loader.files import find_weight_files, is_pickled, open_tensors
+from batchgen.model.repository import Repository, opening
 
-PICKLED = "pytorch_model.bin"
 AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 # Keys of the authors' config that describe the head rather than its layer.
 HEAD_KEYS = {"model_type", "architectures", "auto_map", "eagle_config"}
@@ -28,8 +26,8 @@ def describes_head(config: dict[str, Any]) -> bool:
 
 
 def _read_file(path: Path, device: torch.device) -> dict[str, Tensor]:
-    if not sequential.reads_sequentially(device):
-        return load_file(path)
+    if is_pickled(path) or not sequential.reads_sequentially(device):
+        return dict(open_tensors(path))
     tensors = sequential.SequentialReader(device).read(sequential.list_entries(path))
     return {entry.name: tensor for entry, tensor in tensors}
 
@@ -82,22 +80,19 @@ class HeadCheckpoint:
                 f"it reads layers {list(self.aux_layers)}, and the model has {layers}"
             )
 
-        self.folder = fetch(name, None, FLAG, SMALL_FILES + ["*.safetensors"] * weights)
-        if weights and not any(self.folder.glob("*.safetensors")):
-            self.folder = fetch(name, None, FLAG, [*SMALL_FILES, PICKLED])
+        self._files: list[Path] = []
+        if weights:
+            explicit = config.get("transformers_weights")
+            self._files = find_weight_files(Repository(name, None, FLAG), explicit)
+            if not self._files:
+                raise self.unusable("it has no weights")
 
     def read_weights(self, device: torch.device = CPU) -> dict[str, Tensor]:
         """The layer's weights lose their prefix, which differs between the formats.
 
         Those in safetensors files come on `device`, except for the table of token ids.
         """
-        files = sorted(self.folder.glob("*.safetensors"))
-        try:
-            parts = [_read_file(file, device) for file in files] or [
-                torch.load(self.folder / PICKLED, map_location="cpu", weights_only=True)
-            ]
-        except (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
-            raise Refusal(f"Can't load the weights in {self.folder}: {error}") from error
+        parts = [_read_file(file, device) for file in self._files]
         return {
             name.removeprefix("midlayer.").removeprefix("layers.0."): (
                 weight.cpu() if name == "d2t" else weight

@@ -13,13 +13,18 @@ ODDS_PRIOR = (0, 0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9)
 PRIOR_WEIGHT = 8.0
 
 
+def table_entries(table_bytes: int | None, device: torch.device) -> int:
+    """The largest power of two that fits. An entry is an int64."""
+    if table_bytes is None:
+        table_bytes = CPU_TABLE_BYTES if device.type == "cpu" else GPU_TABLE_BYTES
+    return 1 << max(table_bytes.bit_length() - 4, 0)
+
+
 class NgramDrafter(Drafter):
     name = "ngram"
 
     def __init__(self, ctx: StepContext, table_bytes: int | None) -> None:
-        if table_bytes is None:
-            table_bytes = CPU_TABLE_BYTES if ctx.device.type == "cpu" else GPU_TABLE_BYTES
-        entries = 1 << max(table_bytes.bit_length() - 4, 0)
+        entries = table_entries(table_bytes, ctx.device)
         self.proposal = Proposal(ctx, _prior(), PRIOR_WEIGHT)
         self._ctx = ctx
         self._table = ctx.buffers.zeros(entries, dtype=torch.int64, watch=False)

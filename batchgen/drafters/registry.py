@@ -1,18 +1,20 @@
 """Which drafters a job uses: those without weights, and the one that `--draft-model` names."""
 
-import json
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import torch
 
 from batchgen.drafters.base import FLAG, DraftCheckpoint, DrafterSpec
 from batchgen.drafters.draft_model import open_draft_model
 from batchgen.drafters.eagle3 import open_head
 from batchgen.drafters.eagle3_checkpoint import describes_head
 from batchgen.drafters.grammar import GrammarDrafter
-from batchgen.drafters.ngram import NgramDrafter
+from batchgen.drafters.ngram import NgramDrafter, table_entries
 from batchgen.errors import Refusal
-from batchgen.model.checkpoint import SMALL_FILES, Checkpoint, fetch, opening
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.repository import Repository, read_object
 from batchgen.settings import SpeedSettings
 
 log = logging.getLogger(__name__)
@@ -39,6 +41,14 @@ def weightless_drafters(speed: SpeedSettings, has_grammar: bool) -> list[Drafter
     return specs
 
 
+def weightless_bytes(speed: SpeedSettings, device: torch.device) -> dict[str, int]:
+    """The memory that those drafters take, by the flag that sizes it."""
+    if speed.speculate not in ("auto", "ngram") or speed.num_speculative_tokens == 0:
+        return {}
+    entries = table_entries(speed.ngram_table_bytes, device)
+    return {"--ngram-table-bytes": entries * torch.int64.itemsize}
+
+
 def open_drafters(
     speed: SpeedSettings, target: Checkpoint, weights: bool = True
 ) -> list[DraftCheckpoint]:
@@ -49,8 +59,8 @@ def open_drafters(
     if speed.speculate in ("off", "ngram") or speed.num_speculative_tokens == 0:
         log.info("--draft-model is not used with these settings")
         return []
-    with opening(name, FLAG):
-        config = json.loads((fetch(name, None, FLAG, SMALL_FILES) / "config.json").read_bytes())
+    # An adapter has no config.json, and is a whole model with its base.
+    config = read_object(Repository(name, None, FLAG).folder / "config.json")
     kind, found = next(item for item in FORMATS.items() if item[1].matches(config))
     if speed.speculate not in ("auto", kind):
         raise Refusal(f"{FLAG} {name} is {found.description}. Use --speculate {kind} or auto.")

@@ -1,5 +1,6 @@
 """Which models batchgen would get wrong, found from the config and from a trial pass."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from batchgen.errors import Refusal
 from batchgen.model.attention import AttentionCall, LayerShape
 from batchgen.model.cache import CACHE_KINDS
 from batchgen.model.loader.formats import stored_format
+from batchgen.model.repository import read_object
 
 LENGTH_DEPENDENT_ROPE = {"dynamic", "longrope"}
 
@@ -36,8 +38,26 @@ def check_config(config: PreTrainedConfig) -> None:
         raise unsupported(config, "its attention can't be replaced")
 
 
-def context_limit(config: PreTrainedConfig) -> tuple[int, str]:
-    """The longest context that batchgen gets right, and the reason for that limit."""
+def check_rope_scaling(config: PreTrainedConfig, path: Path) -> None:
+    """Model cards say to add `rope_scaling`, which in a newer file replaces `rope_parameters`."""
+    stated = read_object(path)
+    stated = stated.get("text_config") or stated
+    if not stated.get("rope_scaling"):
+        return
+    theta = (stated.get("rope_parameters") or {}).get("rope_theta")
+    used = (getattr(config.get_text_config(), "rope_parameters", None) or {}).get("rope_theta")
+    if None not in (theta, used) and theta != used:
+        raise Refusal(
+            f"{path} has both rope_scaling and rope_parameters, so transformers would take a "
+            f"rope_theta of {used} for {theta}. Move the keys of rope_scaling into rope_parameters."
+        )
+
+
+def context_limit(config: PreTrainedConfig, yarn: bool = True) -> tuple[int, str]:
+    """The longest context that batchgen gets right, and the reason for that limit.
+
+    YaRN extends the context even if `max_position_embeddings` was left alone, unless not `yarn`.
+    """
     text = config.get_text_config()
     limit = getattr(text, "max_position_embeddings", None)
     if limit is None:
@@ -48,6 +68,12 @@ def context_limit(config: PreTrainedConfig) -> tuple[int, str]:
             original = parameters.get("original_max_position_embeddings", limit)
             reason = f"past it, {kind} rotary scaling lets a request change its neighbours' text"
             return min(limit, original), reason
+    # Where each type of layer has its own parameters, a sliding layer sees no long distances.
+    full = rope.get("full_attention") or rope
+    if yarn and full.get("rope_type") == "yarn" and full.get("factor"):
+        extended = int(full["factor"] * full.get("original_max_position_embeddings", limit))
+        if extended > limit:
+            return extended, "that is its original context times YaRN's factor"
     return limit, "that is its max_position_embeddings"
 
 

@@ -9,8 +9,12 @@ from typing import NamedTuple
 from batchgen.device.backend import Backend
 from batchgen.device.context import Launching, StepContext, warm_up_pages
 from batchgen.device.memory import (
+    allocating,
+    batch_bytes,
     check_host_memory,
+    check_sizes,
     count_logical_pages,
+    free_bytes,
     heap_for_loading,
     heap_for_steps,
     plan_capacity,
@@ -21,14 +25,14 @@ from batchgen.distributed.group import SINGLE_RANK
 from batchgen.distributed.orders import Allocate, LoadModel, UseTuning
 from batchgen.distributed.sharding import drafter_ranks
 from batchgen.drafters.base import DraftCheckpoint, DrafterSpec
-from batchgen.drafters.registry import weightless_drafters
+from batchgen.drafters.registry import weightless_bytes, weightless_drafters
 from batchgen.engine.cache_layout import plan_layout
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.engine import Engine
 from batchgen.engine.stops import NO_STOPS, StopRules
 from batchgen.model.cache import KVCache
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.loader.load import load_weights, make_paged
+from batchgen.model.loader.load import load_checked, make_paged
 from batchgen.model.paged import PagedModel
 from batchgen.runtime.warmup import warm_up
 from batchgen.settings import FULL_PRECISION, Precision, SpeedSettings
@@ -73,12 +77,11 @@ def load_models(
     sharded: list[LoadModel] = []
 
     def load(checkpoint: Checkpoint, on: Backend, how: Precision, embedding: bool) -> PagedModel:
-        folder, dummy = str(checkpoint.folder), checkpoint.dummy
-        order = LoadModel(len(sharded), folder, dummy, target.vocab, how, embedding)
+        order = LoadModel(len(sharded), checkpoint, target.vocab, how, embedding)
         if on.ranks.size > 1:
             sharded.append(order)
             on.ranks.send(order)
-        return load_shard(checkpoint, on, order)
+        return load_shard(on, order)
 
     def load_decoder(checkpoint: Checkpoint) -> PagedModel:
         alone = drafter_ranks(checkpoint.config, backend.ranks.size) == 1
@@ -89,12 +92,13 @@ def load_models(
     return Models(model, [drafter.load(model, load_decoder) for drafter in drafters])
 
 
-def load_shard(checkpoint: Checkpoint, backend: Backend, order: LoadModel) -> PagedModel:
+def load_shard(backend: Backend, order: LoadModel) -> PagedModel:
     """This rank's part of one model, which with a single rank is all of it."""
-    kernels, ranks, quantize = backend.kernels, backend.ranks, order.precision.fp8_weights
+    checkpoint, quantize = order.checkpoint, order.precision.fp8_weights
+    kernels, ranks = backend.kernels, backend.ranks
     if backend.is_cpu:
         heap_for_loading()
-    module = load_weights(
+    module = load_checked(
         checkpoint, backend.dtype, backend.device, kernels, ranks, quantize, order.whole_embedding
     )
     model = make_paged(module, kernels, order.vocab, ranks)
@@ -107,6 +111,7 @@ def load_shard(checkpoint: Checkpoint, backend: Backend, order: LoadModel) -> Pa
     return model
 
 
+@allocating()
 def build_engine(
     models: Models,
     speed: SpeedSettings,
@@ -127,6 +132,14 @@ def build_engine(
         prefix_caching=layout.prefix_caching,
         expert_share=target.weights.expert_share,
     )
+    widths = sum(width for model in models.decoders for width in model.decoder.widths)
+    needs = batch_bytes(batch, widths * target.dtype.itemsize)
+    needs |= weightless_bytes(speed, target.device)
+    check_sizes(needs, free_bytes(target.device))
+    if speed.kv_cache_memory_bytes is not None:
+        usable = batch.pages * batch.page_size * layout.token_bytes
+        needs["--kv-cache-memory-bytes"] = min(speed.kv_cache_memory_bytes, usable)
+        check_sizes(needs, free_bytes(target.device, untouched=True))
     tuning = tune_kernels(models.decoders, batch, speed)
     ranks.send(UseTuning(tuning))
     batch = tuning.with_large_sizes(batch)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 
 from batchgen.cluster.gpus import GIB, GPUS, Gpu
-from batchgen.device.memory import GPU_BATCH
+from batchgen.device.memory import GPU_BATCH, batch_bytes, check_sizes, plan_capacity
 from batchgen.distributed.sharding import drafter_ranks, why_not_sharded
-from batchgen.drafters.registry import open_drafters
+from batchgen.drafters.registry import open_drafters, weightless_bytes
 from batchgen.engine.cache_layout import plan_layout
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.footprint import measure_footprint
-from batchgen.model.loader.streaming import build_skeleton
+from batchgen.model.loader.skeleton import build_skeleton
 from batchgen.settings import Precision, SpeedSettings
 
 SIZES = (1, 2, 4, 8)
@@ -82,7 +82,21 @@ class Planner:
                 f"{fit.pool_tokens:,} tokens, and a sample may need {self._samples.longest:,}. "
                 + self.advice()
             )
+        self._check_sizes(fit)
         return fit
+
+    def _check_sizes(self, fit: Fit) -> None:
+        """What `build_engine` would refuse, but before the queue and the download."""
+        speed, device = self._speed, torch.device("cuda")
+        batch = plan_capacity(speed, device, self._samples.context, graphs=False)
+        width = self._target.config.get_text_config().hidden_size
+        needs = batch_bytes(batch, width * self._target.dtype.itemsize)
+        needs |= weightless_bytes(speed, device)
+        if speed.kv_cache_memory_bytes is not None:
+            caches = measure_footprint(self._target, fit.ranks, self._precision).caches
+            usable = batch.pages * batch.page_size * sum(cache.token_bytes for cache in caches)
+            needs["--kv-cache-memory-bytes"] = min(speed.kv_cache_memory_bytes, usable)
+        check_sizes(needs, self._gpu.memory - fit.weight_bytes)
 
     def describe(self, fit: Fit) -> str:
         gpu, shared = self._gpu, fit.ranks > 1

@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
+from unittest import mock
 
 import psutil
 import pyarrow as pa
@@ -15,6 +17,8 @@ from transformers import AutoConfig
 from batchgen.cluster.gpus import Task
 from batchgen.distributed.follower import start_ranks
 from batchgen.distributed.sharding import Sharding, WeightShard
+from batchgen.errors import Refusal
+from batchgen.model.checkpoint import Checkpoint
 from batchgen.settings import SpeedSettings
 from checkpoints import WIDE, busy_model, load, save_fp8, save_mxfp4
 from command import DEFAULTS, SUPPORT, ids, invoke, refused, run, run_arguments, spawn, wait_for
@@ -28,6 +32,7 @@ from engines import (
     tokens_of,
 )
 from random_models import LLAMA_3_70B, save_model, vision_model
+from saved_models import save_adapter, save_somehow
 from tape import Tape, fails_on_rank_1
 
 PROMPTS = random_prompts(1, 16, 45, 40)
@@ -69,6 +74,32 @@ class TestTwoRanks:
         models = load(save_model(tmp_path, module), pair)
         assert models.target.cache.shapes[0][:2] == (2, 1)
         assert_generates_as(module, models, PROMPTS, **SPEED, overlap=len(name) % 2)
+
+    @pytest.mark.parametrize(
+        "seed", [pytest.param(s, marks=[pytest.mark.slow] * (s not in (3, 4))) for s in range(15)]
+    )
+    def test_however_a_model_is_saved_the_ranks_match_transformers(self, pair, seed, tmp_path):
+        module = save_somehow(tmp_path, seed)
+        assert_generates_as(module, load(tmp_path, pair), PROMPTS[1:2], 4)
+
+    @pytest.mark.slow
+    def test_both_ranks_merge_an_adapter(self, pair, tmp_path):
+        base = save_model(tmp_path / "base", busy_model(**ARCHITECTURES["llama"]))
+        targets = ["embed_tokens", "k_proj", "o_proj", "down_proj"]
+        module = save_adapter(tmp_path, base, target_modules=targets, use_dora=True, bias="all")
+        assert_generates_as(module, load(tmp_path, pair), PROMPTS[:2])
+
+    def test_a_refusal_on_either_rank_reaches_the_user(self, pair, tiny, tmp_path):
+        file = shutil.copytree(tiny, tmp_path, dirs_exist_ok=True) / "model.safetensors"
+        # Only the other rank, which is sent a copy of the checkpoint, gets a missing file.
+        with mock.patch.object(Checkpoint, "__getstate__", autospec=True) as state:
+            state.side_effect = lambda sent: vars(sent) | {"weight_files": [tmp_path / "gone"]}
+            with pytest.raises(Refusal, match="Rank 1 can't load"):
+                load(tmp_path, pair)
+        file.write_bytes(file.read_bytes()[:-1])
+        with pytest.raises(Refusal, match="Can't load the weights"):
+            load(tmp_path, pair)
+        assert load(tiny, pair).target.ranks.size == 2
 
     def test_a_vision_tower_is_left_out(self, pair, tmp_path):
         module = vision_model()

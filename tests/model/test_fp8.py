@@ -164,7 +164,7 @@ def test_the_settings_are_pinned_and_speed_settings_still_change_nothing(tiny, p
     [
         ("weight_scale", None, "with a scale"),
         ("weight_scale", torch.ones(3, 7), "don't fit"),
-        ("weight", None, "no safetensors file with the weight"),
+        ("weight", None, "lacks the weight model.layers.1"),
         ("weight", torch.ones(4, 4), "by the model's config"),
         ("weight", torch.ones(128, 128), "Only some"),
     ],

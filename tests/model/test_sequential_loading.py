@@ -20,8 +20,9 @@ from batchgen.model.experts import Experts
 from batchgen.model.linear import Projection
 from batchgen.model.loader import sequential
 from batchgen.model.loader.load import load_weights
-from batchgen.model.loader.sequential import ReadAhead, SequentialReader, list_entries, preload
-from batchgen.model.loader.streaming import build_skeleton
+from batchgen.model.loader.sequential import ReadAhead, SequentialReader, list_entries
+from batchgen.model.loader.skeleton import build_skeleton
+from batchgen.model.loader.tensors import StoredTensors
 from batchgen_kernels import REFERENCE
 from checkpoints import CPU, WIDE, busy_model, save_fp8, save_mxfp4
 from random_models import LLAMA_3_70B, random_model, save_model, vision_model
@@ -106,7 +107,7 @@ def test_weights_that_stay_in_float32_are_not_rounded_on_the_way(tmp_path, monke
 
 
 def test_a_preloaded_weight_stays_on_its_device_and_is_held_once(tiny):
-    stored = preload([Path(tiny, "model.safetensors")], torch.bfloat16, META)
+    stored = StoredTensors(Checkpoint(tiny), torch.bfloat16, META, False).state_dict()
     weight = stored["model.norm.weight"][...].to(device="cpu", dtype=torch.bfloat16)
     assert (weight.device, weight.dtype) == (META, torch.bfloat16)
     reference, weight = weakref.ref(weight), None

@@ -12,7 +12,7 @@ from batchgen.errors import Refusal
 from batchgen.model.attention import AttentionCall
 from batchgen.model.cache import CACHE_KINDS, LayerCache
 from batchgen.model.footprint import measure_footprint
-from batchgen.model.loader.streaming import build_skeleton
+from batchgen.model.loader.skeleton import build_skeleton
 from batchgen.settings import FULL_PRECISION
 from batchgen_kernels.attention import PAGE_SIZE
 from engines import complete, paged, random_prompts, real_engine, tokens_of

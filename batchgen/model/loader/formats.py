@@ -4,7 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import PreTrainedConfig
+
+from batchgen.errors import Refusal
 
 
 def gather_quantization(config: PreTrainedConfig, folder: Path) -> None:
@@ -18,6 +22,11 @@ def gather_quantization(config: PreTrainedConfig, folder: Path) -> None:
         settings = listed.get("quant_algo") and listed | {"quant_method": "modelopt"}
     if settings:
         config.quantization_config = settings
+
+
+def drop_quantization(config: PreTrainedConfig) -> None:
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
 
 
 def stored_format(config: PreTrainedConfig) -> str | None:
@@ -55,3 +64,18 @@ def _is_fp8(method: str, settings: dict[str, Any]) -> bool:
 def _powers_of_two(sizes: list[int] | None) -> bool:
     """Whether all block sizes are powers of two, so that the scales' shape implies them."""
     return all(size & (size - 1) == 0 for size in sizes or ())
+
+
+def fp8_blocks(name: str, scale: Tensor, shape: torch.Size) -> tuple[Tensor, int, int]:
+    """A per-tensor, per-row or per-block FP8 scale as a grid, with a block's height and width."""
+    blocks = scale.float() if scale.dim() == 2 else scale.float().reshape(-1, 1)
+    height, width = (
+        1 << (-(-length // count) - 1).bit_length()
+        for length, count in zip(shape, blocks.shape, strict=True)
+    )
+    if not scale.is_floating_point() or blocks.shape != (
+        -(-shape[0] // height),
+        -(-shape[1] // width),
+    ):
+        raise Refusal(f"The scales of {name}, {list(scale.shape)}, don't fit its {list(shape)}.")
+    return blocks, height, width

@@ -14,11 +14,12 @@ from batchgen.model.attention import ATTENTION_NAME, Batch
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.experts import EXPERT_TYPES
 from batchgen.model.linear import Projection
-from batchgen.model.loader import sequential
+from batchgen.model.loader.check import check_weights
+from batchgen.model.loader.edition_one import reads_every_file
 from batchgen.model.loader.formats import stored_format
 from batchgen.model.loader.matrices import MatrixReader
-from batchgen.model.loader.sequential import files_to_preload, preload
-from batchgen.model.loader.streaming import build_skeleton, fill
+from batchgen.model.loader.skeleton import build_skeleton
+from batchgen.model.loader.streaming import fill
 from batchgen.model.loader.tensors import RandomTensors, StoredTensors, Tensors
 from batchgen.model.paged import PagedModel
 from batchgen.model.support import check_config, freeze_rotary, unsupported
@@ -39,6 +40,37 @@ TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
 ROUGH_TOLERANCE = 0.5
 
 
+def check_quantization(checkpoint: Checkpoint, quantize: bool) -> None:
+    if quantize and checkpoint.dequantized:
+        raise Refusal(
+            f"The base of {checkpoint.name} is stored in FP8, so --quantization would round most "
+            "of the adapter away. Leave the flag out, or name an unquantised base."
+        )
+
+
+def load_checked(
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    device: torch.device,
+    kernels: Kernels,
+    ranks: Ranks,
+    quantize: bool,
+    whole_embedding: bool,
+) -> PreTrainedModel:
+    """Load this rank's weights and compare them with the files. If one rank refuses, all do."""
+    try:
+        module = load_weights(checkpoint, dtype, device, kernels, ranks, quantize, whole_embedding)
+        if not (checkpoint.dummy or reads_every_file(checkpoint, quantize)):
+            check_weights(module, checkpoint, ranks)
+    except Refusal as refusal:
+        if ranks.least(ranks.rank) == ranks.rank > 0:
+            log.error("%s", refusal)
+        raise
+    if (failed := ranks.least(ranks.size)) < ranks.size:
+        raise Refusal(f"Rank {failed} can't load {checkpoint.name}, and has logged the cause.")
+    return module
+
+
 def load_weights(
     checkpoint: Checkpoint,
     dtype: torch.dtype,
@@ -48,17 +80,22 @@ def load_weights(
     quantize: bool = False,
     whole_embedding: bool = False,
 ) -> PreTrainedModel:
-    """transformers loads a whole dense model. A shard, FP8 or experts need batchgen's loader."""
+    """transformers fills a whole dense model, and `fill` a shard, FP8 or experts.
+
+    Both take their tensors from `StoredTensors`.
+    """
     config, stored = checkpoint.config, stored_format(checkpoint.config)
     if ranks.size == 1 and not (quantize or stored or config.model_type in EXPERT_TYPES):
         return _load_whole(checkpoint, dtype, device)
     module = build_skeleton(config, dtype)
     tensors: Tensors
     if checkpoint.dummy:
-        tensors = RandomTensors(set(module.state_dict()), dtype, device)
+        # A tied weight is listed once.
+        tensors = RandomTensors(set(dict(module.named_parameters())), dtype, device)
         quantize |= stored == "fp8"
     else:
-        tensors = StoredTensors(checkpoint.folder, checkpoint.safetensors_files, device)
+        check_quantization(checkpoint, quantize)
+        tensors = StoredTensors(checkpoint, dtype, device, quantize)
         # If an FP8 checkpoint has unquantised layers, they were left so on purpose.
         quantize &= stored != "fp8"
     reader = MatrixReader(tensors, device, dtype, kernels.fp8_dtype(device), quantize)
@@ -79,17 +116,13 @@ def _load_whole(
         torch.manual_seed(0)
         with device:
             return AutoModelForCausalLM.from_config(deepcopy(checkpoint.config), dtype=dtype)
-    folder, config = checkpoint.folder, checkpoint.config
+    folder, tensors = checkpoint.base.folder, StoredTensors(checkpoint, dtype, device, False)
+    # The auto class needs a folder, and a skeleton shows which class it would choose.
+    kind, config = type(tensors.names.skeleton), tensors.names.skeleton.config
     options = {"dtype": dtype, "attn_implementation": "eager", "output_loading_info": True}
     try:
-        if sequential.reads_sequentially(device) and (files := files_to_preload(folder, config)):
-            # The auto class needs a folder, and a skeleton shows which class it would choose.
-            skeleton, weights = build_skeleton(config, dtype), preload(files, dtype, device)
-            module, report = type(skeleton).from_pretrained(
-                None, config=skeleton.config, state_dict=weights, **options
-            )
-        else:
-            module, report = AutoModelForCausalLM.from_pretrained(folder, **options)
+        weights = tensors.state_dict()
+        module, report = kind.from_pretrained(None, config=config, state_dict=weights, **options)
     except (OSError, RuntimeError, SafetensorError) as error:
         raise Refusal(f"Can't load the weights in {folder}: {error}") from error
     if missing := sorted(report["missing_keys"]):
@@ -98,7 +131,8 @@ def _load_whole(
             "Download or save it again."
         )
     # transformers would load the FP8 weights without their scales.
-    if scales := sorted(key for key in report["unexpected_keys"] if "weight_scale" in key):
+    scales = sorted(key for key in report["unexpected_keys"] if "weight_scale" in key)
+    if scales and not checkpoint.dequantized:
         raise Refusal(f"{folder} has {scales[0]}, but its config.json has no quantization_config.")
     return module.to(device)
 

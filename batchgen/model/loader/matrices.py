@@ -10,12 +10,11 @@ from torch import Tensor
 from batchgen.distributed.sharding import ALL, WeightShard
 from batchgen.errors import Refusal
 from batchgen.model.linear import combine
-from batchgen.model.loader.tensors import RandomTensors, Tensors
+from batchgen.model.loader.formats import fp8_blocks
+from batchgen.model.loader.tensors import SCALE_ENDINGS, RandomTensors, Tensors
 from batchgen_kernels import fp8, mxfp4
 from batchgen_kernels.matmul import Matrix
 
-# Weights are multiplied by either one, in spite of the `_inv` in the second name.
-SCALE_NAMES = ("weight_scale", "weight_scale_inv")
 LEAST_GROUP = 32  # the fewest inputs per scale that the GPUs' FP8 matmuls can use
 # Gate, up and down: Mixtral's names, and Qwen's.
 EXPERT_NAMES = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))
@@ -40,6 +39,9 @@ class MatrixReader:
         self._tensors, self._device, self._dtype = tensors, device, dtype
         self._fp8_dtype, self._quantize = fp8_dtype, quantize
 
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
     def plain(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = ()) -> Tensor:
         """Read the slices `part` of an unquantised tensor, in the model's dtype."""
         tensor = self._tensors.read(name, *shape)
@@ -52,7 +54,7 @@ class MatrixReader:
     ) -> Matrix:
         weight = self._tensors.read(f"{name}.weight", *shape)
         bias = self._tensors.read(f"{name}.bias", shape[0]) if has_bias else None
-        scales = [f"{name}.{kind}" for kind in SCALE_NAMES if f"{name}.{kind}" in self._tensors]
+        scales = [key for end in SCALE_ENDINGS if (key := f"{name}.weight{end}") in self._tensors]
         scale = self._tensors.read(scales[0]) if scales else None
         return self._load_shard(name, Matrix(weight, scale, bias), shard)
 
@@ -193,16 +195,7 @@ def _shard_scale(name: str, scale: Tensor, shape: torch.Size, shard: WeightShard
     The blocks are all of one size: the largest that fits the borders of both the stored blocks and
     the shard. A scale that is constant along a row becomes one per row, as BLAS libraries want.
     """
-    blocks = scale.float() if scale.dim() == 2 else scale.float().reshape(-1, 1)
-    height, width = (
-        1 << (-(-length // count) - 1).bit_length()
-        for length, count in zip(shape, blocks.shape, strict=True)
-    )
-    if not scale.is_floating_point() or blocks.shape != (
-        -(-shape[0] // height),
-        -(-shape[1] // width),
-    ):
-        raise Refusal(f"The scales of {name}, {list(scale.shape)}, don't fit its {list(shape)}.")
+    blocks, height, width = fp8_blocks(name, scale, shape)
     owners = torch.arange(shape[0])[shard.rows] // height
     if blocks.shape[1] == 1:
         return blocks[owners]

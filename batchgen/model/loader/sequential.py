@@ -6,7 +6,7 @@ The host holds only the buffer, however large the model is.
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import takewhile
 from pathlib import Path
@@ -15,8 +15,6 @@ from typing import Any, NamedTuple, Self
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import PreTrainedConfig
-from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from batchgen.errors import Refusal
 
@@ -190,8 +188,8 @@ def _unreadable(path: Path, reason: object) -> Refusal:
 class Preloaded:
     """Stands in for a safetensors slice, which the loader takes with `[...].to(device, dtype)`."""
 
-    def __init__(self, entry: Entry, tensor: Tensor, device: torch.device) -> None:
-        self._entry, self._device = entry, device
+    def __init__(self, tensor: Tensor, read_again: Callable[[torch.dtype], Tensor]) -> None:
+        self._dtype, self._read_again = tensor.dtype, read_again
         self._tensor: Tensor | None = tensor
 
     def __getitem__(self, everything: object) -> Self:
@@ -200,34 +198,7 @@ class Preloaded:
     def to(self, device: object, dtype: torch.dtype | None) -> Tensor:
         """Return the GPU tensor and drop our reference, so that a conversion can free it."""
         tensor, self._tensor = self._tensor, None
-        if tensor is None or tensor.dtype != dtype:
-            # Read it again, since a weight that stays in float32 must not have been rounded. The
-            # loader calls this from several threads, so each call needs its own reader.
-            ((_, tensor),) = SequentialReader(self._device).read([self._entry])
-        return tensor.to(dtype=dtype)
-
-
-def preload(files: list[Path], dtype: torch.dtype, device: torch.device) -> dict[str, Preloaded]:
-    """Read all tensors, casting each as it arrives so that the GPU never holds two copies.
-
-    transformers' loader then converts, ties and checks them. Left to itself it would map the files.
-    """
-    listed = [list_entries(path) for path in files]
-    reader = SequentialReader(device)
-    return {
-        entry.name: Preloaded(entry, t.to(dtype) if t.is_floating_point() else t, device)
-        for entries in listed
-        for entry, t in reader.read(entries)
-    }
-
-
-def files_to_preload(folder: Path, config: PreTrainedConfig) -> list[Path]:
-    """The safetensors files that transformers would load; none if it would do anything else."""
-    if getattr(config, "transformers_weights", None) or (folder / ADAPTER_CONFIG_NAME).exists():
-        return []
-    if (single := folder / SAFE_WEIGHTS_NAME).is_file():
-        return [single]
-    if (index := folder / SAFE_WEIGHTS_INDEX_NAME).is_file():
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
-        return [folder / name for name in sorted(names)]
-    return []
+        if tensor is None or dtype not in (None, self._dtype):
+            # A weight that stays in float32 must not have been rounded.
+            return self._read_again(dtype or self._dtype)
+        return tensor

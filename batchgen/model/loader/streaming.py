@@ -5,14 +5,10 @@ forward pass works on every rank.
 """
 
 from collections.abc import Callable
-from copy import deepcopy
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from batchgen.distributed.group import Ranks
 from batchgen.distributed.sharding import ALL, Sharding
@@ -43,12 +39,15 @@ def fill(
     _set(embedding, "weight", reader.plain(f"{names[embedding]}.weight", shape, (ALL, columns)))
     if embedding.weight.shape != shape:
         embedding.register_forward_hook(lambda _, inputs, output: ranks.gather(output))
-    if tied and ranks.size == 1 and head.bias is None:
+    source = names[embedding if tied and not reader.has(f"{names[head]}.weight") else head]
+    if source != names[head] and ranks.size == 1 and head.bias is None:
         matrix = Matrix(embedding.weight.data)
     else:
-        matrix = _head(
-            head, names[embedding if tied else head], names[head], reader, sharding, ranks
-        )
+        matrix = _head(head, source, names[head], reader, sharding, ranks)
+        # Many checkpoints store a tied matrix twice.
+        comparable = tied and ranks.size == 1 and not matrix.weight.is_meta
+        if comparable and torch.equal(matrix.weight, embedding.weight):
+            matrix = matrix._replace(weight=embedding.weight.data)
     module.set_submodule(names[head], Projection(matrix, kernels, ranks.gather))
 
     packed = stored_format(config) == "mxfp4" and kernels.packs_mxfp4(embedding.weight.device)
@@ -101,28 +100,3 @@ def _head(
 
 def _set(module: nn.Module, name: str, tensor: Tensor) -> None:
     setattr(module, name, nn.Parameter(tensor, requires_grad=False))
-
-
-class EmptyIsMeta(TorchFunctionMode):
-    """Puts `torch.empty` on the meta device, as login nodes limit even untouched address space."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}) | ({"device": "meta"} if func is torch.empty else {}))
-
-
-def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    """Build the model with meta parameters and real buffers, and without any vision tower."""
-
-    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
-        return None if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)
-
-    with EmptyIsMeta(), register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        module = AutoModelForCausalLM.from_config(
-            deepcopy(config), dtype=dtype, attn_implementation="eager"
-        )
-    if config.get_text_config() is not config:
-        decoder = module.get_decoder()
-        for name, child in list(module.base_model.named_children()):
-            if module.base_model is not decoder and child is not decoder:
-                setattr(module.base_model, name, None)
-    return module

@@ -1,32 +1,39 @@
-"""A checkpoint's tensors by name, read when they are asked for."""
+"""The tensors that a checkpoint means, by the model's names, for every path that loads it."""
 
-import re
+import logging
 import zlib
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from batchgen.errors import Refusal
-from batchgen.model.loader import sequential
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.loader import edition_one, sequential
+from batchgen.model.loader.files import is_pickled, list_tensors, open_tensors
+from batchgen.model.loader.formats import fp8_blocks, stored_format
+from batchgen.model.loader.lora import ChangeFinder, Update, untrained_targets
+from batchgen.model.loader.sequential import Preloaded, ReadAhead, SequentialReader, list_entries
+from batchgen.model.loader.skeleton import ModelNames
+
+log = logging.getLogger(__name__)
 
 # A file's pages count as this process's memory until it is closed.
 MOST_MAPPED_BYTES = 2**27
+# Weights are multiplied by either one, in spite of the `_inv` in the second name.
+SCALE_ENDINGS = ("_scale", "_scale_inv")
 SPREAD = 0.02
 
 
 class Tensors(Protocol):
-    def __contains__(self, name: str) -> bool: ...
+    def __contains__(self, name: str) -> bool:
+        """A tied output layer is absent, unless its weights may differ from the embedding's."""
 
     def read(self, name: str, *shape: int) -> Tensor:
         """Return the whole tensor, which must have `shape` if one is given."""
-
-
-def plain_name(name: str) -> str:
-    """Normalise a weight's name, whose prefixes differ between a class and its checkpoints."""
-    name = re.sub(r"^((language_)?model\.)+", "", name)
-    return name.replace(".block_sparse_moe.", ".mlp.")
 
 
 class MappedFiles:
@@ -34,46 +41,159 @@ class MappedFiles:
 
     def __init__(self) -> None:
         self._path: Path | None = None
-        self._file: Any = None
         self._mapped = 0
 
     def get(self, path: Path, name: str) -> Tensor:
-        if path != self._path or self._mapped > MOST_MAPPED_BYTES:
-            self._file, self._path, self._mapped = sequential.open_safetensors(path), path, 0
-        tensor: Tensor = self._file.get_tensor(name)
+        # An old pickle can't be mapped, and would be read whole at each opening.
+        if path != self._path or (self._mapped > MOST_MAPPED_BYTES and not is_pickled(path)):
+            self._file, self._path, self._mapped = open_tensors(path), path, 0
+        tensor = self._file[name]
         self._mapped += tensor.nbytes
         return tensor
 
 
 class StoredTensors:
-    """Reads whole tensors from safetensors files. The caller must copy the part that it keeps."""
+    """A checkpoint's tensors, with any adapter merged into each as it is read.
 
-    def __init__(self, folder: Path, files: list[Path], device: torch.device) -> None:
-        self._folder = folder
-        self._locations: dict[str, tuple[Path, str]] = {}
-        for path in files:
-            names: list[str] = sequential.open_safetensors(path).keys()
-            self._locations |= {plain_name(name): (path, name) for name in names}
-        in_order = sequential.reads_sequentially(device)
-        self._files = sequential.ReadAhead(files, device) if in_order else MappedFiles()
+    `read` gives one at a time, and the caller must copy the part that it keeps. `state_dict` gives
+    all, for transformers to put into a model.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, quantize: bool
+    ) -> None:
+        self._folder, self._dtype, self._device = checkpoint.base.folder, dtype, device
+        self.names = names = ModelNames(checkpoint.config)
+        self._is_plain, self._dequantized = (
+            not stored_format(checkpoint.config),
+            checkpoint.dequantized,
+        )
+        self._updates: dict[str, Update] = {}
+        if edition_one.reads_every_file(checkpoint, quantize):
+            locations = edition_one.locate(checkpoint, names)
+        else:
+            locations = names.locate(list_tensors(checkpoint.weight_files))
+        self._keys = {name: location.key for name, location in locations.items()}
+        if (adapter := checkpoint.adapter) is not None:
+            changes = ChangeFinder(adapter, names, locations).find()
+            if untrained := untrained_targets(adapter, names, changes):
+                log.warning(
+                    "%s has no weights for %d layers that it targets, such as %s",
+                    *(adapter.name, len(untrained), untrained[0]),
+                )
+            self._updates = changes.updates
+        self._locations = locations
+        if names.tied and (stored := locations.get(names.embedding) or locations.get(names.head)):
+            for name in (names.embedding, names.head):
+                locations.setdefault(name, stored)
+        if adapter is not None:
+            locations |= changes.replacements
+        pair = {names.embedding, names.head}
+        if (
+            names.tied
+            and len(set(map(locations.get, pair))) == 1
+            and not pair & self._updates.keys()
+        ):
+            locations.pop(names.head, None)
+        self._mapped = MappedFiles()
+        self._ahead: ReadAhead | None = None
 
     def __contains__(self, name: str) -> bool:
-        return plain_name(name) in self._locations
+        return name in self._locations
 
     def read(self, name: str, *shape: int) -> Tensor:
         if name not in self:
+            raise Refusal(f"{self._folder} lacks the weight {name}. Download or save it again.")
+        path, key = self._locations[name]
+        if self._in_order(path):
+            if self._ahead is None:
+                files = list(filter(self._in_order, self._names_by_file()))
+                self._ahead = ReadAhead(files, self._device)
+            tensor = self._ahead.get(path, key)
+        else:
+            tensor = self._mapped.get(path, key)
+        if shape:
+            self._check_shape(name, tensor, shape)
+        return self._finish(name, tensor, self._dtype)
+
+    def state_dict(self) -> dict[str, Tensor | Preloaded]:
+        """Each tensor under the key that it is stored by, since transformers renames them itself.
+
+        A GPU casts each as it arrives, so that it never holds two copies.
+        """
+        found: dict[str, Tensor | Preloaded] = {}
+        on_gpu, dtype = sequential.reads_sequentially(self._device), self._dtype
+        for path, names in self._names_by_file().items():
+            if self._in_order(path):
+                pairs = SequentialReader(self._device).read(list_entries(path))
+                tensors = ((entry.name, tensor) for entry, tensor in pairs)
+            else:
+                tensors = ((key, tensor) for key, tensor in open_tensors(path).items())
+            for key, stored in tensors:
+                for name in names.get(key, ()):
+                    tensor = self._finish(name, stored, dtype)
+                    if on_gpu:
+                        tensor = tensor.to(
+                            self._device, dtype if tensor.is_floating_point() else None
+                        )
+                    found[self._keys.get(name, name)] = (
+                        Preloaded(tensor, partial(self._read_again, name)) if on_gpu else tensor
+                    )
+        return found
+
+    def _read_again(self, name: str, dtype: torch.dtype) -> Tensor:
+        """transformers calls this from several threads, so each call has its own reader."""
+        path, key = self._locations[name]
+        if self._in_order(path):
+            wanted = [entry for entry in list_entries(path) if entry.name == key]
+            ((_, tensor),) = SequentialReader(self._device).read(wanted)
+        else:
+            tensor = open_tensors(path)[key]
+        return self._finish(name, tensor, dtype).to(self._device, dtype)
+
+    def _in_order(self, path: Path) -> bool:
+        return sequential.reads_sequentially(self._device) and not is_pickled(path)
+
+    def _names_by_file(self) -> dict[Path, dict[str, list[str]]]:
+        files: dict[Path, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for name, (path, key) in self._locations.items():
+            files[path][key].append(name)
+        return dict(sorted(files.items()))
+
+    def _finish(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        if self._is_plain and tensor.is_floating_point() and tensor.element_size() == 1:
+            tensor = self._widen(name, tensor)
+            tensor = tensor if name in self._updates or tensor.itemsize == 1 else tensor.to(dtype)
+        if (update := self._updates.get(name)) is None:
+            return tensor
+        self._check_shape(name, tensor, update.shape)
+        if tensor.element_size() == 1:
+            raise Refusal(f"An adapter can't be merged into {name}, which is in {tensor.dtype}.")
+        return update.merge(lambda rows: tensor[rows].to(self._device), dtype, self._device)
+
+    def _widen(self, name: str, tensor: Tensor) -> Tensor:
+        """FP8 weights of a model that is to run unquantised."""
+        scales = [self._locations[name + end] for end in SCALE_ENDINGS if name + end in self]
+        if not self._dequantized:
+            # Without scales it is a plain cast. With them, the config has lost its settings.
+            return tensor if scales else tensor.float()
+        if not scales:
+            raise Refusal(f"{name} is in {tensor.dtype}, and has no scale.")
+        wide, scale = tensor.to(self._device).float(), open_tensors(scales[0].path)[scales[0].key]
+        # Stacked experts have a grid of scales each.
+        for matrix, grid in zip(wide, scale, strict=True) if wide.dim() == 3 else [(wide, scale)]:
+            blocks, height, width = fp8_blocks(name, grid, matrix.shape)
+            rows, columns = (torch.arange(length, device=wide.device) for length in matrix.shape)
+            matrix *= blocks.to(wide.device)[rows // height][:, columns // width]
+        return wide
+
+    def _check_shape(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+        if tensor.shape != shape:
+            path, key = self._locations[name]
             raise Refusal(
-                f"{self._folder} has no safetensors file with the weight {name}. "
-                "Download or save it again."
-            )
-        path, stored_name = self._locations[plain_name(name)]
-        tensor = self._files.get(path, stored_name)
-        if shape and tensor.shape != shape:
-            raise Refusal(
-                f"{stored_name} in {path} is {list(tensor.shape)}, and by the model's config "
+                f"{key} in {path} is {list(tensor.shape)}, and by the model's config "
                 f"should be {list(shape)}."
             )
-        return tensor
 
 
 class RandomTensors:
