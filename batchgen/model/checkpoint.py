@@ -9,9 +9,10 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 
 from batchgen.errors import Refusal
 from batchgen.model.adapter import ADAPTER_CONFIG, Adapter
-from batchgen.model.loader.files import ENTRY_FILES, find_weight_files
+from batchgen.model.loader.files import ENTRY_FILES, find_weight_files, list_tensors
 from batchgen.model.loader.formats import drop_quantization, gather_quantization, stored_format
-from batchgen.model.loader.lora import resize_vocabulary
+from batchgen.model.loader.lora import check_adapter, resize_vocabulary
+from batchgen.model.loader.skeleton import ModelNames
 from batchgen.model.repository import (
     UNWANTED,
     UNWANTED_SMALL_FILES,
@@ -81,17 +82,26 @@ class Checkpoint:
 
     def __getstate__(self) -> dict[str, Any]:
         """What the other ranks are sent, so that they need not resolve anything again."""
-        return {key: value for key, value in vars(self).items() if key != "tokenizer"}
+        return {key: v for key, v in vars(self).items() if key not in ("names", "tokenizer")}
 
     def fetch_weights(self) -> list[Path]:
         """Download the weights. Return the files that identify the model, with config.json."""
-        files: list[Path] = []
-        if self.edition == 1 and not self.dummy:
+        return [self.base.folder / "config.json", *([] if self.dummy else self._fetched)]
+
+    @cached_property
+    def _fetched(self) -> list[Path]:
+        if self.edition == 1:
             pickles = sorted(self.folder.glob("pytorch_model*.bin"))
-            files = self.base.fetch_all_safetensors() or pickles
-        elif not self.dummy:
-            files = [*self.weight_files, *([self.adapter.file] if self.adapter else [])]
-        return [self.base.folder / "config.json", *files]
+            return self.base.fetch_all_safetensors() or pickles
+        if self.adapter is None:
+            return self.weight_files
+        # This needs only the files' headers, so `submit` can refuse the adapter before the queue.
+        check_adapter(self.adapter, self.names, self.names.locate(list_tensors(self.weight_files)))
+        return [*self.weight_files, self.adapter.file]
+
+    @cached_property
+    def names(self) -> ModelNames:
+        return ModelNames(self.config)
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -104,6 +114,11 @@ class Checkpoint:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         if not self.tokenizer_files:
             raise Refusal(f"{self.name} has no tokenizer files. Save its tokenizer there too.")
+        if [path.name for path in self.tokenizer_files] == ["tekken.json"]:
+            raise Refusal(
+                f"{self.name} has only tekken.json, in which transformers finds no start token or "
+                "chat template. Add a tokenizer.json and a tokenizer_config.json for this model."
+            )
         folder = self.tokenizer_files[0].parent
         name = self.name if folder == self.folder else self.base.name
         tokenizer = load_tokenizer(folder, name, self.config)

@@ -69,9 +69,9 @@ def can_continue_samples(recipe: Recipe, checkpoint: Checkpoint) -> bool:
     """False if a job's half-written samples may have come from other weights than it loads now."""
     if unknown := weights_are_unknown(checkpoint, recipe.fp8_weights):
         log.warning(
-            "%s holds two sets of weights, and the release that began this job chose between them "
-            "by -tp. Unfinished samples start again, and finished ones may be from either set. To "
-            "be sure of them, choose a new --output",
+            "%s holds two sets of weights, and the release that began this job did not record "
+            "which it took. Unfinished samples start again, and finished ones may be from either "
+            "set. To be sure of them, choose a new --output",
             checkpoint.name,
         )
     return not unknown

@@ -41,7 +41,9 @@ def test_a_cpu_run_names_the_flag(name, long_model, prompts, tmp_path, monkeypat
 
 @pytest.mark.parametrize("name", TOO_LARGE)
 def test_a_gpu_s_plan_names_the_flag_before_any_download(name):
-    target = SimpleNamespace(config=AutoConfig.for_model("llama", **LLAMA_3_8B))
+    target = SimpleNamespace(
+        config=AutoConfig.for_model("llama", **LLAMA_3_8B | {"num_hidden_layers": 2})
+    )
     speed, samples = SpeedSettings(**{name: TOO_LARGE[name]}), Samples(512, 512, 1024, 2**20)
     with pytest.raises(Refusal, match=f"^--{name.replace('_', '-')} .*asks for"):
         Planner(target, speed, Precision(), GPUS["mi250x"], samples).check()

@@ -76,7 +76,7 @@ class TestTwoRanks:
         assert_generates_as(module, models, PROMPTS, **SPEED, overlap=len(name) % 2)
 
     @pytest.mark.parametrize(
-        "seed", [pytest.param(s, marks=[pytest.mark.slow] * (s not in (3, 4))) for s in range(15)]
+        "seed", [pytest.param(s, marks=[pytest.mark.slow] * (s != 3)) for s in range(15)]
     )
     def test_however_a_model_is_saved_the_ranks_match_transformers(self, pair, seed, tmp_path):
         module = save_somehow(tmp_path, seed)

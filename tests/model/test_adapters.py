@@ -70,7 +70,7 @@ OPTIONS = {
     "Gemma's scaled embedding": ({"name": "gemma2"}, ENDS),
     "attention beside experts": ({"name": "mixtral"}, {"target_modules": ["q_proj", "o_proj"]}),
 }
-QUICK = ("rsLoRA and patterns", "DoRA", "a tied embedding", "more tokens, tied", "tied tokens")
+QUICK = ("rsLoRA and patterns", "DoRA", "a tied embedding")
 
 
 def assert_same_logits(module, model):
@@ -112,6 +112,7 @@ def tuned(trained, tmp_path):
     return shutil.copytree(trained[0], tmp_path / "tuned")
 
 
+@slow
 def test_fp8_quantises_the_merged_weights(trained, tmp_path):
     merged = save_model(tmp_path, copy.deepcopy(trained[1]).merge_and_unload())
     tokens = torch.randint(VOCAB, (2, COMPARED_TOKENS))
@@ -216,7 +217,7 @@ def test_settings_that_can_t_be_honoured_are_refused(settings, message, tuned):
 def test_a_tensor_that_would_go_unused_is_refused(key, message, tuned):
     write(tuned / WEIGHTS, load_file(tuned / WEIGHTS) | {key: torch.ones(64)})
     with pytest.raises(Refusal, match=message):
-        load(tuned)
+        Checkpoint(str(tuned))
 
 
 def test_missing_tensors_are_named(tuned, caplog):
@@ -261,6 +262,7 @@ def test_the_identity_covers_the_adapter_and_its_base_but_not_their_places(tiny,
     assert len({*seen, weights()}) == 5
 
 
+@slow
 def test_a_job_stays_on_the_commit_of_its_base(
     tiny, trained, tuned, prompts, tmp_path, monkeypatch
 ):

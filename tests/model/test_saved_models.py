@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import signal
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from transformers import AutoConfig
 
 from batchgen.distributed.group import SINGLE_RANK, Ranks
 from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
+from batchgen.engine.engine import Engine
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.loader import check, sequential
@@ -19,6 +22,7 @@ from batchgen.model.loader.load import COMPARED_TOKENS, load_weights, paged_logi
 from batchgen.runtime.model_settings import identify
 from batchgen_kernels import REFERENCE, Kernels
 from checkpoints import CPU, WIDE, busy_model, load, save_fp8, save_mxfp4
+from command import ids, invoke, run, run_arguments
 from engines import assert_logits_as
 from random_models import VOCAB, save_model, vision_model
 from saved_models import (
@@ -35,10 +39,12 @@ from saved_models import (
     write,
 )
 
-# The quick seeds have each layout once.
+# Any 15 seeds in a row have each layout once.
 SEEDS = [
-    pytest.param(seed, id=", ".join(describe(seed)), marks=[pytest.mark.slow] * (seed >= 15))
-    for seed in range(45)
+    pytest.param(
+        seed, id=", ".join(describe(seed)), marks=[pytest.mark.slow] * (seed not in (3, 4))
+    )
+    for seed in range(30)
 ]
 
 
@@ -61,8 +67,7 @@ def test_every_path_gives_the_logits_of_transformers(seed, tiny, tmp_path, monke
     shutil.copy(folder / "tokenizer.json", plain)
     tokens = torch.randint(VOCAB, (2, COMPARED_TOKENS))
     found, expected = (load(each, quantization="fp8").target for each in (folder, plain))
-    if not seed % 2:  # Otherwise the rows are quantised from other dtypes, and round otherwise.
-        assert torch.equal(paged_logits(found, tokens), paged_logits(expected, tokens))
+    assert torch.equal(paged_logits(found, tokens), paged_logits(expected, tokens))
     monkeypatch.setattr(sequential, "reads_sequentially", lambda device: True)
     assert_logits_as(module, load(tiny, drafter=str(folder)).decoders[1])
 
@@ -149,6 +154,7 @@ class TestTheCheckAtLoad:
         with pytest.raises(Refusal, match=f"{key} is not what transformers finds"):
             load(tmp_path, quantization=quantization)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("form", ["llama", "mixtral", "fp8", "fnuz", "mxfp4", "vision"])
     def test_each_rank_passes_only_as_itself(self, form, tmp_path):
         kernels = Kernels(packs_mxfp4=lambda device: True)
@@ -206,3 +212,26 @@ def test_a_job_of_the_first_release_keeps_its_weights_or_knows_that_it_can_t(tmp
     edit_json(tmp_path / "config.json", tie_word_embeddings=True)
     assert torch.equal(first_release(True)[0], tensors["model.embed_tokens.weight"])
     assert first_release(False)[1]
+
+
+@pytest.mark.slow
+def test_samples_that_may_be_from_other_weights_start_again(tiny, prompts, tmp_path, monkeypatch):
+    folder, output = shutil.copytree(tiny, tmp_path / "model"), tmp_path / "out"
+    single(folder, busy_model(seed=1).state_dict(), "stale.safetensors")
+    step, steps = Engine.step, count()
+
+    def interrupted(engine):
+        if next(steps) == 12:
+            signal.raise_signal(signal.SIGTERM)
+        return step(engine)
+
+    # It begins as under the first release with -tp 2, which took the stale file.
+    with monkeypatch.context() as patch:
+        patch.setattr("batchgen.runtime.prepare.EDITION", 1)
+        patch.setattr("batchgen.model.loader.edition_one.reads_every_file", lambda *_: True)
+        patch.setattr("batchgen.model.loader.load.check_weights", lambda *_: None)
+        patch.setattr(Engine, "step", interrupted)
+        invoke(*run_arguments(folder, prompts, output, "--ignore-eos", "--speculate=off"), code=75)
+    assert b'"tokens":[' in b"".join(f.read_bytes() for f in output.glob(".batchgen/*/work/*"))
+    expected = ids(run(tiny, prompts, tmp_path / "fresh", "--ignore-eos"))
+    assert ids(run(folder, prompts, output, "--ignore-eos")) == expected

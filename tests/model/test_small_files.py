@@ -94,6 +94,10 @@ def test_mistral_common_does_not_replace_the_tokenizer(folder, monkeypatch):
     monkeypatch.setattr(names, {"mistral": "MistralCommonBackend"})
     edit_json(folder / "config.json", model_type="mistral")
     assert Checkpoint(str(folder)).tokenizer.chat_template and set(asked) == {False}
+    (folder / "tokenizer.json").rename(folder / "tekken.json")
+    (folder / "tokenizer_config.json").unlink()
+    with pytest.raises(Refusal, match=r"has only tekken\.json"):
+        len(Checkpoint(str(folder)).tokenizer)
 
 
 def test_without_a_generation_config_its_keys_come_from_the_model_s_config(folder):

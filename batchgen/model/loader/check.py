@@ -24,7 +24,6 @@ from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.experts import Experts
 from batchgen.model.linear import Projection
 from batchgen.model.loader.lora import ChangeFinder, Changes, ReadRows
-from batchgen.model.loader.skeleton import ModelNames
 from batchgen_kernels import fp8, mxfp4
 from batchgen_kernels.matmul import Matrix
 
@@ -57,7 +56,7 @@ class Reference:
     """A checkpoint as transformers' `from_pretrained` sees it. Nothing is read until it is used."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._names = names = ModelNames(checkpoint.config)
+        self._names = names = checkpoint.names
         self._open = lru_cache(4)(_open)
         self._paths = {key: p for p in _files(checkpoint) for key in self._open(p).keys()}  # noqa: SIM118
         converters = [c for c in names.conversions if isinstance(c, WeightConverter)]

@@ -15,7 +15,6 @@ from batchgen.model.experts import EXPERT_TYPES
 from batchgen.model.fused import FUSED_TYPES
 from batchgen.model.loader.files import Location, list_tensors, open_tensors
 from batchgen.model.loader.formats import stored_format
-from batchgen.model.loader.skeleton import ModelNames
 
 
 def reads_every_file(checkpoint: Checkpoint, quantize: bool) -> bool:
@@ -25,10 +24,11 @@ def reads_every_file(checkpoint: Checkpoint, quantize: bool) -> bool:
     return checkpoint.edition == 1 and bool(streamed)
 
 
-def locate(checkpoint: Checkpoint, names: ModelNames) -> dict[str, Location]:
+def locate(checkpoint: Checkpoint) -> dict[str, Location]:
     def plain(name: str) -> str:
         return re.sub(r"^((language_)?model\.)+", "", name).replace(".block_sparse_moe.", ".mlp.")
 
+    names = checkpoint.names
     weights, locations = {plain(name): name for name in names.weights}, {}
     decoder = names.embedding.removesuffix(plain(names.embedding))
     for path in checkpoint.base.safetensors:
@@ -47,10 +47,10 @@ def weights_are_unknown(checkpoint: Checkpoint, quantize: bool) -> bool:
     has_adapter = (checkpoint.folder / ADAPTER_CONFIG).exists()
     if has_adapter and checkpoint.config.model_type not in FUSED_TYPES:
         return True
-    names = ModelNames(checkpoint.config)
+    names = checkpoint.names
     ours = names.locate(list_tensors(checkpoint.weight_files))
     try:
-        theirs = locate(checkpoint, names)
+        theirs = locate(checkpoint)
     except Refusal:  # With a damaged file among them, only one rank could run.
         return False
     if any(theirs[name] != ours.get(name) for name in theirs.keys() & names.weights.keys()):

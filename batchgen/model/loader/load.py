@@ -118,7 +118,7 @@ def _load_whole(
             return AutoModelForCausalLM.from_config(deepcopy(checkpoint.config), dtype=dtype)
     folder, tensors = checkpoint.base.folder, StoredTensors(checkpoint, dtype, device, False)
     # The auto class needs a folder, and a skeleton shows which class it would choose.
-    kind, config = type(tensors.names.skeleton), tensors.names.skeleton.config
+    kind, config = type(checkpoint.names.skeleton), checkpoint.names.skeleton.config
     options = {"dtype": dtype, "attn_implementation": "eager", "output_loading_info": True}
     try:
         weights = tensors.state_dict()

@@ -3,6 +3,7 @@
 That differs from PEFT's own merge for tied embeddings: a LoRA on one side leaves the other alone.
 """
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
@@ -17,6 +18,8 @@ from transformers.pytorch_utils import Conv1D
 from batchgen.model.adapter import Adapter
 from batchgen.model.loader.files import Location, open_tensors
 from batchgen.model.loader.skeleton import ModelNames
+
+log = logging.getLogger(__name__)
 
 # Weights are merged in float32, this many at a time.
 BLOCK_WEIGHTS = 2**24
@@ -219,10 +222,15 @@ class ChangeFinder:
         return self._tensors[key]
 
 
-def untrained_targets(adapter: Adapter, names: ModelNames, changes: Changes) -> list[str]:
-    """The layers that the settings give a LoRA, and for which the file has none."""
+def check_adapter(adapter: Adapter, names: ModelNames, base: Collection[str]) -> None:
+    """Refuse an adapter that does not fit its base, and warn of targets that it has no LoRA for."""
+    changed = ChangeFinder(adapter, names, base).find().updates
     if adapter.options["target_modules"] in (None, "all-linear"):
-        return []
-    kinds, changed = nn.Linear | nn.Embedding | Conv1D, changes.updates
+        return
+    kinds = nn.Linear | nn.Embedding | Conv1D
     layers = (name for name, layer in names.modules.items() if isinstance(layer, kinds))
-    return [name for name in layers if adapter.targets(name) and f"{name}.weight" not in changed]
+    if missing := [n for n in layers if adapter.targets(n) and f"{n}.weight" not in changed]:
+        log.warning(
+            "%s has no weights for %d layers that it targets, such as %s",
+            *(adapter.name, len(missing), missing[0]),
+        )

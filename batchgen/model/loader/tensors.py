@@ -1,6 +1,5 @@
 """The tensors that a checkpoint means, by the model's names, for every path that loads it."""
 
-import logging
 import zlib
 from collections import defaultdict
 from functools import partial
@@ -15,11 +14,8 @@ from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.loader import edition_one, sequential
 from batchgen.model.loader.files import is_pickled, list_tensors, open_tensors
 from batchgen.model.loader.formats import fp8_blocks, stored_format
-from batchgen.model.loader.lora import ChangeFinder, Update, untrained_targets
+from batchgen.model.loader.lora import ChangeFinder, Changes
 from batchgen.model.loader.sequential import Preloaded, ReadAhead, SequentialReader, list_entries
-from batchgen.model.loader.skeleton import ModelNames
-
-log = logging.getLogger(__name__)
 
 # A file's pages count as this process's memory until it is closed.
 MOST_MAPPED_BYTES = 2**27
@@ -63,38 +59,23 @@ class StoredTensors:
         self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, quantize: bool
     ) -> None:
         self._folder, self._dtype, self._device = checkpoint.base.folder, dtype, device
-        self.names = names = ModelNames(checkpoint.config)
-        self._is_plain, self._dequantized = (
-            not stored_format(checkpoint.config),
-            checkpoint.dequantized,
-        )
-        self._updates: dict[str, Update] = {}
+        self._is_plain = not stored_format(checkpoint.config)
+        self._dequantized, names = checkpoint.dequantized, checkpoint.names
         if edition_one.reads_every_file(checkpoint, quantize):
-            locations = edition_one.locate(checkpoint, names)
+            stored = edition_one.locate(checkpoint)
         else:
-            locations = names.locate(list_tensors(checkpoint.weight_files))
-        self._keys = {name: location.key for name, location in locations.items()}
-        if (adapter := checkpoint.adapter) is not None:
-            changes = ChangeFinder(adapter, names, locations).find()
-            if untrained := untrained_targets(adapter, names, changes):
-                log.warning(
-                    "%s has no weights for %d layers that it targets, such as %s",
-                    *(adapter.name, len(untrained), untrained[0]),
-                )
-            self._updates = changes.updates
-        self._locations = locations
-        if names.tied and (stored := locations.get(names.embedding) or locations.get(names.head)):
-            for name in (names.embedding, names.head):
-                locations.setdefault(name, stored)
-        if adapter is not None:
-            locations |= changes.replacements
-        pair = {names.embedding, names.head}
-        if (
-            names.tied
-            and len(set(map(locations.get, pair))) == 1
-            and not pair & self._updates.keys()
-        ):
+            stored = names.locate(list_tensors(checkpoint.weight_files))
+        changes = Changes({}, {})
+        if checkpoint.adapter is not None:
+            changes = ChangeFinder(checkpoint.adapter, names, stored).find()
+        # Either side of a tie stands in for the other, if that is not stored.
+        tie = {names.embedding, names.head} if names.tied else set()
+        either = {name: stored[other] for name in tie for other in tie if other in stored}
+        self._locations = locations = either | stored | changes.replacements
+        if len({locations.get(name) for name in tie}) == 1 and not tie & changes.updates.keys():
             locations.pop(names.head, None)
+        self._updates = changes.updates
+        self._keys = {name: location.key for name, location in stored.items()}
         self._mapped = MappedFiles()
         self._ahead: ReadAhead | None = None
 
