@@ -93,7 +93,7 @@ class Checkpoint:
         if self.edition == 1:
             pickles = sorted(self.folder.glob("pytorch_model*.bin"))
             return self.base.fetch_all_safetensors() or pickles
-        if self.adapter is None:
+        if self.adapter is None or not self.weight_files:
             return self.weight_files
         # This needs only the files' headers, so `submit` can refuse the adapter before the queue.
         check_adapter(self.adapter, self.names, self.names.locate(list_tensors(self.weight_files)))
@@ -106,9 +106,7 @@ class Checkpoint:
     @cached_property
     def weight_files(self) -> list[Path]:
         explicit = getattr(self.config, "transformers_weights", None)
-        if not (files := find_weight_files(self.base, explicit and str(explicit))):
-            raise Refusal(f"{self.base.name} has no weights, such as {ENTRY_FILES[0]}.")
-        return files
+        return find_weight_files(self.base, explicit and str(explicit))
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:

@@ -65,6 +65,8 @@ class StoredTensors:
             stored = edition_one.locate(checkpoint)
         else:
             stored = names.locate(list_tensors(checkpoint.weight_files))
+        if not stored:
+            raise Refusal(f"{checkpoint.base.name} has no weights, such as model.safetensors.")
         changes = Changes({}, {})
         if checkpoint.adapter is not None:
             changes = ChangeFinder(checkpoint.adapter, names, stored).find()
