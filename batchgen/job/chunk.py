@@ -116,7 +116,7 @@ class Chunk:
             thinking, tags = written.get("reasoning"), self._recipe.reasoning_tags
             text = join_thinking(thinking, written["completion"], tags, sample.begins_thinking)
             tokens = builder.detokenizer.encode(text)
-        if tokens is None or not builder.had_prompt(written["prompt_tokens"], prompt):
+        if tokens is None or not builder.can_continue(written["prompt_tokens"], prompt):
             return
         sample.tokens, sample.logprobs = tokens, written.get("completion_logprobs", [])
         sample.decode_steps = max(len(tokens) - written["accepted_tokens"], 0)

@@ -47,13 +47,18 @@ class Encoded(NamedTuple):
 class RequestBuilder:
     """Renders and tokenizes a row's prompt, and builds the engine's request for each sample."""
 
-    def __init__(self, tokenizer: Any, recipe: Recipe, date: datetime, vocab: int) -> None:
+    def __init__(
+        self, tokenizer: Any, recipe: Recipe, date: datetime, vocab: int, same_weights: bool = True
+    ) -> None:
+        """Without `same_weights`, samples that the first release began are not continued."""
         self.recipe, self._tokenizer, self._vocab = recipe, tokenizer, vocab
         self._special_tokens = special = SpecialTokens(tokenizer) if recipe.edition > 1 else None
         self._builder = builder = PromptBuilder(recipe, special)
         self._template = ChatTemplate(tokenizer, recipe, date, special, builder.draws)
         names = [*builder.columns, *recipe.setting_columns]
         self._cells = CellReader({name: name for name in names}, recipe.edition)
+        # The first release did not seed templates' draws, so those prompts are lost.
+        self._trusts_length = same_weights and (recipe.edition > 1 or not builder.draws)
         self._warned: set[str] = set()
 
     @cached_property
@@ -81,7 +86,7 @@ class RequestBuilder:
         """A sample that was begun from another prompt starts again, so that none is spliced."""
         recipe, tokens, settings = self.recipe, prompt.tokens, prompt.settings
         key = noise_key(recipe.seed, settings.seed, sample_index, tokens)
-        same = sample.key == key if sample.key else self.had_prompt(sample.prompt_tokens, prompt)
+        same = sample.key == key if sample.key else self.can_continue(sample.prompt_tokens, prompt)
         if sample.tokens and not same:
             sample.restart()
         sample.key, sample.prompt_tokens = key, len(tokens)
@@ -92,12 +97,9 @@ class RequestBuilder:
         limit = min(limit, recipe.max_model_len - len(tokens))
         return Request(row, sample_index, tokens, limit, settings.sampling, key, sample)
 
-    def had_prompt(self, length: int, prompt: Prompt) -> bool:
-        """Whether a sample had this prompt, if only the length of its prompt was recorded.
-
-        The first release did not seed templates' draws, so such a prompt is lost.
-        """
-        return length == len(prompt.tokens) and (self.recipe.edition > 1 or not self._builder.draws)
+    def can_continue(self, prompt_tokens: int, prompt: Prompt) -> bool:
+        """Whether a sample may go on, if nothing but the length of its prompt was recorded."""
+        return self._trusts_length and prompt_tokens == len(prompt.tokens)
 
     def _prompt(self, row: int, cells: Cells) -> Prompt:
         context, settings = self.recipe.max_model_len, read_settings(self.recipe, row, cells)

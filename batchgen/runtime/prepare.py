@@ -26,7 +26,7 @@ from batchgen.prompts.requests import RequestBuilder
 from batchgen.runtime.builder import build_engine, load_models
 from batchgen.runtime.fit import Planner, Samples, local_gpu
 from batchgen.runtime.job_input import is_listed, open_input
-from batchgen.runtime.model_settings import identify, sampling_rules
+from batchgen.runtime.model_settings import can_continue_samples, identify, sampling_rules
 from batchgen.runtime.recipe import (
     resolve_recipe,
     stop_rules,
@@ -76,7 +76,10 @@ def prepare(
         default = " (the default; choose another with --model)" * (text.model == DEFAULT_MODEL)
         log.info("Model: %s%s", text.model, default)
         dummy, edition = text.load_format == "dummy", stored.recipe.edition if stored else EDITION
-        return Checkpoint(text.model, revision, dummy=dummy, weights=False, edition=edition)
+        base = stored.model.base_commit if stored else None
+        return Checkpoint(
+            text.model, revision, dummy=dummy, weights=False, edition=edition, base_revision=base
+        )
 
     paths, found, schema = open_input(
         job.inputs, text, open_model, staging or folder.staging, job.output, stored, check_sources
@@ -136,6 +139,10 @@ def run_job(assignment: Assignment, link: Link) -> None:
         # The manifest is written last, so that a model that is refused leaves no job behind.
         manifest = join_job(folder, wanted)
         request_builder = RequestBuilder(
-            target.tokenizer, manifest.recipe, manifest.created, target.vocab
+            target.tokenizer,
+            manifest.recipe,
+            manifest.created,
+            target.vocab,
+            can_continue_samples(manifest.recipe, target),
         )
         Worker(folder, manifest, paths, request_builder, engine, job.safeguards, worker).run()

@@ -302,6 +302,8 @@ class Recipe(Penalties, Sampling, PinnedSettings):
     tool_use_template: str | None = None  # for rows with tools, if the model has a second one
     chat_tools_column: str | None = None  # found without a flag, so only chats take its tools
     end_tokens: tuple[int, ...] = ()
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()  # only as a completion's first token
     reasoning_tags: tuple[str, ...] = ()  # the start tag and the end tag
     keep_columns: tuple[str, ...] | None = None
     raised_max_tokens: int = 0  # the limit that `retry --truncated` has set

@@ -30,6 +30,8 @@ class ModelIdentity:
     commit: str | None
     weights: str  # this and `tokenizer` are fingerprints, so the model's files may move
     tokenizer: str
+    base: str | None = None  # an adapter's base, if that is in another folder or repository
+    base_commit: str | None = None
 
     def __str__(self) -> str:
         return f"{self.name} at {self.commit}" if self.commit else self.name

@@ -114,4 +114,5 @@ def _describe(setting: str, then: Any, now: Any) -> str:
         return "not set" if value is None or value == () else json.dumps(value, ensure_ascii=False)
 
     name = "the list of end tokens" if setting == "end_tokens" else flag_of(setting)
+    name = f"the model's {setting}" if setting.endswith("suppress_tokens") else name
     return f"{name} was {show(then)} and is now {show(now)}"
