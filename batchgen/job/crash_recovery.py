@@ -7,11 +7,11 @@ those rows may run in, and a row that then crashes twice on its own becomes an e
 import json
 import math
 import random
-import uuid
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from batchgen.engine.request import Request, Sample
@@ -19,6 +19,8 @@ from batchgen.inputs.shards import RowReader
 from batchgen.prompts.chats import BadPrompt
 from batchgen.prompts.requests import RequestBuilder
 from batchgen.store.folder import OutputFolder, unless_gone
+from batchgen.store.identity import random_id
+from batchgen.store.manifest import Manifest
 
 LONE_CRASHES_TO_FAIL = 2
 CANARY_CANDIDATES = 20
@@ -39,21 +41,23 @@ class Suspicion:
         return f"this row crashed the engine {self.lone_crashes} times on its own: {self.cause}"
 
 
-def record_crash(folder: OutputFolder, rows_per_part: int, rows: Sequence[int], cause: str) -> None:
+def record_crash(folder: OutputFolder, manifest: Manifest, rows: Sequence[int], cause: str) -> None:
     """Write a crash file for each chunk of `rows`. Its journal may have a new owner by now."""
-    by_chunk = defaultdict(list)
+    folder, by_chunk = manifest.bind(folder), defaultdict(list)
     for row in rows:
-        by_chunk[row // rows_per_part].append(row)
+        by_chunk[manifest.chunk_of(row)].append(row)
     for chunk, ours in by_chunk.items():
         record = json.dumps({"rows": ours, "in_flight": len(rows), "cause": cause})
+        name = f"{chunk:06d}.{random_id()}.crash"
         with unless_gone():
-            (folder.work / f"{chunk:06d}.{uuid.uuid4().hex}.crash").write_text(record)
+            (folder.scratch / name).write_text(record)
+            (folder.scratch / name).rename(folder.work / name)
 
 
-def read_suspects(folder: OutputFolder, chunk: int) -> dict[int, Suspicion]:
+def read_suspects(work_files: Iterable[Path]) -> dict[int, Suspicion]:
     """Read a chunk's crash records, and return the suspicion of each row that they name."""
     crashes = defaultdict(list)
-    for path in folder.list_work(f"{chunk:06d}.*.crash"):
+    for path in (path for path in work_files if path.suffix == ".crash"):
         # Losing a record only costs one more crash.
         with unless_gone(), suppress(ValueError):
             record = json.loads(path.read_bytes())
@@ -89,6 +93,9 @@ class InFlightRows:
         proven = any(row not in rows for row in self._completed)
         return InFlight(rows, proven or (self.has_generated and len(rows) > 1))
 
+    def any_of(self, rows: range) -> bool:
+        return any(row in rows for row in self._samples)
+
     def try_add(self, row: int, suspicion: Suspicion | None) -> bool:
         """Count one more sample of `row` as in flight. False if a batch limit makes it wait."""
         if row not in self._samples:
@@ -118,17 +125,27 @@ class InFlightRows:
 
 
 def find_canary(
-    reader: RowReader, request_builder: RequestBuilder, rows: int, avoid: frozenset[int]
+    reader: RowReader,
+    request_builder: RequestBuilder,
+    rows: int,
+    avoid: frozenset[int],
+    most_tokens: int,
+    announced: Callable[[int], AbstractContextManager[None]],
 ) -> Request | None:
-    """Build a canary request: a throwaway sample of a random row, to show that an engine works."""
+    """Build a canary request: a throwaway sample of a random row, to show that an engine works.
+
+    `announced(row)` wraps the tokenizing, since that may be what hung or crashed the last engine.
+    """
     for row in random.sample(range(rows), min(rows, CANARY_CANDIDATES)):
         if row in avoid:
             continue
-        try:
-            prompt = request_builder.prompt(
-                next(request_builder.rows(reader.read(range(row, row + 1))))
-            )
-        except BadPrompt:
-            continue
-        return request_builder.request(row, 0, prompt, Sample())
+        cells = next(request_builder.rows(reader.read(range(row, row + 1))))
+        with announced(row):
+            try:
+                prompt = request_builder.prompt(cells)
+            except BadPrompt:
+                continue
+        request = request_builder.request(row, 0, prompt, Sample())
+        if len(request.prompt) + request.max_tokens <= most_tokens:
+            return request
     return None

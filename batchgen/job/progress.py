@@ -2,23 +2,55 @@
 
 import logging
 import math
+import random
 import sys
 import time
-import uuid
 from collections.abc import Callable
 
 from tqdm import tqdm
 
 from batchgen.engine.engine import Engine
-from batchgen.store.folder import OutputFolder
+from batchgen.store.folder import RoundFolder
 from batchgen.store.journal import Owner
-from batchgen.store.status import WorkerReport, read_reports
+from batchgen.store.reports import WorkerReport, new_report_name, read_report, report_names
 
 log = logging.getLogger(__name__)
 
 BAR_SECONDS = 0.5
 REPORT_SECONDS = 3.0
 LOG_SECONDS = 30.0
+LIST_SECONDS = 10.0  # between listings of the other workers' reports
+REPORTS_AT_ONCE = 4
+
+
+class OtherWorkers:
+    """Estimates the other workers' speed from a few of their reports at a time."""
+
+    def __init__(self, folder: RoundFolder, own_name: str) -> None:
+        self._folder = folder
+        self._ignored = {own_name}  # and those of workers that have ended
+        self._names: set[str] = set()
+        self._speeds: dict[str, float] = {}  # the next to be read again first
+        self._listed = -math.inf
+
+    @property
+    def tokens_per_second(self) -> float:
+        return sum(self._speeds.values()) * len(self._names) / (len(self._speeds) or 1)
+
+    def read_some(self, now: float) -> None:
+        if now - self._listed >= LIST_SECONDS:
+            self._listed, self._names = now, set(report_names(self._folder))
+            self._speeds = {name: v for name, v in self._speeds.items() if name in self._names}
+        unread = list(self._names - self._speeds.keys() - self._ignored)
+        random.shuffle(unread)
+        again = [name for name in self._speeds if name not in self._ignored]
+        self._speeds |= dict.fromkeys(self._names & self._ignored, 0.0)
+        for name in (unread + again)[:REPORTS_AT_ONCE]:
+            report = read_report(self._folder, name)
+            self._speeds.pop(name, None)
+            self._speeds[name] = report.tokens_per_second if report and report.live else 0.0
+            if report and not report.running:
+                self._ignored.add(name)
 
 
 class Progress:
@@ -26,7 +58,7 @@ class Progress:
 
     def __init__(
         self,
-        folder: OutputFolder,
+        folder: RoundFolder,
         samples: int,
         engine: Engine,
         owner: Owner,
@@ -35,7 +67,7 @@ class Progress:
     ) -> None:
         self._folder, self._samples, self._engine, self._owner = folder, samples, engine, owner
         self._device, self._show = device, show
-        self._path = folder.workers / f"{owner.host}-{owner.pid}-{uuid.uuid4().hex[:8]}"
+        self._name = new_report_name(folder, owner)
         self._bar = tqdm(
             total=samples,
             disable=not (show and sys.stderr.isatty()),
@@ -46,18 +78,21 @@ class Progress:
         self._started = self._logged = time.monotonic()
         self._shown = self._reported = -math.inf
         self._done_before = 0
-        self._skipped_reports = {self._path.name}
+        self._others = OtherWorkers(folder, self._name)
 
     def inherit(self, samples: int) -> None:
         """Leave `samples` that were finished earlier out of the estimate of the time left."""
         self._done_before += samples
 
-    def update(self, count_done: Callable[[], int]) -> None:
+    def update(self, count_done: Callable[[], int] | None) -> None:
+        """`count_done` is None while the finished samples have not been counted yet."""
         now = time.monotonic()
         if now - self._reported >= REPORT_SECONDS:
             self._reported = now
             self._report(running=True)
-        if not self._show:
+            if self._show:
+                self._others.read_some(now)
+        if not self._show or count_done is None:
             return
         if not self._bar.disable:
             if now - self._shown >= BAR_SECONDS:
@@ -80,11 +115,7 @@ class Progress:
 
     def _describe(self, done: int, now: float) -> str:
         counts, seconds = self._engine.counts, max(now - self._started, 1e-9)
-        others = read_reports(self._folder, skip=self._skipped_reports)
-        self._skipped_reports.update(name for name, report in others.items() if not report.running)
-        speed = counts.tokens / seconds + sum(
-            r.tokens_per_second for r in others.values() if r.live
-        )
+        speed = counts.tokens / seconds + self._others.tokens_per_second
         items = [f"{done:,}/{self._samples:,} samples", f"{speed:,.0f} tokens/s"]
         if counts.drafts:
             items.append(f"{counts.accepted / counts.drafts:.0%} of drafts accepted")
@@ -103,5 +134,5 @@ class Progress:
             preemptions=self._engine.preemptions,
             speculation=self._engine.draft_stats,
         )
-        report.write(self._path)
+        report.write(self._folder, self._name)
         return report

@@ -12,7 +12,7 @@ from typing import NamedTuple, NoReturn, Self
 from batchgen.cluster.gpus import Task
 from batchgen.errors import EXIT_STOPPED, Failure, file_errors
 from batchgen.job.crash_recovery import InFlight
-from batchgen.job.worker import WorkerContext
+from batchgen.job.worker import Membership, WorkerContext
 from batchgen.process.logs import logging_to_stderr
 from batchgen.process.signals import StopSignal
 from batchgen.process.spawning import import_entry
@@ -38,7 +38,7 @@ class Crash(NamedTuple):
 
 
 # InFlight is sent before a step or a row's tokenizing, and None after it.
-Message = WorkerCount | InFlight | None | Failure | Crash
+Message = WorkerCount | Membership | InFlight | None | Failure | Crash
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ class Link:
             should_stop=lambda: self.stop.received,
             announce=self.send,
             crashed_rows=assignment.crashed_rows,
+            report=self.send,
         )
 
     def abandon(self, cause: Failure | Crash) -> NoReturn:

@@ -9,11 +9,12 @@ from multiprocessing.connection import wait
 
 from batchgen.errors import EXIT_STOPPED, Failure
 from batchgen.job.crash_recovery import InFlight, record_crash
+from batchgen.job.worker import Membership
 from batchgen.process.child import Assignment, Crash, WorkerCount
 from batchgen.process.signals import StopSignal
 from batchgen.process.spawning import describe_exit, spawn
 from batchgen.store.folder import OutputFolder
-from batchgen.store.manifest import require_manifest
+from batchgen.store.manifest import read_manifest, require_same_job
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class WorkerProcess:
         self.working_since: float | None = None
         self.in_flight: InFlight | None = None
         self.failure: Failure | None = None
+        self.membership: Membership | None = None
         self._step_seconds = 0.0
         self._cause: str | None = None
 
@@ -63,6 +65,11 @@ class WorkerProcess:
         )
 
     @property
+    def quiet(self) -> bool:
+        """Whether it is still loading, or has been silent for long."""
+        return self.working_since is None or self._step_seconds > FIRST_POLL_SECONDS
+
+    @property
     def crash(self) -> str | None:
         """Why it crashed. None if it finished, was stopped, or reported a Failure."""
         code = self.process.returncode
@@ -73,6 +80,8 @@ class WorkerProcess:
     def _handle(self, message: object) -> None:
         if isinstance(message, WorkerCount):
             self.worker_count = message.workers
+        elif isinstance(message, Membership):
+            self.membership = message
         elif isinstance(message, Failure):
             self.failure = message
         elif isinstance(message, Crash):
@@ -93,12 +102,13 @@ class Supervisor:
         self._started = 0
         self._unexplained: Counter[int] = Counter()
         self._failures: list[Failure] = []
+        self._memberships: set[Membership] = set()
         self._woke = time.monotonic()
         self._next_poll = self._woke + FIRST_POLL_SECONDS
         self._saw_unfinished = False
 
-    def run(self) -> list[Failure]:
-        """Return when every worker has ended, with the failures of those that gave up."""
+    def run(self) -> list[Failure | Membership]:
+        """Return when every worker has ended, with the jobs that they joined and their failures."""
         self._stop.defer()
         try:
             self._start_workers(1)
@@ -108,7 +118,7 @@ class Supervisor:
                     self._monitor(worker, seconds)
         finally:
             self._stop_workers()
-        return self._failures
+        return [*self._failures, *self._memberships]
 
     def _wait(self) -> float:
         """Wait a tick. The seconds returned are capped, so a suspension isn't seen as a hang."""
@@ -122,8 +132,13 @@ class Supervisor:
             return False
         self._next_poll = time.monotonic() + POLL_SECONDS
         folder = OutputFolder(self._first.job.output)
-        with suppress(OSError):
-            complete = folder.state.exists() and require_manifest(folder).is_complete(folder)
+        self._saw_unfinished |= any(worker.membership for worker in self._workers)
+        if not any(worker.quiet for worker in self._workers):
+            return False
+        with suppress(OSError, Failure):
+            complete = (manifest := read_manifest(folder)) is not None and manifest.is_complete(
+                folder
+            )
             # A job that was complete from the start is left to the worker to check, grow or refuse.
             self._saw_unfinished |= not complete
             return complete and self._saw_unfinished
@@ -142,6 +157,7 @@ class Supervisor:
             return
         self._workers.remove(worker)
         worker.connection.close()
+        self._memberships.update(filter(None, [worker.membership]))
         if worker.failure is not None:
             self._give_up(worker.failure)
         elif (cause := worker.crash) is not None:
@@ -151,13 +167,18 @@ class Supervisor:
 
     def _restart(self, worker: WorkerProcess, cause: str) -> None:
         assignment, in_flight = worker.assignment, worker.in_flight
-        if worker.working_since is None:
+        if worker.working_since is None or worker.membership is None:
             self._give_up(Failure(f"The engine crashed while starting: {cause}."))
             return
+        folder, identity = OutputFolder(assignment.job.output), worker.membership.identity
+        try:
+            manifest = require_same_job(folder, identity)
+        except Failure as failure:
+            self._give_up(failure)
+            return
         if in_flight is not None and in_flight.rows and in_flight.proven:
-            folder = OutputFolder(assignment.job.output)
-            manifest = require_manifest(folder)
-            record_crash(manifest.bind(folder), manifest.rows_per_part, in_flight.rows, cause)
+            if manifest.identity == identity:
+                record_crash(folder, manifest, in_flight.rows, cause)
             self._unexplained[assignment.index] = 0
         elif in_flight is None and time.monotonic() - worker.working_since > HEALTHY_SECONDS:
             self._unexplained[assignment.index] = 1
@@ -195,5 +216,6 @@ class Supervisor:
             worker.process.kill()
             worker.listen(0)
             worker.connection.close()
+            self._memberships.update(filter(None, [worker.membership]))
             if worker.failure is not None:
                 self._failures.append(worker.failure)

@@ -1,23 +1,30 @@
 """`run`, as the command and the Python API both call it. It never imports torch."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from batchgen.cluster.gpus import Task, reconcile_visible_devices
-from batchgen.errors import Refusal, Stopped
+from batchgen.errors import Failure, Refusal, Stopped
 from batchgen.inputs.files import FILE_KINDS, uncompressed
-from batchgen.job.early_stop import check_early_samples
+from batchgen.job.early_stop import FEW_EARLY_CHUNKS, check_early_samples
+from batchgen.job.worker import Membership
 from batchgen.process.child import Assignment
 from batchgen.process.signals import StopSignal
 from batchgen.process.supervisor import Supervisor
 from batchgen.settings import Job, Safeguards, SpeedSettings, TextSettings
 from batchgen.settings.declaration import items_of
-from batchgen.store.folder import OutputFolder
-from batchgen.store.manifest import read_manifest
-from batchgen.store.status import read_status
+from batchgen.store.folder import OutputFolder, printable
+from batchgen.store.identity import replaced
+from batchgen.store.manifest import FEW_CHUNKS, Manifest, read_manifest, require_same_job
+from batchgen.store.presence import marked_running
+from batchgen.store.verify import confirm_complete
+
+log = logging.getLogger(__name__)
 
 # What each worker process calls. It is given by name, so that only those import torch.
 ENTRY = "batchgen.runtime.prepare:run_job"
@@ -28,10 +35,10 @@ def build_job(keywords: Mapping[str, Any]) -> Job:
     inputs = tuple(map(str, items_of("input", keywords.get("input") or (), many=True)))
     if not inputs or not all(inputs):
         raise Refusal("--input is missing or empty.")
-    output = keywords.get("output")
+    inputs, output = tuple(map(_input_pattern, inputs)), keywords.get("output")
     return Job(
         inputs=inputs,
-        output=_default_output(inputs[0]) if output is None else one_path("output", output),
+        output=_default_output(inputs[0]) if output is None else output_path(output),
         text=TextSettings.select(keywords),
         speed=SpeedSettings.select(keywords),
         safeguards=Safeguards.select(keywords),
@@ -39,7 +46,26 @@ def build_job(keywords: Mapping[str, Any]) -> Job:
 
 
 def one_path(name: str, value: Any) -> Path:
-    return Path(str(items_of(name, value)[0]))
+    return Path(_input_pattern(str(items_of(name, value)[0])))
+
+
+def output_path(value: Any) -> Path:
+    """`~` is the home folder, unless the first release began this job in a folder named `~`."""
+    name = str(items_of("output", value)[0])
+    given, home = Path(name), Path(os.path.expanduser(name))  # noqa: PTH111 (no error if unknown)
+    if home == given or not OutputFolder(given).state.exists():
+        return home
+    if OutputFolder(home).state.exists():
+        log.warning("Using the job in %s. There is another in %s", home, given.absolute())
+        return home
+    log.warning("Using the job that was begun in %s. You can move it to %s", given.absolute(), home)
+    return given.absolute()
+
+
+def _input_pattern(pattern: str) -> str:
+    """`~` is the home folder, unless only a folder named `~` has the file."""
+    home = os.path.expanduser(pattern)  # noqa: PTH111
+    return pattern if os.path.lexists(pattern) and not os.path.lexists(home) else home
 
 
 def _default_output(first_input: str) -> Path:
@@ -60,23 +86,47 @@ def complete_job(job: Job, stop: StopSignal, show: Callable[[str], None]) -> Non
     task, folder = Task.from_environment(os.environ), OutputFolder(job.output)
     before = read_manifest(folder)
     finished_round = before.round if before and before.is_complete(folder) else None
-    failures = Supervisor(Assignment(ENTRY, job, task), stop).run()
+    # What needs doing only once is left to the first task, since a job may have a thousand.
+    first = task.index == 0
+    stop.defer()
+    with marked_running(folder, before) if first else nullcontext():
+        outcomes = Supervisor(Assignment(ENTRY, job, task), stop).run()
+    failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
+    memberships = [outcome for outcome in outcomes if isinstance(outcome, Membership)]
+    manifest = _own_manifest(folder, before, memberships)
     if refusals := [failure for failure in failures if isinstance(failure, Refusal)]:
         raise refusals[0]
 
-    manifest = read_manifest(folder)
+    # Listing a large job's parts again would only repeat what a worker here has just done.
+    relist = manifest is not None and (first or manifest.chunks <= FEW_CHUNKS)
+    seen = manifest and not relist and Membership(manifest.identity, True) in memberships
     # The job was complete already, and this command may have been meant to add rows to it. A
     # worker that failed or was stopped may not have got far enough to find that out.
     unsure = manifest and manifest.round == finished_round and (failures or stop.received)
-    if manifest is not None and manifest.is_complete(folder) and not unsure:
-        if task.index == 0:
-            show(f"{read_status(folder)}\nOutput: {job.output}")
-        check_early_samples(folder, manifest, job.safeguards)
+    if manifest is not None and (seen or manifest.is_complete(folder)) and not unsure:
+        if first:
+            show(printable(f"{confirm_complete(folder, manifest)}\nOutput: {job.output}"))
+            check_early_samples(folder, manifest, job.safeguards)
+        else:
+            check_early_samples(folder, manifest, job.safeguards, FEW_EARLY_CHUNKS)
     elif failures:
         raise failures[0]
     else:
         # A full summary would read every part's footer, and a signal leaves only seconds.
-        done = "no"
-        if manifest:
-            done = f"{len(manifest.bind(folder).finished()):,} of {manifest.chunks:,}"
-        raise Stopped(f"Stopped with {done} parts written. Run the same command again to resume.")
+        done = "work left" if manifest else "no parts written"
+        if manifest and relist:
+            done = f"{len(manifest.bind(folder).finished()):,} of {manifest.chunks:,} parts written"
+        raise Stopped(f"Stopped with {done}. Run the same command again to resume.")
+
+
+def _own_manifest(
+    folder: OutputFolder, before: Manifest | None, memberships: list[Membership]
+) -> Manifest | None:
+    """The latest manifest of the job that the workers joined. Fails if it has been replaced."""
+    identities = [joined.identity for joined in memberships or filter(None, [before])]
+    if not identities:
+        return read_manifest(folder)
+    manifest = require_same_job(folder, identities[0])
+    if not all(map(manifest.identity.continues, identities)):
+        raise replaced(folder.root)
+    return manifest

@@ -17,7 +17,8 @@ from typing import Any, BinaryIO, Self
 import psutil
 
 from batchgen.engine.request import Sample
-from batchgen.store.folder import OutputFolder, sync, unless_gone
+from batchgen.store.folder import RoundFolder, sync, unless_gone
+from batchgen.store.identity import random_id
 from batchgen.store.parts import Totals
 
 TAIL_BYTES = 1024
@@ -61,26 +62,33 @@ class Owner:
 class Journal:
     """Writes one attempt at a chunk. Samples are numbered within the chunk."""
 
-    def __init__(self, folder: OutputFolder, chunk: int, attempt: int) -> None:
+    def __init__(self, folder: RoundFolder, chunk: int, attempt: int) -> None:
         self.chunk = chunk
         self._folder = folder
         self._path = folder.journal(chunk, attempt)
         self._next_attempt = folder.journal(chunk, attempt + 1)
         self._saved_tokens: dict[int, int] = {}
+        self._first_line, self._size = b"", 0
 
     def begin(self, owner: Owner, inherited: dict[int, Sample], totals: Totals) -> bool:
         """Create the file with a copy of the inherited samples. False if another worker won."""
-        content = _line({"owner": asdict(owner)}) + self._record(inherited, totals, False)
+        self._first_line = _line({"owner": asdict(owner), "id": random_id()})
+        content = self._first_line + self._record(inherited, totals, False)
+        self._size = len(content)
         return self._folder.publish(self.chunk, self._path, lambda file: file.write(content))
 
     def append(self, changed: dict[int, Sample], totals: Totals, release: bool = False) -> bool:
         """Save the changed samples. False if another worker took over or finished the chunk."""
-        if self._next_attempt.exists() or self._folder.is_finished(self.chunk):
+        if self._next_attempt.exists():
             return False
         # Mode "a" would recreate a deleted journal without its first lines.
         with unless_gone(), self._path.open("r+b") as file:
-            file.seek(0, os.SEEK_END)
-            file.write(self._record(changed, totals, release))
+            # If the folder was swapped for a copy, this may be another worker's journal, or ours
+            # without its last saves. Tokens appended to either would be spliced.
+            first_line = file.read(len(self._first_line))
+            if first_line != self._first_line or file.seek(0, os.SEEK_END) != self._size:
+                return False
+            self._size += file.write(self._record(changed, totals, release))
             sync(file)
             return True
         return False
@@ -133,7 +141,7 @@ def _summarize(file: BinaryIO) -> JournalSummary:
     )
 
 
-def replay(folder: OutputFolder, chunk: int, attempts: list[int]) -> dict[int, Sample]:
+def replay(folder: RoundFolder, chunk: int, attempts: list[int]) -> dict[int, Sample]:
     """Rebuild the samples from the newest attempt whose opening copy of them is intact.
 
     Attempts are never merged: two can diverge, and a splice would be text that no model wrote.

@@ -3,17 +3,34 @@
 import base64
 import json
 import math
+import random
+import re
+from bisect import bisect_right
 from dataclasses import asdict, dataclass, field, fields
 from datetime import datetime
 from functools import cached_property
-from typing import Any, Self
+from itertools import islice
+from operator import attrgetter
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from batchgen.errors import Refusal
 from batchgen.inputs.shards import Shard
 from batchgen.settings import Recipe
-from batchgen.store.folder import MOST_CHUNKS, OutputFolder
+from batchgen.store.folder import (
+    JOURNAL_NAME,
+    MOST_CHUNKS,
+    OutputFolder,
+    RoundFolder,
+    names_in,
+    numbers_in,
+    round_suffix,
+    unless_gone,
+)
+from batchgen.store.identity import Identity, replaced
 from batchgen.store.parts import EARLY_SAMPLES, Totals
 
 FORMAT = 1
@@ -22,6 +39,8 @@ FEWEST_CHUNK_SAMPLES = 256
 MOST_CHUNK_TOKENS = 2**24
 # With fewer chunks per worker, the last ones would leave the other workers idle for long.
 CHUNKS_PER_WORKER = 16
+# Up to this many parts are listed in a few calls to the file system.
+FEW_CHUNKS = 4000
 
 
 @dataclass(frozen=True)
@@ -44,6 +63,14 @@ class Reopening:
     truncated: bool = False
 
 
+class Segment(NamedTuple):
+    """A run of chunks of one size. A job gets another when it grows."""
+
+    first_chunk: int
+    first_row: int
+    rows_per_part: int
+
+
 @dataclass(frozen=True)
 class Manifest:
     """The contents of manifest.json, on which all of a job's workers agree."""
@@ -53,9 +80,14 @@ class Manifest:
     recipe: Recipe
     shards: list[Shard]
     schema: pa.Schema
-    rows_per_part: int
-    round: int = 0
+    rows_per_part: int  # until the first of `later_segments`
     reopening: Reopening = field(default_factory=Reopening)
+    later_segments: tuple[Segment, ...] = ()
+    identity: Identity = field(default_factory=Identity.new, compare=False)
+
+    @property
+    def round(self) -> int:
+        return self.identity.round
 
     @cached_property
     def rows(self) -> int:
@@ -65,26 +97,59 @@ class Manifest:
     def samples(self) -> int:
         return self.rows * self.recipe.n
 
-    @property
+    @cached_property
+    def segments(self) -> tuple[Segment, ...]:
+        return (Segment(0, 0, self.rows_per_part), *self.later_segments)
+
+    @cached_property
     def chunks(self) -> int:
-        return -(-self.rows // self.rows_per_part)
+        return self.chunk_of(self.rows - 1) + 1
 
     @property
     def early_chunks(self) -> range:
-        return range(min(-(-EARLY_SAMPLES // self.first_sample(1)), self.chunks))
+        return range(self.chunk_of((min(EARLY_SAMPLES, self.samples) - 1) // self.recipe.n) + 1)
+
+    def chunk_of(self, row: int) -> int:
+        segment = self.segments[bisect_right(self.segments, row, key=attrgetter("first_row")) - 1]
+        return segment.first_chunk + (row - segment.first_row) // segment.rows_per_part
 
     def chunk_rows(self, chunk: int) -> range:
-        return range(chunk * self.rows_per_part, min((chunk + 1) * self.rows_per_part, self.rows))
+        return range(self._first_row(chunk), min(self._first_row(chunk + 1), self.rows))
+
+    def rows_in(self, chosen: NDArray[np.bool_]) -> int:
+        """Count the rows of the chosen chunks. Only a segment's last chunk can be short."""
+        rows, stops = 0, [*(s.first_chunk for s in self.later_segments), self.chunks]
+        for (start, _, size), stop in zip(self.segments, stops, strict=True):
+            if start < stop:
+                rows += int(chosen[start : stop - 1].sum()) * size
+                rows += len(self.chunk_rows(stop - 1)) if chosen[stop - 1] else 0
+        return rows
 
     def first_sample(self, chunk: int) -> int:
-        return chunk * self.rows_per_part * self.recipe.n
+        return self._first_row(chunk) * self.recipe.n
 
-    def bind(self, folder: OutputFolder) -> OutputFolder:
-        """Return `folder` with this manifest's round and reopened chunks."""
-        return OutputFolder(folder.root, self.round, frozenset(self.reopening.kept))
+    def _first_row(self, chunk: int) -> int:
+        number = bisect_right(self.segments, chunk, key=attrgetter("first_chunk")) - 1
+        first_chunk, first_row, size = self.segments[number]
+        return first_row + (chunk - first_chunk) * size
+
+    def bind(self, folder: OutputFolder) -> RoundFolder:
+        """Return `folder` with this manifest's identity and reopened chunks."""
+        return RoundFolder(folder.root, self.identity, frozenset(self.reopening.kept))
 
     def is_complete(self, folder: OutputFolder) -> bool:
-        return self.bind(folder).finished().issuperset(range(self.chunks))
+        """Whether each chunk has a part, going by names alone."""
+        folder = self.bind(folder)
+        if self.chunks > FEW_CHUNKS and not all(map(folder.looks_finished, self._likely(folder))):
+            return False
+        return folder.finished().issuperset(range(self.chunks))
+
+    def _likely(self, folder: RoundFolder) -> list[int]:
+        """A few chunks that are likely to be unfinished. One that is saves listing every part."""
+        chunks = [self.chunks - 1, *random.sample(range(self.chunks), 2)]
+        with unless_gone():
+            chunks = numbers_in(islice(names_in(folder.work), 4), JOURNAL_NAME) + chunks
+        return random.sample(sorted(folder.reopened), min(len(folder.reopened), 2)) + chunks
 
     def to_json(self) -> bytes:
         record = {
@@ -95,6 +160,8 @@ class Manifest:
             "rows_per_part": self.rows_per_part,
             "schema": base64.b64encode(self.schema.serialize()).decode(),
             "shards": [asdict(shard) for shard in self.shards],
+            "later_segments": [segment._asdict() for segment in self.later_segments],
+            "identity": asdict(self.identity),
             "round": self.round,
             "reopening": asdict(self.reopening),
         }
@@ -114,8 +181,9 @@ class Manifest:
             shards=[Shard(**shard) for shard in record["shards"]],
             schema=pa.ipc.read_schema(pa.py_buffer(base64.b64decode(record["schema"]))),
             rows_per_part=record["rows_per_part"],
-            round=record.get("round", 0),
             reopening=Reopening(**reopening),
+            later_segments=tuple(Segment(**s) for s in record.get("later_segments", ())),
+            identity=Identity.of(record),
         )
 
 
@@ -124,35 +192,62 @@ def count_rows(shards: list[Shard], recipe: Recipe) -> int:
     return min(rows, recipe.max_examples or rows)
 
 
-def choose_rows_per_part(rows: int, recipe: Recipe, wanted: int | None, workers: int) -> int:
-    """Size a chunk at about √(samples), which keeps both the parts and their number small."""
+def choose_rows_per_part(
+    rows: int, recipe: Recipe, wanted: int | None, workers: int, stored: Manifest | None = None
+) -> int:
+    """Size a chunk at about √(samples), which keeps both the parts and their number small.
+
+    If the `stored` job grows to `rows`, this is the size for its new rows.
+    """
     fewest = -(-rows // MOST_CHUNKS)
     if wanted is not None:
         if wanted < fewest:
             raise Refusal(f"--rows-per-part must be at least {fewest} for {rows:,} rows.")
         return wanted
-    samples = max(math.isqrt(rows * recipe.n), FEWEST_CHUNK_SAMPLES)
-    samples = min(samples, MOST_CHUNK_TOKENS // min(recipe.max_tokens, recipe.max_model_len))
-    chunk_rows = -(-samples // recipe.n)
+    most_samples = MOST_CHUNK_TOKENS // min(recipe.max_tokens, recipe.max_model_len)
+    samples = min(max(math.isqrt(rows * recipe.n), FEWEST_CHUNK_SAMPLES), most_samples)
+    size = -(-samples // recipe.n)
     if workers > 1:
-        chunk_rows = min(chunk_rows, rows // (CHUNKS_PER_WORKER * workers))
-    return max(chunk_rows, fewest)
+        size = min(size, rows // (CHUNKS_PER_WORKER * workers))
+    size = max(size, fewest)
+    if stored is not None and (left := -(-rows // size) - stored.chunks) > 0:
+        # Chunks up to twice as large make up for the small parts that the job already has.
+        even = -(-(rows - stored.rows) // left)
+        size = max(size, min(even, 2 * size, most_samples // recipe.n))
+    return size
 
 
 def read_manifest(folder: OutputFolder) -> Manifest | None:
     """Read the latest round's manifest. None if no job has begun in this folder."""
     if not folder.state.exists():
         return None
-    folder = OutputFolder(folder.root, folder.latest_round())
+    path = OutputFolder(folder.root).manifest
     try:
-        record = json.loads(folder.manifest.read_bytes())
+        record = json.loads(path.read_bytes())
+        if record["format"] <= FORMAT:
+            suffix = round_suffix(Identity.of(record))
+            pattern = re.compile(rf"round-(\d+){suffix}")
+            if latest := max(numbers_in(names_in(folder.state), pattern), default=0):
+                path = folder.state / f"round-{latest}{suffix}" / path.name
+                record = json.loads(path.read_bytes())
         if record["format"] > FORMAT or record["recipe"].keys() - {f.name for f in fields(Recipe)}:
             raise Refusal(f"{folder.root} was written by a later batchgen. Upgrade to open it.")
         return Manifest.from_record(record)
     except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
         raise Refusal(
-            f"Can't read {folder.manifest}: {error!r}. Restore it, or choose a new --output."
+            f"Can't read {path}: {error!r}. Restore it, or choose a new --output."
         ) from error
+
+
+def require_same_job(folder: OutputFolder, identity: Identity) -> Manifest:
+    """The latest manifest of the job with this identity. Fails if the folder no longer holds it."""
+    try:
+        manifest = read_manifest(folder)
+    except Refusal as refusal:
+        raise replaced(folder.root) from refusal
+    if manifest is None or not manifest.identity.continues(identity):
+        raise replaced(folder.root)
+    return manifest
 
 
 def require_manifest(folder: OutputFolder) -> Manifest:

@@ -1,17 +1,19 @@
-"""The Parquet part of one chunk, and the totals in its footer."""
+"""The Parquet part of one chunk, whose footer has its totals and says whose part it is."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import BinaryIO, NamedTuple, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.engine.request import Sample
 from batchgen.errors import Failure
+from batchgen.store.identity import Identity
 
 # Early stopping judges a job by this many of its first samples, in input order.
 EARLY_SAMPLES = 1000
@@ -26,6 +28,10 @@ SUMMED_COLUMNS = (
 )
 TOTALS_COLUMNS = ("row_index", "sample_index", "finish_reason", *SUMMED_COLUMNS)
 MOST_COPIED_BYTES = 2**26
+PART_NAME = re.compile(r"part-(\d{6})\.parquet")
+BATCH_BYTES = 2**24
+# A part that may be larger than a batch is decoded in steps of at most this many samples.
+STEP_SAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -90,38 +96,112 @@ def open_writer(file: BinaryIO, table: pa.Table) -> pq.ParquetWriter:
     )
 
 
-def write_part(file: BinaryIO, table: pa.Table, n: int, round: int) -> None:
+def part_name(chunk: int) -> str:
+    return f"part-{chunk:06d}.parquet"
+
+
+def write_part(file: BinaryIO, table: pa.Table, n: int, identity: Identity, chunk: int) -> None:
     with open_writer(file, table) as writer:
         writer.write_table(table)
-        footer = {"round": round, "totals": asdict(sum_samples(table, n))}
+        footer = {
+            "job": identity.job,
+            "round": identity.round,
+            "round_id": identity.rounds[-1],
+            "chunk": chunk,
+            "totals": asdict(sum_samples(table, n)),
+        }
         writer.add_key_value_metadata({FOOTER_KEY: json.dumps(footer)})
 
 
-def read_part(path: Path, columns: Iterable[str]) -> pa.Table:
-    with _reading_part(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
-        return file.read(list(columns), use_threads=False)
+class Footer(NamedTuple):
+    round: int
+    totals: Totals
 
 
-def read_totals(path: Path) -> Totals:
-    with _reading_part(path):
-        return Totals(**_footer(path)["totals"])
+class BadPart(Failure):
+    """A part is damaged, or another job wrote it."""
 
 
-def read_round(path: Path) -> int:
-    with _reading_part(path):
-        return _footer(path)["round"]
+def read_footer(path: Path, identity: Identity) -> Footer:
+    with _open_part(path, identity) as (_, footer):
+        return footer
 
 
-def _footer(path: Path) -> dict[str, Any]:
-    return json.loads(pq.read_metadata(path).metadata[FOOTER_KEY])
+def read_part(path: Path, columns: Iterable[str], identity: Identity) -> pa.Table:
+    """Read columns whole. Use `iter_part` for input columns, which repeat for each sample."""
+    names = list(columns)
+    with _open_part(path, identity) as (file, _):
+        return file.read(names, use_threads=False).select(names)
+
+
+def iter_part(
+    path: Path, columns: Iterable[str] | None, identity: Identity
+) -> Iterator[pa.RecordBatch]:
+    """Yield these columns, or all, in batches of about BATCH_BYTES. Raises BadPart.
+
+    Cells are not validated: an input column may hold text that is not UTF-8.
+    """
+    with _open_part(path, identity) as (file, _):
+        names = file.schema_arrow.names if columns is None else list(columns)
+        pieces, size = [], 0
+        for piece in file.iter_batches(_step(file), columns=names, use_threads=False):
+            pieces.append(piece.select(names))
+            size += piece.get_total_buffer_size()
+            if size >= BATCH_BYTES:
+                yield from _joined(pieces)
+                pieces, size = [], 0
+        yield from _joined(pieces)
+
+
+def _joined(pieces: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    if len(pieces) < 2:
+        return pieces
+    return pa.Table.from_batches(pieces).combine_chunks().to_batches()
+
+
+def _step(file: pq.ParquetFile) -> int:
+    """How many samples to decode at once.
+
+    A cell that repeats may be stored once, so any sample may be as large as the whole stored part.
+    """
+    metadata = file.metadata
+    stored = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
+    return max(BATCH_BYTES // max(stored, 1), STEP_SAMPLES)
 
 
 @contextmanager
-def _reading_part(path: Path) -> Iterator[None]:
+def _open_part(path: Path, identity: Identity) -> Iterator[tuple[pq.ParquetFile, Footer]]:
+    """The footer is checked on the open file, so what is then read is this job's."""
     try:
-        yield
+        # Given a path, Arrow would read `s3:x` as a URI and `~` as the home folder.
+        with path.open("rb", buffering=0) as source:
+            file = pq.ParquetFile(
+                source, pre_buffer=False, buffer_size=2**18, page_checksum_verification=True
+            )
+            yield file, _own_footer(path, file, identity)
+    except MemoryError:
+        raise
     except (OSError, pa.ArrowException, ValueError, KeyError, TypeError) as error:
-        raise Failure(
-            f"{path} is damaged, or batchgen did not write it ({error}). "
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise BadPart(
+            f"{path} is damaged, or batchgen did not write it ({cause}). "
             "Delete it and run the job again to regenerate it."
         ) from error
+
+
+def _own_footer(path: Path, file: pq.ParquetFile, identity: Identity) -> Footer:
+    record = json.loads(file.metadata.metadata[FOOTER_KEY])
+    # The first release wrote no ids, so its parts pass only in the rounds that it began.
+    job, number = record.get("job", identity.job), record["round"]
+    if job == identity.job and "job" in record and number > identity.round:
+        raise BadPart(
+            f"{path} is from a later round of this job. If the job has just been reopened, repeat "
+            "this command. If not, it came from a copy: delete it and run the job again."
+        )
+    if job != identity.job or identity.rounds[number : number + 1] != (record.get("round_id", ""),):
+        fault = "was written by another job"
+    elif "chunk" in record and path.name != part_name(record["chunk"]):
+        fault = f"is a copy of {part_name(record['chunk'])}"
+    else:
+        return Footer(number, Totals(**record["totals"]))
+    raise BadPart(f"{path} {fault}. Delete it and run the job again to generate the right one.")

@@ -6,37 +6,69 @@ This module checks the command against the stored manifest (manifest.py). Chunks
 rows, it starts a new round (rounds.py).
 """
 
+import errno
 import json
 import math
-from dataclasses import asdict
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from batchgen.errors import Refusal
 from batchgen.inputs.shards import changed_input
 from batchgen.settings.declaration import flag_of
 from batchgen.store import rounds
-from batchgen.store.folder import MOST_CHUNKS, OutputFolder, publish_folder
+from batchgen.store.folder import MOST_CHUNKS, STATE, OutputFolder, opened_folder, publish_folder
+from batchgen.store.identity import Identity
 from batchgen.store.manifest import Manifest, require_manifest
+
+NO_LINKS = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 def check_new_output(folder: OutputFolder) -> None:
-    """Refuse a new output folder that holds other files, which would be read as parts."""
-    if not folder.root.exists():
+    """Refuse an output that can't hold a job, or a new one with files that would read as parts."""
+    if folder.root.exists() and not folder.state.exists():
+        if not folder.root.is_dir():
+            raise Refusal(f"--output {folder.root} is a file. Name a folder.")
+        visible = sorted(p.name for p in folder.root.iterdir() if not p.name.startswith((".", "_")))
+        # Another worker may have begun the job, and written a part, since the first look.
+        if visible and not folder.state.exists():
+            raise Refusal(
+                f"--output {folder.root} holds other files, such as {visible[0]}. "
+                "Name a new or empty folder."
+            )
+    _try_hard_link(folder.root)
+
+
+def _try_hard_link(root: Path) -> None:
+    """Link a file from one folder into another, as each part will be, and leave nothing behind."""
+    place = next(path for path in (root, *root.absolute().parents) if path.is_dir())
+    try:
+        trial = TemporaryDirectory(".tmp", f"{STATE}-", place, ignore_cleanup_errors=True)
+    except OSError:
+        # A job can be planned, and a complete one checked, without the right to write here.
         return
-    if not folder.root.is_dir():
-        raise Refusal(f"--output {folder.root} is a file. Name a folder.")
-    visible = sorted(p.name for p in folder.root.iterdir() if not p.name.startswith((".", "_")))
-    if visible and not folder.state.exists():
-        raise Refusal(
-            f"--output {folder.root} holds other files, such as {visible[0]}. "
-            "Name a new or empty folder."
-        )
+    with trial as name:
+        source = Path(name, "work", "part")
+        source.parent.mkdir()
+        source.touch(exist_ok=False)
+        try:
+            os.link(source, Path(name, "part"))
+        except OSError as error:
+            if error.errno not in NO_LINKS:
+                raise
+            raise Refusal(
+                f"--output {root} is on a file system that makes no hard links between folders "
+                f"({error.strerror}). batchgen needs them to write each part exactly once. Choose "
+                "an --output on another, such as Lustre, GPFS, NFS or BeeGFS 7.4."
+            ) from error
 
 
 def join_job(folder: OutputFolder, wanted: Manifest) -> Manifest:
     """Begin or grow the job if need be, and return the manifest that all its workers share."""
     if not folder.state.exists():
-        publish_folder(folder.state, wanted.to_json(), ("round-0/work", "workers"))
+        _begin_job(folder, replace(wanted, identity=Identity.new()))
     while True:
         stored = require_manifest(folder)
         if check_same_job(folder, stored, wanted):
@@ -45,6 +77,14 @@ def join_job(folder: OutputFolder, wanted: Manifest) -> Manifest:
             rounds.carry_over(folder, stored)
         else:
             return stored
+
+
+def _begin_job(folder: OutputFolder, manifest: Manifest) -> None:
+    new = manifest.bind(folder)
+    subfolders = [path.relative_to(new.state) for path in (new.round_folder, new.work, new.workers)]
+    folder.root.mkdir(parents=True, exist_ok=True)
+    with opened_folder(folder.root) as root:
+        publish_folder(root, STATE, manifest.to_json(), subfolders)
 
 
 def check_same_job(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> bool:
@@ -73,10 +113,12 @@ def check_same_job(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> 
             + "".join(f"  {difference}\n" for difference in differences)
             + "Use the earlier settings to resume, or choose a new --output."
         )
-    before, after = ([s.fingerprint for s in m.shards] for m in (stored, wanted))
-    if after[: len(before)] != before:
+    if len(wanted.shards) < len(stored.shards):
         raise changed_input("another worker began it with other files")
-    if not more_rows and after == before:
+    for before, after in zip(stored.shards, wanted.shards, strict=False):
+        if not before.matches(after):
+            raise changed_input(f"{after.name} has other content than {before.name} had")
+    if not more_rows and len(wanted.shards) == len(stored.shards):
         return False
     _check_growth(folder, stored, wanted)
     return True
@@ -94,9 +136,8 @@ def _check_growth(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> N
     if not wanted.schema.equals(stored.schema):
         odd = [f"{f.name} ({f.type})" for f in wanted.schema if f not in list(stored.schema)]
         raise changed_input(f"the new rows have other columns: {', '.join(odd)}")
-    if wanted.rows > stored.rows_per_part * MOST_CHUNKS:
-        most = stored.rows_per_part * MOST_CHUNKS
-        raise Refusal(f"{folder.root} can grow to {most:,} rows at most. Choose a new --output.")
+    if stored.chunks == MOST_CHUNKS:
+        raise Refusal(f"{folder.root} has the most parts that a job can. Choose a new --output.")
 
 
 def _describe(setting: str, then: Any, now: Any) -> str:

@@ -1,9 +1,12 @@
 """Rounds: `retry` and growth reopen chunks of a finished job, and new parts replace theirs."""
 
+import os
 import shutil
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import compress
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -13,13 +16,20 @@ from numpy.typing import NDArray
 from batchgen.errors import Failure, Refusal
 from batchgen.settings import Recipe
 from batchgen.store.columns import sample_columns
-from batchgen.store.folder import OutputFolder, publish_folder, sync_folder, unless_gone
-from batchgen.store.manifest import Manifest, Reopening, require_manifest
+from batchgen.store.folder import (
+    MOST_CHUNKS,
+    OutputFolder,
+    RoundFolder,
+    publish_folder,
+    sync_folder,
+    unless_gone,
+)
+from batchgen.store.manifest import Manifest, Reopening, Segment, require_manifest
 from batchgen.store.parts import (
     TOTALS_COLUMNS,
     Totals,
+    read_footer,
     read_part,
-    read_totals,
     sum_samples,
 )
 
@@ -42,15 +52,13 @@ def find_reopened(table: pa.Table, recipe: Recipe, reopening: Reopening) -> NDAr
     return ((reasons == "error") & reopening.errors) | (longer & reopening.truncated)
 
 
-def read_earlier(folder: OutputFolder, manifest: Manifest, chunk: int) -> EarlierSamples:
+def read_earlier(folder: RoundFolder, manifest: Manifest, chunk: int) -> EarlierSamples:
     """Read a reopened chunk's part. Errors to redo are left out, so they start afresh."""
     earlier = EarlierSamples()
     if chunk in manifest.reopening.kept and folder.part(chunk).exists():
-        table = read_part(folder.part(chunk), sample_columns(manifest.recipe))
+        table = read_part(folder.part(chunk), sample_columns(manifest.recipe), folder.identity)
         reopened = find_reopened(table, manifest.recipe, manifest.reopening)
-        # If this worker stalled, the part may be from a later round by now, and have more rows.
-        samples = len(manifest.chunk_rows(chunk)) * manifest.recipe.n
-        for number, written in enumerate(table.slice(0, samples).to_pylist()):
+        for number, written in enumerate(table.to_pylist()):
             if not reopened[number]:
                 earlier.kept[number] = written
             elif written["finish_reason"] == "length":
@@ -60,7 +68,10 @@ def read_earlier(folder: OutputFolder, manifest: Manifest, chunk: int) -> Earlie
 
 def retry(folder: OutputFolder, errors: bool, max_tokens: int | None) -> int:
     """Reopen the errors, and the truncated samples if given a limit. Returns their number."""
-    stored = require_manifest(folder)
+    return reopen(folder, require_manifest(folder), errors, max_tokens)
+
+
+def reopen(folder: OutputFolder, stored: Manifest, errors: bool, max_tokens: int | None) -> int:
     if not stored.is_complete(folder):
         raise Refusal(f"{folder.root} is unfinished. Run the job to its end before a retry.")
     recipe = stored.recipe
@@ -72,7 +83,7 @@ def retry(folder: OutputFolder, errors: bool, max_tokens: int | None) -> int:
     reopening = Reopening({}, errors, max_tokens is not None)
 
     def keep(chunk: int) -> tuple[Totals, int]:
-        table = read_part(folder.part(chunk), TOTALS_COLUMNS)
+        table = read_part(folder.part(chunk), TOTALS_COLUMNS, stored.identity)
         reopened = find_reopened(table, recipe, reopening)
         return sum_samples(table.filter(~reopened), recipe.n), int(reopened.sum())
 
@@ -88,10 +99,35 @@ def retry(folder: OutputFolder, errors: bool, max_tokens: int | None) -> int:
 def grow(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> None:
     """Start a round with `wanted`'s added rows. The last chunk is reopened if it gains rows."""
     recipe = replace(stored.recipe, max_examples=wanted.recipe.max_examples)
-    grown, last = replace(stored, recipe=recipe, shards=wanted.shards), stored.chunks - 1
+    shards = [
+        max(old, new, key=lambda shard: len(shard.checksums))
+        for old, new in zip(stored.shards, wanted.shards, strict=False)
+    ]
+    grown = replace(
+        stored,
+        recipe=recipe,
+        shards=shards + wanted.shards[len(shards) :],
+        later_segments=grown_segments(stored, wanted),
+    )
     _end_round(folder, stored)
-    gains = grown.chunk_rows(last) != stored.chunk_rows(last)
-    _begin_round(folder, grown, Reopening({last: read_totals(folder.part(last))} if gains else {}))
+    kept, last = {}, stored.chunks - 1
+    if grown.chunk_rows(last) != stored.chunk_rows(last):
+        kept[last] = read_footer(folder.part(last), stored.identity).totals
+    _begin_round(folder, grown, Reopening(kept))
+
+
+def grown_segments(stored: Manifest, wanted: Manifest) -> tuple[Segment, ...]:
+    """Give the new rows chunks of the size that suits the grown job. The old parts stay."""
+    if wanted.rows == stored.rows:
+        return stored.later_segments
+    last, room = stored.chunks - 1, MOST_CHUNKS - stored.chunks
+    size = max(wanted.rows_per_part, -(-(wanted.rows - stored.rows) // room))
+    last_rows, old_size = stored.chunk_rows(last), stored.segments[-1].rows_per_part
+    if size == old_size:
+        return stored.later_segments
+    if len(last_rows) < min(size, old_size):
+        return (*stored.later_segments, Segment(last, last_rows.start, size))
+    return (*stored.later_segments, Segment(last + 1, stored.rows, size))
 
 
 def carry_over(folder: OutputFolder, stored: Manifest) -> None:
@@ -101,16 +137,42 @@ def carry_over(folder: OutputFolder, stored: Manifest) -> None:
     _begin_round(folder, stored, replace(stored.reopening, kept=kept))
 
 
+def confirm_replaced(folder: RoundFolder) -> None:
+    """Delete any wrong `.done` mark and fail. A copy made while the job ran may have one."""
+
+    def is_outdated(chunk: int) -> bool:
+        return read_footer(folder.part(chunk), folder.identity).round < folder.round
+
+    chunks = sorted(folder.reopened)
+    with ThreadPoolExecutor(16) as pool:
+        outdated = list(compress(chunks, pool.map(is_outdated, chunks)))
+    if outdated:
+        with folder.own_state() as state:
+            for chunk in outdated:
+                with unless_gone():
+                    os.unlink(folder.done_mark(chunk).relative_to(folder.state), dir_fd=state)
+        raise Failure(
+            f"{folder.part(outdated[0])} is older than the job's last `retry` or growth. "
+            "Run the job again to finish it."
+        )
+
+
 def _end_round(folder: OutputFolder, stored: Manifest) -> None:
-    """Remove the round's work/. Every write begins there, so a stalled worker's will fail."""
-    work = stored.bind(folder).work
+    """Remove the work folder. Every write begins there, so a stalled worker's will fail."""
+    folder = stored.bind(folder)
+    confirm_replaced(folder)
+    work = folder.work.relative_to(folder.state)
     ended = work.with_name(f"{uuid.uuid4().hex}.tmp")
     sync_folder(folder.root)
-    with unless_gone():
-        work.rename(ended)
-    shutil.rmtree(ended, ignore_errors=True)
+    with folder.own_state() as state:
+        with unless_gone():
+            os.rename(work, ended, src_dir_fd=state, dst_dir_fd=state)
+        shutil.rmtree(ended, ignore_errors=True, dir_fd=state)
 
 
 def _begin_round(folder: OutputFolder, manifest: Manifest, reopening: Reopening) -> bool:
-    manifest = replace(manifest, round=manifest.round + 1, reopening=reopening)
-    return publish_folder(manifest.bind(folder).round_folder, manifest.to_json(), ("work",))
+    following = replace(manifest, identity=manifest.identity.next_round(), reopening=reopening)
+    new = following.bind(folder)
+    with manifest.bind(folder).own_state() as state:
+        work = PurePath(new.work.name)
+        return publish_folder(state, new.round_folder.name, following.to_json(), [work])

@@ -1,101 +1,68 @@
 """A job's state, from its files alone: parts, journals and the workers' reports."""
 
-import json
-import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from batchgen.engine.speculation.stats import DraftStats
-from batchgen.store.claims import STALL_SECONDS
-from batchgen.store.folder import OutputFolder, unless_gone
-from batchgen.store.journal import Owner, peek, replay
+from batchgen.store.folder import OutputFolder, RoundFolder
+from batchgen.store.journal import peek, replay
 from batchgen.store.manifest import Manifest, require_manifest
-from batchgen.store.parts import Totals, read_totals
+from batchgen.store.parts import Footer, Totals, read_footer
+from batchgen.store.presence import is_running
+from batchgen.store.reports import WorkerReport, read_reports
 
 
-@dataclass(frozen=True)
-class WorkerReport:
-    """A worker's running totals, which it keeps in a file of its own for `status` to read."""
-
-    owner: Owner
-    device: str
-    updated: float  # Unix time
-    running: bool
-    engine_seconds: float
-    tokens: int
-    preemptions: int
-    speculation: DraftStats = field(default_factory=DraftStats)
-
-    @property
-    def live(self) -> bool:
-        recent = time.time() - self.updated < STALL_SECONDS
-        return self.running and recent and not self.owner.known_dead
-
-    @property
-    def tokens_per_second(self) -> float:
-        return self.tokens / self.engine_seconds if self.engine_seconds else 0.0
-
-    def write(self, path: Path) -> None:
-        temporary = path.with_name(f".{path.name}")
-        temporary.write_text(json.dumps(asdict(self)))
-        temporary.replace(path)
-
-
-def read_reports(folder: OutputFolder, skip: Collection[str] = ()) -> dict[str, WorkerReport]:
-    """Read the workers' reports, keyed by file name."""
-    reports = {}
-    for path in sorted(folder.workers.glob("[!.]*")):
-        if path.name not in skip:
-            # Reports are not synced, so a node's crash can leave an empty one.
-            with unless_gone(), suppress(ValueError):
-                record = json.loads(path.read_bytes())
-                record["owner"] = Owner(**record["owner"])
-                record["speculation"] = DraftStats(**record.get("speculation", {}))
-                reports[path.name] = WorkerReport(**record)
-    return reports
-
-
-def sum_chunks(folder: OutputFolder, manifest: Manifest, chunks: range) -> tuple[Totals, int]:
-    """Sum `chunks` from their parts' footers or their journals, and count the finished ones."""
-    folder = manifest.bind(folder)
+def sum_chunks(folder: RoundFolder, manifest: Manifest) -> tuple[Totals, int]:
+    """Sum the chunks from their parts' footers or their journals, and count the finished ones."""
     # Read the journals before listing the parts, so a chunk that finishes meanwhile is not missed.
-    unfinished = {chunk: totals for chunk, totals, _ in _journals(folder, manifest, chunks)}
-    parts = {chunk for chunk in folder.finished() if chunk in chunks}
-    for chunk in folder.reopened.intersection(folder.parts() if folder.reopened else (), chunks):
-        unfinished[chunk] = unfinished.get(chunk, Totals()) + manifest.reopening.kept[chunk]
+    totals = {chunk: totals for chunk, totals, _ in _journals(folder, manifest)}
+    parts, finished = sorted(folder.parts().intersection(range(manifest.chunks))), 0
+
+    def footer_of(chunk: int) -> Footer:
+        return read_footer(folder.part(chunk), folder.identity)
+
     # On a cluster's file system the time goes to waiting for each footer.
     with ThreadPoolExecutor(16) as pool:
-        totals = sum(pool.map(read_totals, map(folder.part, sorted(parts))), Totals())
-    return sum((t for chunk, t in unfinished.items() if chunk not in parts), totals), len(parts)
+        for chunk, footer in zip(parts, pool.map(footer_of, parts), strict=True):
+            if chunk in folder.reopened and footer.round < folder.round:
+                totals[chunk] = totals.get(chunk, Totals()) + manifest.reopening.kept[chunk]
+            else:
+                totals[chunk] = footer.totals
+                finished += chunk not in folder.reopened or folder.looks_finished(chunk)
+    return sum(totals.values(), Totals()), finished
 
 
 def saved_work(folder: OutputFolder, manifest: Manifest) -> str:
     """Return a string that changes only when work is saved, for the batch script to compare."""
     folder = manifest.bind(folder)
-    journals, parts = list(_journals(folder, manifest, range(manifest.chunks))), folder.finished()
+    journals, parts = list(_journals(folder, manifest)), folder.finished()
     saved = sum(t.samples_done + tokens for chunk, t, tokens in journals if chunk not in parts)
     return f"{len(parts)}-{saved}"
 
 
-def _journals(
-    folder: OutputFolder, manifest: Manifest, chunks: range
-) -> Iterator[tuple[int, Totals, int]]:
-    """Each chunk with a journal, its totals, and the tokens of all its samples."""
+def journal_totals(
+    folder: RoundFolder, manifest: Manifest, chunk: int, attempts: list[int]
+) -> tuple[Totals, int] | None:
+    """A journal's totals, and the tokens of all its samples. None if the journal is gone."""
+    if (seen := peek(folder.journal(chunk, attempts[0]))) is None:
+        return None
+    if seen.totals is not None:
+        return seen.totals, seen.tokens
+    samples = replay(folder, chunk, attempts)
+    tokens = sum(len(sample.tokens) for sample in samples.values())
+    return Totals.of(samples, manifest.first_sample(chunk)), tokens
+
+
+def _journals(folder: RoundFolder, manifest: Manifest) -> Iterator[tuple[int, Totals, int]]:
     for chunk, attempts in folder.attempts().items():
-        if chunk not in chunks or (seen := peek(folder.journal(chunk, attempts[0]))) is None:
-            continue
-        if seen.totals is not None:
-            yield chunk, seen.totals, seen.tokens
-        else:
-            samples = replay(folder, chunk, attempts)
-            tokens = sum(len(sample.tokens) for sample in samples.values())
-            yield chunk, Totals.of(samples, manifest.first_sample(chunk)), tokens
+        if chunk < manifest.chunks and (found := journal_totals(folder, manifest, chunk, attempts)):
+            yield chunk, *found
 
 
 @dataclass(frozen=True)
@@ -107,10 +74,15 @@ class Status:
     parts_done: int
     totals: Totals
     reports: list[WorkerReport]
+    running: bool  # whether a `run` has its mark in the folder
 
     @property
     def complete(self) -> bool:
-        return self.parts_done == self.parts_total
+        return 0 < self.parts_total == self.parts_done
+
+    @property
+    def starting(self) -> bool:
+        return self.running and not (self.live or self.complete)
 
     @property
     def engine_seconds(self) -> float:
@@ -136,11 +108,17 @@ class Status:
 
     @property
     def speculation(self) -> dict[str, Any] | None:
-        return DraftStats.total(report.speculation for report in self.reports).summary()
+        """The workers also count drafts of work that was redone, so they only split the total."""
+        measured = DraftStats.total(report.speculation for report in self.reports)
+        if (summary := measured.summary()) is None:
+            return None
+        split = replace(measured, drafts=_split_drafts(self.totals, measured.drafts)).summary()
+        return (split or summary) | {"tokens_per_step": summary["tokens_per_step"]}
 
     def to_record(self) -> dict[str, Any]:
         return {
             "complete": self.complete,
+            "starting": self.starting,
             "samples_total": self.samples_total,
             **asdict(self.totals),
             "parts_total": self.parts_total,
@@ -166,8 +144,10 @@ class Status:
         }
 
     def __str__(self) -> str:
-        totals = self.totals
-        state = "Complete" if self.complete else "Running" if self.live else "Not running"
+        if not self.parts_total:
+            return "Starting: reading the input and loading the model"
+        totals, idle = self.totals, "Starting" if self.starting else "Not running"
+        state = "Complete" if self.complete else "Running" if self.live else idle
         lines = [
             f"{state}: {totals.samples_done:,} of {self.samples_total:,} samples, "
             f"{self.parts_done:,} of {self.parts_total:,} parts",
@@ -200,10 +180,38 @@ class Status:
 
 
 def read_status(folder: OutputFolder) -> Status:
-    manifest = require_manifest(folder)
-    totals, parts = sum_chunks(folder, manifest, range(manifest.chunks))
-    reports = list(read_reports(folder).values())
-    return Status(manifest.samples, manifest.chunks, parts, totals, reports)
+    if not folder.state.exists() and is_running(folder):
+        return Status(0, 0, 0, Totals(), [], running=True)
+    return read_status_of(folder, require_manifest(folder))
+
+
+def read_status_of(folder: OutputFolder, manifest: Manifest) -> Status:
+    folder = manifest.bind(folder)
+    totals, parts = sum_chunks(folder, manifest)
+    reports = read_reports(folder)
+    return Status(manifest.samples, manifest.chunks, parts, totals, reports, is_running(folder))
+
+
+def _split_drafts(
+    totals: Totals, measured: dict[str, list[list[int]]]
+) -> dict[str, list[list[int]]]:
+    """Divide the samples' drafts among drafters and positions, in the measured proportions."""
+    pairs = [pair for positions in measured.values() for pair in positions]
+    verified, accepted = np.array(pairs, np.int64).reshape(-1, 2).T
+    if not verified.any():
+        return measured
+    kept = min(totals.accepted_tokens, totals.draft_tokens)
+    good, bad = (
+        _apportion(total, weights if weights.any() else verified)
+        for total, weights in ((kept, accepted), (totals.draft_tokens - kept, verified - accepted))
+    )
+    split = iter(np.stack([good + bad, good], 1).tolist())
+    return {name: [next(split) for _ in positions] for name, positions in measured.items()}
+
+
+def _apportion(total: int, weights: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Whole numbers in proportion to `weights` that sum to `total`."""
+    return np.diff(np.rint(weights.cumsum() / weights.sum() * total).astype(np.int64), prepend=0)
 
 
 def _describe_speculation(summary: dict[str, Any]) -> list[str]:

@@ -1,17 +1,17 @@
 """Reads every part, to show that each sample is there exactly once."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from batchgen.errors import Failure
-from batchgen.store.columns import part_columns
-from batchgen.store.folder import OutputFolder
+from batchgen.store.columns import part_columns, sample_columns
+from batchgen.store.folder import OutputFolder, RoundFolder, names_in, printable
 from batchgen.store.manifest import Manifest
-from batchgen.store.parts import read_round, read_totals
+from batchgen.store.parts import BadPart, iter_part, part_name, read_footer
+from batchgen.store.rounds import confirm_replaced
+from batchgen.store.status import Status, read_status_of
 
 
 def find_problems(folder: OutputFolder, manifest: Manifest) -> Iterator[str]:
@@ -19,40 +19,60 @@ def find_problems(folder: OutputFolder, manifest: Manifest) -> Iterator[str]:
     folder, parts = manifest.bind(folder), folder.parts()
     for chunk in range(manifest.chunks):
         rows = manifest.chunk_rows(chunk)
-        name = f"{folder.part(chunk)} (rows {rows[0]} to {rows[-1]})"
-        if chunk not in parts:
-            yield f"{name} is missing. Run the job again to generate it."
-        elif _is_outdated(folder, chunk):
-            yield f"{name} is reopened. Run the job again to finish it."
-        elif damage := _damage(folder, manifest, chunk):
-            yield f"{name} is damaged: {damage}. Delete it and run the job again."
-    expected = {folder.part(chunk) for chunk in range(manifest.chunks)}
-    for path in sorted(set(folder.root.iterdir()) - expected):
-        if not path.name.startswith((".", "_")):
+        name = printable(f"{folder.part(chunk)} (rows {rows[0]} to {rows[-1]})")
+        try:
+            if chunk not in parts:
+                yield f"{name} is missing. Run the job again to generate it."
+            elif _is_outdated(folder, chunk):
+                yield f"{name} is reopened. Run the job again to finish it."
+            elif damage := _damage(folder, manifest, chunk):
+                yield f"{name} is damaged: {damage}. Delete it and run the job again."
+        except BadPart as error:
+            yield printable(str(error))
+    yield from _strays(folder, manifest, "")
+
+
+def confirm_complete(folder: OutputFolder, manifest: Manifest) -> Status:
+    """Check from the footers alone that the parts of a job that looks complete are its own."""
+    confirm_replaced(manifest.bind(folder))
+    status = read_status_of(folder, manifest)
+    if stray := next(_strays(folder, manifest, "part-"), None):
+        raise Failure(stray)
+    if status.totals.samples_done != manifest.samples:
+        raise Failure(
+            f"{folder.root} holds {status.totals.samples_done:,} samples instead of "
+            f"{manifest.samples:,}. `batchgen verify` names the parts that are wrong."
+        )
+    return status
+
+
+def _strays(folder: OutputFolder, manifest: Manifest, prefix: str) -> Iterator[str]:
+    for name in sorted(set(names_in(folder.root)) - set(map(part_name, range(manifest.chunks)))):
+        if name.startswith(prefix) and not name.startswith((".", "_")):
+            path = printable(str(folder.root / name))
             yield f"{path} is not a part of this job, but would be read as one. Move it away."
 
 
-def _is_outdated(folder: OutputFolder, chunk: int) -> bool:
-    with suppress(Failure):
-        return chunk in folder.reopened and read_round(folder.part(chunk)) < folder.round
-    return False
+def _is_outdated(folder: RoundFolder, chunk: int) -> bool:
+    if chunk not in folder.reopened:
+        return False
+    return read_footer(folder.part(chunk), folder.identity).round < folder.round
 
 
-def _damage(folder: OutputFolder, manifest: Manifest, chunk: int) -> str | None:
-    path, rows, n = folder.part(chunk), manifest.chunk_rows(chunk), manifest.recipe.n
-    try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            table = file.read()
-        table.validate(full=True)
-    except (OSError, ValueError, pa.ArrowException) as error:
-        return " ".join(str(error).split()).rstrip(".")
-    if table.column_names != part_columns(manifest.schema, manifest.recipe):
-        return "it has other columns than this job writes"
-    indices = (table["row_index"].to_numpy(), table["sample_index"].to_numpy())
-    if not np.array_equal(indices, (np.repeat(rows, n), np.tile(np.arange(n), len(rows)))):
-        return "it does not hold each of its samples once and in order"
-    try:
-        read_totals(path)
-    except Failure:
-        return "its footer lacks batchgen's totals"
-    return None
+def _damage(folder: RoundFolder, manifest: Manifest, chunk: int) -> str | None:
+    recipe, disorder = manifest.recipe, "it does not hold each of its samples once and in order"
+    position = manifest.first_sample(chunk)
+    for batch in iter_part(folder.part(chunk), None, folder.identity):
+        if batch.schema.names != part_columns(manifest.schema, recipe):
+            return "it has other columns than this job writes"
+        try:
+            # An input column is copied as it is, even with text that is not UTF-8.
+            batch.validate()
+            batch.select(list(sample_columns(recipe))).validate(full=True)
+        except pa.ArrowInvalid as error:
+            return " ".join(str(error).split()).rstrip(".")
+        indices = [batch[name].to_numpy(False) for name in ("row_index", "sample_index")]
+        if not np.array_equal(indices, np.divmod(position + np.arange(len(batch)), recipe.n)):
+            return disorder
+        position += len(batch)
+    return None if position == manifest.chunk_rows(chunk).stop * recipe.n else disorder

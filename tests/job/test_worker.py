@@ -8,12 +8,15 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchgen.errors import Failure
-from batchgen.settings import Recipe
-from batchgen.store.folder import OutputFolder
-from batchgen.store.manifest import choose_rows_per_part
+from batchgen.job.crash_recovery import InFlight
+from batchgen.job.worker import WorkerContext
+from batchgen.settings import Recipe, Safeguards
+from batchgen.store.folder import RoundFolder
+from batchgen.store.manifest import choose_rows_per_part, require_manifest
 from batchgen.store.status import read_status
 from command import invoke
-from fake_job import FakeJob, after
+from fake_job import FakeJob, after, work
+from fake_runner import fake_engine
 
 
 @pytest.fixture
@@ -56,13 +59,13 @@ def test_dying_between_a_part_and_its_record_makes_no_duplicate(job, undisturbed
     class Killed(BaseException):
         pass
 
-    def die_after_a_part(self, chunk, target, write, publish=OutputFolder.publish):
+    def die_after_a_part(self, chunk, target, write, publish=RoundFolder.publish):
         won = publish(self, chunk, target, write)
         if target.suffix == ".parquet":
             raise Killed
         return won
 
-    monkeypatch.setattr(OutputFolder, "publish", die_after_a_part)
+    monkeypatch.setattr(RoundFolder, "publish", die_after_a_part)
     for parts in range(1, 5):
         with pytest.raises(Killed):
             job.work()
@@ -138,10 +141,10 @@ def test_only_saved_work_counts_as_a_chain_s_progress(tmp_path):
 
 def test_a_file_that_goes_stale_on_nfs_counts_as_gone(job, undisturbed, monkeypatch):
     job.work(after(5))
-    opens = count()
+    opens, folder = count(), job.folder
 
     def sometimes_stale(path, mode="r", *arguments, real=Path.open, **options):
-        ours = path.parent in (job.folder.work, job.folder.workers)
+        ours = path.parent in (folder.work, folder.workers)
         if ours and mode in ("rb", "r+b") and next(opens) in range(0, 100, 7):
             raise OSError(errno.ESTALE, "Stale file handle")
         return real(path, mode, *arguments, **options)
@@ -174,3 +177,29 @@ def test_status_names_a_damaged_part(job):
 def test_a_part_holds_about_the_square_root_of_the_samples(rows, n, max_tokens, workers, expected):
     recipe = Recipe(prompt_column="prompt", max_tokens=max_tokens, max_model_len=10**5, n=n)
     assert choose_rows_per_part(rows, recipe, None, workers) == expected
+
+
+def test_rows_too_large_for_the_kv_cache_wait_until_all_others_are_done(tmp_path):
+    prompts = [f"row {row}" * (9 if row in (3, 4) else 12 if row == 25 else 1) for row in range(40)]
+    job, whole = (FakeJob(tmp_path / name, prompts=prompts, max_tokens=8) for name in "ab")
+    message = "Row 3 needs room for 53 tokens, .* holds 40.* needs 80. Raise --kv-cache-memory"
+    with pytest.raises(Failure, match=message):
+        job.work(pages=11)
+    assert job.folder.parts() == {1, 3} and read_status(job.folder).totals.samples_done == 37
+    # Another worker with as small a cache learns that without taking the chunks over.
+    with pytest.raises(Failure, match=message):
+        job.work(pages=11)
+    assert job.folder.attempts() == {0: [0], 2: [0]}
+
+    tokens, _ = job.work().counts.tokens, whole.work()
+    assert job.samples() == whole.samples() and not list(job.folder.work.iterdir())
+    assert tokens == sum(len(job.samples()[row]["completion_token_ids"]) for row in (3, 4, 25))
+
+
+def test_the_canary_s_row_is_announced_while_it_is_tokenized(tmp_path):
+    job, announced = FakeJob(tmp_path, prompts=["untokenizable"]), []
+    context = WorkerContext(announce=announced.append, crashed_rows=frozenset())
+    manifest = require_manifest(job.output)
+    with pytest.raises(MemoryError):
+        work(job.output, manifest, job.paths, fake_engine()[0], context, Safeguards())
+    assert announced == [InFlight([0], proven=False)] and not job.folder.attempts()

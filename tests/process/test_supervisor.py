@@ -1,6 +1,7 @@
 """The parent process: crashes, hangs, signals and several GPUs."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -81,6 +82,26 @@ def test_such_a_row_fails_even_when_no_other_row_is_left(start, tmp_path):
     job.folder.part(1).unlink()
     finish(start(job))
     assert list(errors(job)) == [1]
+
+
+def test_a_row_that_never_ends_tokenizing_is_watched_in_the_canary_too(start, tmp_path):
+    job = FakeJob(tmp_path, prompts=["endless"] * 30)
+    assert "5 times in a row" in finish(start(job, "--step-timeout=0.3"), code=1)
+
+
+def test_a_suspended_run_stops_if_another_job_has_taken_its_folder(start, tmp_path):
+    job = FakeJob(tmp_path / "a", max_tokens=200)
+    process = start(job, FAKE_DELAY="0.01")
+    wait_for(lambda: live_workers(job), process)
+    os.killpg(process.pid, signal.SIGSTOP)
+    shutil.rmtree(job.output.root)
+    other = FakeJob(tmp_path / "a", max_tokens=3)
+    other.work()
+    before = other.samples()
+    os.killpg(process.pid, signal.SIGCONT)
+    log = finish(process, code=1)
+    assert "no longer holds the job" in log and "Complete" not in log and "Traceback" not in log
+    assert other.samples() == before
 
 
 def test_an_engine_that_completes_nothing_gives_up_and_blames_no_row(start, tmp_path):

@@ -16,16 +16,18 @@ from fake_job import FakeJob
 
 
 @pytest.mark.slow
-def test_no_kill_or_stall_loses_doubles_or_splices_a_sample():
-    command = [sys.executable, SUPPORT / "chaos.py", "10"]
+def test_no_fault_loses_doubles_or_splices_a_sample():
+    command = [sys.executable, SUPPORT / "chaos.py", "700"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout)
     assert seen.pop("stall") > 50 and seen.pop("sample continued by another worker") > 50
-    assert sum(seen.values()) >= 500
+    assert seen["faults"] >= 700 and seen["stale worker stopped"] > 5
+    assert {"output deleted", "output moved", "output swapped for a copy"} <= seen.keys()
+    assert "input rewritten" in seen
     points = {"open .tmp", "sync .tmp", "os.link .parquet", "os.link journal", "os.remove .tmp"}
     assert points | {"open journal", "sync journal", "os.remove journal"} <= seen.keys()
-    assert {"os.rename .parquet", "open .done", "os.rename .tmp"} <= seen.keys()
+    assert {"os.rename .parquet", "os.link .done", "os.rename .tmp"} <= seen.keys()
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -33,7 +35,7 @@ def test_of_two_workers_that_begin_a_job_at_once_the_first_wins(tmp_path, monkey
     job = FakeJob(tmp_path, begin=False)
     rival = replace(job.manifest, rows_per_part=3, recipe=replace(job.manifest.recipe, seed=seed))
 
-    def rival_gets_in_first(path):
+    def rival_gets_in_first(*arguments):
         monkeypatch.undo()
         join_job(job.folder, rival)
 

@@ -56,26 +56,26 @@ def test_only_the_newest_whole_attempt_is_replayed(folder):
 def test_a_silent_journal_is_taken_over_and_its_owner_then_lets_go(folder):
     stalled, now = begin(folder, 0, {0: Sample([1])}), [0.0]
     claims = Claims(folder, read_manifest(folder), HERE, clock=lambda: now[0])
-    assert claims.claim(held=()) is None
+    assert claims.claim() is None
     now[0] += STALL_SECONDS
     assert stalled.append({}, Totals())
-    assert claims.claim(held=()) is None
+    assert claims.claim() is None
     now[0] += STALL_SECONDS - 1
-    assert claims.claim(held=()) is None
+    assert claims.claim() is None
     now[0] += 1
-    assert claims.claim(held=())[1] == {0: Sample([1])}
+    assert claims.claim()[1] == {0: Sample([1])}
     assert not stalled.append({0: Sample([1, 2])}, Totals())
 
 
 def test_a_released_journal_is_taken_over_at_once(folder):
     begin(folder, 0, {}).append({3: Sample([5])}, Totals(), release=True)
-    assert Claims(folder, read_manifest(folder), HERE).claim(held=())[1] == {3: Sample([5])}
+    assert Claims(folder, read_manifest(folder), HERE).claim()[1] == {3: Sample([5])}
 
 
 @pytest.mark.parametrize(("pid", "taken"), [(os.getppid(), False), (2**22 + 1, True)])
 def test_a_journal_from_this_machine_is_taken_only_if_its_process_is_dead(folder, pid, taken):
     begin(folder, 0, {}, replace(HERE, pid=pid))
-    assert (Claims(folder, read_manifest(folder), HERE).claim(held=()) is not None) == taken
+    assert (Claims(folder, read_manifest(folder), HERE).claim() is not None) == taken
 
 
 def test_the_first_writer_of_a_file_wins(folder):

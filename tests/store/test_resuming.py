@@ -14,6 +14,7 @@ import pytest
 
 from batchgen.store.folder import OutputFolder
 from batchgen.store.journal import replay
+from batchgen.store.manifest import read_manifest
 from command import PROMPTS, ids, invoke, refused, run, run_arguments, spawn, status, wait_for
 from random_models import random_model, save_model
 
@@ -26,7 +27,8 @@ def undisturbed(tiny, prompts, tmp_path_factory):
 
 
 def saved_samples(output):
-    return list(replay(OutputFolder(output), 0, [0]).values())
+    manifest = read_manifest(folder := OutputFolder(output))
+    return list(replay(manifest.bind(folder), 0, [0]).values()) if manifest else []
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """`retry`, and jobs that grow."""
 
-import os
 import shutil
 from itertools import count
 
@@ -11,7 +10,7 @@ import pytest
 from batchgen.store import rounds
 from batchgen.store.manifest import require_manifest
 from command import PROMPTS, ids, invoke, refused, run, status
-from fake_job import FakeJob, after
+from fake_job import FakeJob, after, stalled_at
 
 
 def texts(rows):
@@ -113,26 +112,28 @@ def test_a_worker_that_wakes_in_a_later_round_changes_nothing(tmp_path, monkeypa
     assert job.samples() == written and written[17]["completion_token_ids"] == [5] * 30 + [6] * 10
 
 
-@pytest.mark.parametrize("listing", range(6))
-def test_a_round_may_end_just_as_a_worker_lists_its_work(tmp_path, monkeypatch, listing):
-    job, written, listings = failing_job(tmp_path), [], count()
+@pytest.mark.slow
+def test_a_round_may_end_just_before_any_file_operation_of_a_worker(tmp_path):
+    job = FakeJob(tmp_path, rows=2, rows_per_part=2, max_tokens=2)
+    job.work(model=lambda key, tokens: -1)
     rounds.retry(job.folder, True, None)
+    start, written = shutil.copytree(job.output.root, tmp_path / "start"), []
 
-    def racing(list_folder):
-        def race(path="."):
-            if str(path).endswith("round-1/work") and next(listings) == listing:
-                job.work(model=lambda key, tokens: 5)
-                rounds.retry(job.folder, False, 40)
-                job.work(model=lambda key, tokens: 6)
-                written[:] = job.samples()
-            return list_folder(path)
+    def next_round():
+        job.work(model=lambda key, tokens: 5)
+        rounds.retry(job.folder, False, 3)
+        job.work(model=lambda key, tokens: 6)
+        written[:] = job.samples()
 
-        return race
-
-    for name in ("scandir", "listdir"):
-        monkeypatch.setattr(os, name, racing(getattr(os, name)))
-    job.work(model=lambda key, tokens: 4)
-    assert written and job.samples() == written
+    for operation in count():
+        shutil.rmtree(job.output.root)
+        shutil.copytree(start, job.output.root)
+        with stalled_at(operation, next_round) as happened:
+            job.work(model=lambda key, tokens: 4)
+        if not happened:
+            break
+        assert job.samples() == written and written[0]["completion_token_ids"][2] == 6
+    assert operation > 30
 
 
 def test_a_reopened_job_survives_a_copy_that_drops_empty_folders(tmp_path):

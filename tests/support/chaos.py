@@ -1,39 +1,53 @@
-"""Kills and stalls workers at seeded points of the write protocol, and checks what they leave.
+"""Injects seeded faults into jobs, and checks that no sample is lost, doubled or spliced.
 
-It runs as a program of its own, because it forks, and that needs a process without threads.
-Each token holds its worker's salt and a checksum of all before it. So two attempts always
-diverge, and a sample spliced from both has a wrong checksum.
+python tests/support/chaos.py FAULTS [FIRST_SEED]
+
+Workers are killed or stalled at points of the write protocol. Under them the input is rewritten,
+and the output is deleted, moved or swapped for an older copy. It runs as a program of its own,
+because it forks, and that needs a process without threads. Each token holds its worker's salt and a
+checksum of all before it. So two attempts always diverge, and a sample spliced from both, or
+written by another job, has a wrong checksum.
 """
 
+import gc
 import json
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
 import time
 import traceback
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
 import numpy as np
 import pyarrow.parquet as pq
 
 from batchgen.engine.request import noise_key
-from batchgen.errors import Failure, Refusal
+from batchgen.errors import Failure
+from batchgen.inputs import checksums, shards
 from batchgen.job import worker
 from batchgen.store import claims, folder, journal, rounds
+from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import read_manifest, require_manifest
+from batchgen.store.resume import join_job
 from batchgen.store.status import read_status
 from batchgen.store.verify import find_problems
 from fake_job import FakeJob
 
 ROWS, N, TOKENS, MODULUS = 36, 2, 12, 97
 WIDTHS = (1, 2, 16, 3, 8, 12, 4, 6, 5, 10)  # workers at once
-EVENTS = {"open", "os.link", "os.remove", "os.rename", "os.mkdir", "os.listdir", "sync"}
+EVENTS = {"open", "os.link", "os.remove", "os.rename", "os.mkdir", "os.scandir", "sync"}
+UPSETS = (None, "output deleted", "input rewritten", "output moved", "output swapped for a copy")
+CONTINUED = "sample continued by another worker"
+STOPPED = "stale worker stopped"
 
 
 def checksum(key, tokens):
@@ -43,19 +57,21 @@ def checksum(key, tokens):
 def is_first(job, point):
     """The first worker to reach each kind of point dies there, so that none is left to chance."""
     with suppress(FileExistsError):
-        os.mkfifo(f"{job.folder.root} {point}")
+        os.mkfifo(f"{job.output.root} {point}")
         return True
     return False
 
 
-def doomed_worker(job, salt, seed, log, limit):
+def doomed_worker(job, salt, seed, log, limit, upset):
     rng, events = random.Random(seed), count()
     doom, stall = rng.randrange(rng.choice([25, 100, 300])), rng.randrange(400)
-    claims.SCAN_SECONDS = 0.1
-    claims.STALL_SECONDS, worker.SAVE_SECONDS, worker.POLL_SECONDS = 0.2, 0, (0.02, 0.05)
+    claims.SCAN_SECONDS, claims.STALL_SECONDS, claims.POLL_SECONDS = 0.1, 0.2, (0.02, 0.05)
+    claims.LOOKING = claims.MISSING = (500, 20)
+    worker.SAVE_SECONDS, worker.IDLE_SECONDS = 0, 0.02
 
     def trip(event, arguments):
-        if event not in EVENTS or str(job.folder.root) not in str(arguments[0]):
+        ours = (str(job.output.root), ".batchgen", "round-", "<_io")
+        if event not in EVENTS or not str(arguments[0]).startswith(ours):
             return
         number = next(events)
         if number == stall:
@@ -79,8 +95,8 @@ def doomed_worker(job, salt, seed, log, limit):
     sys.addaudithook(trip)
     if limit > TOKENS:
         # Every worker tries the retry, so that kills and stalls fall inside it too.
-        with suppress(Failure):
-            rounds.retry(job.folder, False, limit)
+        with suppress(Failure, *[OSError] * bool(upset)):
+            rounds.retry(job.output, False, limit)
     try:
         job.work(
             model=lambda key, tokens: salt * MODULUS + checksum(key, tokens),
@@ -89,9 +105,13 @@ def doomed_worker(job, salt, seed, log, limit):
             index=rng.randrange(4),
             workers=4,
         )
-    except Refusal as refusal:
+    except (Failure, OSError) as error:
         # This worker was started before the job grew.
-        assert f"--max-examples was {ROWS}" in str(refusal)
+        if f"--max-examples was {ROWS}" not in str(error):
+            assert upset, error
+            assert upset != "input rewritten" or "input has changed" in str(error), error
+            if "no longer holds" in str(error) or "input has changed" in str(error):
+                os.write(log, f"{STOPPED}\n".encode())
 
 
 def fork(function, *arguments):
@@ -113,53 +133,135 @@ def check(job, log, limit):
     assert places == [(r, s, f"prompt {r}") for r in range(job.manifest.rows) for s in range(N)]
     for row in rows:
         prompt, tokens = list(row["prompt"].encode()), row["completion_token_ids"]
-        key = noise_key(0, row["row_index"], row["sample_index"], np.array(prompt))
+        key = noise_key(
+            job.manifest.recipe.seed, row["row_index"], row["sample_index"], np.array(prompt)
+        )
         assert len(tokens) == limit
         for place, token in enumerate(tokens):
             assert token % MODULUS == checksum(key, prompt + tokens[:place]), "spliced"
         if len({token // MODULUS for token in tokens}) > 1:
-            os.write(log, b"sample continued by another worker\n")
+            os.write(log, f"{CONTINUED}\n".encode())
 
 
 def is_done(job, limit):
-    stored = read_manifest(job.folder)
+    stored = read_manifest(job.output)
     if stored is None or stored.rows < job.manifest.rows:
         return False
     return max(stored.recipe.raised_max_tokens, TOKENS) == limit and stored.is_complete(job.folder)
 
 
-def trial(seed, root, log):
-    """Every third job then grows, and is continued to a higher limit, among its old workers."""
-    rng, salts = random.Random(seed), count(1)
-    job = FakeJob(root, ROWS, rng.choice([2, 5, 12]), N, TOKENS, begin=False)
-    phases = [(ROWS, TOKENS)]
-    if seed % 3 == 1:
-        phases = [(ROWS - 7, TOKENS), (ROWS, TOKENS), (ROWS, TOKENS + 3), (ROWS, TOKENS + 6)]
-    width, running = WIDTHS[seed % len(WIDTHS)], set()
+class Trial:
+    """Every third job grows, and is then continued to a higher limit, among its old workers."""
 
-    def reap():
+    def __init__(self, seed, root, log):
+        self.seed, self.root, self.log = seed, root, log
+        self.rng, self.salts, self.running = random.Random(seed), count(1), set()
+        self.job = FakeJob(root, ROWS, self.rng.choice([2, 5, 12]), N, TOKENS, begin=False)
+        self.width, self.upset = WIDTHS[seed % len(WIDTHS)], UPSETS[(seed + seed // 10) % 5]
+        self.limit = TOKENS
+
+    def run(self):
+        phases = [(ROWS, TOKENS)]
+        if self.seed % 3 == 1:
+            phases = [(ROWS - 17, TOKENS), (ROWS, TOKENS), (ROWS, TOKENS + 3), (ROWS, TOKENS + 6)]
+        for phase, (rows, self.limit) in enumerate(phases):
+            self.change(max_examples=rows)
+            self.job.manifest = replace(
+                self.job.manifest, rows_per_part=self.rng.choice([2, 5, 12])
+            )
+            upsets = 3 if phase == 0 or self.upset in (UPSETS[2], UPSETS[4]) else 0
+            while not is_done(self.job, self.limit):
+                self.work_until_one_ends()
+                begun = self.job.output.state.exists()
+                if self.upset and upsets and begun and self.rng.random() < 0.3:
+                    self.harm()
+                    upsets -= 1
+        while self.running:
+            self.reap()
+        # A worker that was refused or stopped has left the job whole.
+        assert is_done(self.job, self.limit), f"seed {self.seed}"
+        assert os.waitpid(fork(check, self.job, self.log, self.limit), 0)[1] == 0, self.seed
+
+    def change(self, **settings):
+        manifest = self.job.manifest
+        self.job.manifest = replace(manifest, recipe=replace(manifest.recipe, **settings))
+
+    def work_until_one_ends(self):
+        self.fill()
+        self.reap()
+
+    def fill(self):
+        while len(self.running) < self.width:
+            arguments = (next(self.salts), self.rng.random(), self.log, self.limit, self.upset)
+            self.running.add(fork(doomed_worker, self.job, *arguments))
+
+    def reap(self):
         pid, code = os.wait()
-        running.remove(pid)
-        assert os.waitstatus_to_exitcode(code) in (0, -signal.SIGKILL), f"seed {seed}"
+        self.running.remove(pid)
+        assert os.waitstatus_to_exitcode(code) in (0, -signal.SIGKILL), f"seed {self.seed}"
 
-    for rows, limit in phases:
-        job.manifest = replace(job.manifest, recipe=replace(job.manifest.recipe, max_examples=rows))
-        while not is_done(job, limit):
-            while len(running) < width:
-                running.add(fork(doomed_worker, job, next(salts), rng.random(), log, limit))
-            reap()
-    while running:
-        reap()
-    assert os.waitpid(fork(check, job, log, limit), 0)[1] == 0, f"seed {seed}"
+    def harm(self):
+        os.write(self.log, f"{self.upset}\n".encode())
+        output, new = self.job.output.root, self.root / "new"
+        if self.upset == "input rewritten":
+            with self.other_prompts():
+                for _ in range(3):
+                    self.work_until_one_ends()
+            return
+        if self.upset == "output swapped for a copy":
+            with self.suspended():
+                shutil.copytree(output, new)
+            for _ in range(2):
+                self.work_until_one_ends()
+        self.fill()
+        time.sleep(self.rng.uniform(0, 0.1))
+        if self.upset != "output swapped for a copy":
+            self.change(seed=self.job.manifest.recipe.seed + 1)
+            join_job(OutputFolder(new), self.job.manifest)
+        # A worker that has not joined yet begins its job again if it finds no folder.
+        while new.exists():
+            with suppress(OSError):
+                if self.upset == "output deleted":
+                    shutil.rmtree(output, ignore_errors=True)
+                else:
+                    output.rename(self.root / f"moved-{next(self.salts)}")
+            with suppress(OSError):
+                new.rename(output)
+
+    @contextmanager
+    def other_prompts(self):
+        with self.job.paths[0].open("r+b", buffering=0) as file:
+            content = file.read()
+            os.pwrite(file.fileno(), content.replace(b"prompt ", b"PROMPT "), 0)
+            yield
+            os.pwrite(file.fileno(), content, 0)
+
+    @contextmanager
+    def suspended(self):
+        for pid in self.running:
+            os.kill(pid, signal.SIGSTOP)
+            os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        yield
+        for pid in self.running:
+            os.kill(pid, signal.SIGCONT)
 
 
-def main(trials):
+def main(faults, first_seed=0):
+    # In so small a file, these let an edit slip past the fingerprint, and spread it over blocks.
+    shards.BLOCKS, shards.BLOCK_BYTES, checksums.BLOCK_BYTES, shards.NEAR_ROWS = 1, 4, 256, 0
     with tempfile.TemporaryDirectory() as name:
-        log = os.open(f"{name}/log", os.O_CREAT | os.O_WRONLY | os.O_APPEND)
-        for seed in range(trials):
-            trial(seed, Path(name, str(seed)), log)
-        print(json.dumps(Counter(Path(name, "log").read_text().splitlines())))
+        # What a worker imports on first use is imported once, before any fork.
+        FakeJob(Path(name, "warm"), rows=1).work()
+        gc.freeze()
+        log, seen = os.open(f"{name}/log", os.O_CREAT | os.O_WRONLY | os.O_APPEND), Counter()
+        for seed in count(first_seed):
+            Trial(seed, Path(name, str(seed)), log).run()
+            shutil.rmtree(Path(name, str(seed)))
+            seen = Counter(Path(name, "log").read_text().splitlines())
+            if (injected := seen.total() - seen[CONTINUED] - seen[STOPPED]) >= faults:
+                break
+        print(json.dumps({"faults": injected, "jobs": seed + 1 - first_seed, **seen}))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*map(int, sys.argv[1:]))
