@@ -7,6 +7,7 @@ Each worker is the real `run` without a model, in a thread, and the files are re
 command resumes a job near its end, and one worker dies on the way. The second starts a new job.
 """
 
+import gc
 import heapq
 import json
 import logging
@@ -52,9 +53,9 @@ from batchgen.store.resume import check_new_output, join_job
 from file_calls import reporting_calls
 from instant_runner import VOCAB, InstantRunner
 
-# A worker holds two chunks of one sample, and each takes about a minute.
+# A worker holds two chunks of one sample, and each takes 40 to 60 s.
 CAPACITY = Capacity(slots=2, step_tokens=64, pages=64, page_size=16, context=128, drafts=0)
-STEP_SECONDS, STEPS = 0.75, 80
+STEP_SECONDS, STEPS = 1.5, 24
 LOAD_SECONDS, DEATH_SECONDS = 10.0, 40.0
 WINDOW_SECONDS = 10
 
@@ -99,6 +100,8 @@ class Cluster:
             # The first task also sums up the job once, as `status` does, which is not counted.
             mock.patch.object(Task, "from_environment", lambda environment: Task(1, 2)),
             mock.patch("batchgen.runtime.run.Supervisor", lambda *_: mock.Mock(run=self._work)),
+            # A real step is far shorter, so this limit on each would not lower the rate.
+            mock.patch("batchgen.store.claims.STEP_OPERATIONS", math.inf),
             reporting_calls(self._count),
         ):
             for thread in threads:
@@ -217,6 +220,7 @@ def simulate(
 @click.option("--seconds", default=math.inf, help="Stop the job after this simulated time.")
 def main(workers: int, parts: int, left: int, seconds: float) -> None:
     logging.disable()
+    gc.disable()
     with tempfile.TemporaryDirectory() as name:
         click.echo(json.dumps(simulate(Path(name), workers, parts, left, seconds)))
 

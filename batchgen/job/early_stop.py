@@ -7,7 +7,7 @@ from batchgen.errors import Failure
 from batchgen.settings import Safeguards
 from batchgen.store.folder import OutputFolder
 from batchgen.store.journal import replay
-from batchgen.store.manifest import Manifest
+from batchgen.store.manifest import Manifest, unless_reopened
 from batchgen.store.parts import EARLY_SAMPLES, Totals, read_footer, read_part
 from batchgen.store.status import journal_totals
 
@@ -94,4 +94,5 @@ def check_early_samples(
 ) -> None:
     """Raise if too many of the first samples failed, going by at most this many of their chunks."""
     attempts = manifest.bind(folder).attempts()
-    EarlyWatch(folder, manifest, safeguards).check(lambda c: attempts.get(c, []), most_chunks)
+    with unless_reopened(folder, manifest):
+        EarlyWatch(folder, manifest, safeguards).check(lambda c: attempts.get(c, []), most_chunks)

@@ -90,9 +90,9 @@ class Claims:
     def work_files(self, chunk: int) -> list[Path]:
         return [self._folder.work / name for name in self._watch.files.get(chunk, ())]
 
-    def tend(self, most: float = STEP_OPERATIONS) -> None:
+    def tend(self, hurry: bool = False) -> None:
         """Go on listing and watching, as far as the allowance lets. Call it between steps."""
-        now = self._clock()
+        now, most = self._clock(), math.inf if hurry else STEP_OPERATIONS
         if now >= self._next_scan and "scan" not in self._errands:
             self._next_scan = math.inf
             self._errands["scan"] = self._scan()
@@ -109,13 +109,13 @@ class Claims:
 
     def claim(self) -> Claim | None:
         """Claim a chunk by creating its next journal. None if none can be found for now."""
-        self.tend(math.inf)
+        self.tend(hurry=True)
         while self._missing.available and (chunk := self._candidate()) is not None:
             if claimed := self._begin(chunk):
                 self._has_begun, self._found_none, self._poll_wait = True, False, POLL_SECONDS[0]
                 return claimed
             self._missed(chunk)
-            self.tend(math.inf)
+            self.tend(hurry=True)
         if "scan" not in self._errands and self._next_scan > self._scanned + self._poll_wait:
             self._next_scan = self._scanned + self._poll_wait
             self._poll_wait = min(2 * self._poll_wait, POLL_SECONDS[1])

@@ -6,6 +6,8 @@ import math
 import random
 import re
 from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from datetime import datetime
 from functools import cached_property
@@ -31,7 +33,7 @@ from batchgen.store.folder import (
     unless_gone,
 )
 from batchgen.store.identity import Identity, replaced
-from batchgen.store.parts import EARLY_SAMPLES, Totals
+from batchgen.store.parts import EARLY_SAMPLES, BadPart, Totals
 
 FORMAT = 1
 FEWEST_CHUNK_SAMPLES = 256
@@ -248,6 +250,16 @@ def require_same_job(folder: OutputFolder, identity: Identity) -> Manifest:
     if manifest is None or not manifest.identity.continues(identity):
         raise replaced(folder.root)
     return manifest
+
+
+@contextmanager
+def unless_reopened(folder: OutputFolder, manifest: Manifest) -> Iterator[None]:
+    """Suppress the error for a part that a round after `manifest`'s has replaced meanwhile."""
+    try:
+        yield
+    except BadPart:
+        if require_same_job(folder, manifest.identity).round == manifest.round:
+            raise
 
 
 def require_manifest(folder: OutputFolder) -> Manifest:

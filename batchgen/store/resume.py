@@ -21,7 +21,7 @@ from batchgen.settings.declaration import flag_of
 from batchgen.store import rounds
 from batchgen.store.folder import MOST_CHUNKS, STATE, OutputFolder, opened_folder, publish_folder
 from batchgen.store.identity import Identity
-from batchgen.store.manifest import Manifest, require_manifest
+from batchgen.store.manifest import Manifest, require_manifest, unless_reopened
 
 NO_LINKS = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
@@ -71,12 +71,13 @@ def join_job(folder: OutputFolder, wanted: Manifest) -> Manifest:
         _begin_job(folder, replace(wanted, identity=Identity.new()))
     while True:
         stored = require_manifest(folder)
-        if check_same_job(folder, stored, wanted):
-            rounds.grow(folder, stored, wanted)
-        elif not (stored.bind(folder).work.exists() or stored.is_complete(folder)):
-            rounds.carry_over(folder, stored)
-        else:
-            return stored
+        with unless_reopened(folder, stored):
+            if check_same_job(folder, stored, wanted):
+                rounds.grow(folder, stored, wanted)
+            elif not (stored.bind(folder).work.exists() or stored.is_complete(folder)):
+                rounds.carry_over(folder, stored)
+            else:
+                return stored
 
 
 def _begin_job(folder: OutputFolder, manifest: Manifest) -> None:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from batchgen.engine.speculation.stats import DraftStats
 from batchgen.store.folder import OutputFolder, RoundFolder
 from batchgen.store.journal import peek, replay
-from batchgen.store.manifest import Manifest, require_manifest
+from batchgen.store.manifest import Manifest, require_manifest, unless_reopened
 from batchgen.store.parts import Footer, Totals, read_footer
 from batchgen.store.presence import is_running
 from batchgen.store.reports import WorkerReport, read_reports
@@ -182,7 +182,9 @@ class Status:
 def read_status(folder: OutputFolder) -> Status:
     if not folder.state.exists() and is_running(folder):
         return Status(0, 0, 0, Totals(), [], running=True)
-    return read_status_of(folder, require_manifest(folder))
+    while True:
+        with unless_reopened(folder, manifest := require_manifest(folder)):
+            return read_status_of(folder, manifest)
 
 
 def read_status_of(folder: OutputFolder, manifest: Manifest) -> Status:

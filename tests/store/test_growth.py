@@ -6,6 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from batchgen.job.early_stop import check_early_samples
+from batchgen.settings import Safeguards
 from batchgen.store import rounds
 from batchgen.store.manifest import choose_rows_per_part, require_manifest
 from batchgen.store.resume import join_job
@@ -78,3 +80,22 @@ def test_chunks_cover_the_rows_in_order_and_old_parts_keep_theirs_after_any_grow
             chosen = np.array([rng.random() < 0.5 for _ in ranges])
             assert after.rows_in(chosen) == chosen[owners].sum()
             stored = after
+
+
+def test_a_worker_that_is_overtaken_while_it_grows_the_job_joins_the_new_round(
+    tmp_path, monkeypatch
+):
+    job = FakeJob(tmp_path, rows=9, max_tokens=1, begin=False)
+    resize(job, 3, workers=1)
+    job.work()
+    stored = require_manifest(job.output)
+    resize(job, 9, workers=1)
+
+    def overtake(folder):
+        monkeypatch.undo()
+        job.work()
+
+    monkeypatch.setattr(rounds, "sync_folder", overtake)
+    assert join_job(job.output, job.manifest).round == 1
+    check_early_samples(job.output, stored, Safeguards())
+    assert len(job.samples()) == 9
