@@ -19,7 +19,8 @@ from batchgen.store.manifest import require_manifest, require_same_job
 from batchgen.store.reports import prune_reports
 from batchgen.store.resume import join_job
 from command import FIXTURES, InlineSupervisor, invoke, refused, run, status
-from fake_job import FakeJob, after, as_first_release, stalled_at
+from fake_job import FakeJob, after, as_first_release
+from stalls import stalled_at
 
 
 def files(root):

@@ -10,7 +10,8 @@ import pytest
 from batchgen.store import rounds
 from batchgen.store.manifest import require_manifest
 from command import PROMPTS, ids, invoke, refused, run, status
-from fake_job import FakeJob, after, stalled_at
+from fake_job import FakeJob, after
+from stalls import stalled_at
 
 
 def texts(rows):

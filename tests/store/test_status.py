@@ -11,7 +11,8 @@ from batchgen.store import reports, rounds
 from batchgen.store.folder import OutputFolder
 from batchgen.store.status import read_status
 from command import InlineSupervisor, invoke, refused, run, status
-from fake_job import FakeJob, after, stalled_at
+from fake_job import FakeJob, after
+from stalls import stalled_at
 
 
 def test_status_says_starting_while_the_model_loads(tiny, prompts, tmp_path, monkeypatch):

@@ -25,8 +25,6 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-
 import numpy as np
 import pyarrow.parquet as pq
 

@@ -3,9 +3,7 @@
 import json
 import shutil
 import time
-from contextlib import contextmanager
 from datetime import datetime
-from itertools import count
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,7 +16,6 @@ from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import Manifest, ModelIdentity, read_manifest
 from batchgen.store.resume import join_job
 from fake_runner import END, fake_engine
-from file_calls import reporting_calls
 
 
 class ByteTokenizer:
@@ -99,20 +96,6 @@ def as_first_release(job):
     folder.manifest.write_text(json.dumps(record))
     shutil.rmtree(folder.round_folder)
     (folder.state / "round-0/work").mkdir(parents=True)
-
-
-@contextmanager
-def stalled_at(operation, meanwhile):
-    """Call `meanwhile` just before the file operation of this number. Yields [its name] if so."""
-    numbers, happened = count(), []
-
-    def hook(name):
-        if next(numbers) == operation:
-            happened.append(name)
-            meanwhile()
-
-    with reporting_calls(hook):
-        yield happened
 
 
 def after(steps):
