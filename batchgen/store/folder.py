@@ -113,13 +113,26 @@ class RoundFolder(OutputFolder):
             return False
         if chunk not in self.reopened:
             return True
-        if read_footer(self.part(chunk), self.identity).round < self.round:
+        if self.is_outdated(chunk):
             return False
         if not self.done_mark(chunk).exists():
             sync_folder(self.root)
+            temporary = self._temporary(chunk)
             with unless_gone():
-                self.publish(chunk, self.done_mark(chunk), lambda file: None)
+                # The folder may be swapped for a copy with the old part. Such a copy lacks this
+                # file, unless the swap came first, which the second look shows.
+                temporary.open("xb").close()
+                if self.is_outdated(chunk):
+                    temporary.unlink()
+                    return False
+                temporary.replace(self.done_mark(chunk))
         return True
+
+    def is_outdated(self, chunk: int) -> bool:
+        """Whether a chunk is reopened, and its part has yet to be replaced."""
+        if chunk not in self.reopened:
+            return False
+        return read_footer(self.part(chunk), self.identity).round < self.round
 
     def list_work(self) -> list[str]:
         """The names in the work folder. None once the round has ended, even in mid-listing."""
@@ -146,8 +159,6 @@ class RoundFolder(OutputFolder):
             os.link(temporary, target)
             return True
         except OSError:
-            if target == self.done_mark(chunk) and not target.exists():
-                raise
             # NFS can report a failure for a link that it made.
             if target != self.part(chunk) or self.is_finished(chunk):
                 with unless_gone():

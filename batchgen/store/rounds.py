@@ -3,7 +3,9 @@
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import PurePath
@@ -24,6 +26,7 @@ from batchgen.store.folder import (
     sync_folder,
     unless_gone,
 )
+from batchgen.store.identity import replaced
 from batchgen.store.manifest import Manifest, Reopening, Segment, require_manifest
 from batchgen.store.parts import (
     TOTALS_COLUMNS,
@@ -87,12 +90,13 @@ def reopen(folder: OutputFolder, stored: Manifest, errors: bool, max_tokens: int
         reopened = find_reopened(table, recipe, reopening)
         return sum_samples(table.filter(~reopened), recipe.n), int(reopened.sum())
 
-    _end_round(folder, stored)
-    with ThreadPoolExecutor(16) as pool:
-        found = list(pool.map(keep, range(stored.chunks)))
-    reopening.kept.update({chunk: kept for chunk, (kept, count) in enumerate(found) if count})
-    if reopening.kept and not _begin_round(folder, replace(stored, recipe=recipe), reopening):
-        raise Failure(f"Another command has just reopened {folder.root}. Nothing was changed.")
+    with _ending_round(folder, stored) as state:
+        with ThreadPoolExecutor(16) as pool:
+            found = list(pool.map(keep, range(stored.chunks)))
+        reopening.kept.update({chunk: kept for chunk, (kept, count) in enumerate(found) if count})
+        retried = replace(stored, recipe=recipe)
+        if reopening.kept and not _begin_round(folder, state, retried, reopening):
+            raise Failure(f"Another command has just reopened {folder.root}. Nothing was changed.")
     return sum(count for _, count in found)
 
 
@@ -109,11 +113,11 @@ def grow(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> None:
         shards=shards + wanted.shards[len(shards) :],
         later_segments=grown_segments(stored, wanted),
     )
-    _end_round(folder, stored)
     kept, last = {}, stored.chunks - 1
-    if grown.chunk_rows(last) != stored.chunk_rows(last):
-        kept[last] = read_footer(folder.part(last), stored.identity).totals
-    _begin_round(folder, grown, Reopening(kept))
+    with _ending_round(folder, stored) as state:
+        if grown.chunk_rows(last) != stored.chunk_rows(last):
+            kept[last] = read_footer(folder.part(last), stored.identity).totals
+        _begin_round(folder, state, grown, Reopening(kept))
 
 
 def grown_segments(stored: Manifest, wanted: Manifest) -> tuple[Segment, ...]:
@@ -133,19 +137,18 @@ def grown_segments(stored: Manifest, wanted: Manifest) -> tuple[Segment, ...]:
 def carry_over(folder: OutputFolder, stored: Manifest) -> None:
     """Start a round for work left in one that has ended, as after deleting a damaged part."""
     earlier = stored.bind(folder)
-    kept = {c: t for c, t in stored.reopening.kept.items() if not earlier.is_finished(c)}
-    _begin_round(folder, stored, replace(stored.reopening, kept=kept))
+    with earlier.own_state() as state:
+        # The folder may have been swapped for an older copy, in which the round goes on.
+        if not earlier.work.exists():
+            kept = {c: t for c, t in stored.reopening.kept.items() if not earlier.is_finished(c)}
+            _begin_round(folder, state, stored, replace(stored.reopening, kept=kept))
 
 
 def confirm_replaced(folder: RoundFolder) -> None:
     """Delete any wrong `.done` mark and fail. A copy made while the job ran may have one."""
-
-    def is_outdated(chunk: int) -> bool:
-        return read_footer(folder.part(chunk), folder.identity).round < folder.round
-
     chunks = sorted(folder.reopened)
     with ThreadPoolExecutor(16) as pool:
-        outdated = list(compress(chunks, pool.map(is_outdated, chunks)))
+        outdated = list(compress(chunks, pool.map(folder.is_outdated, chunks)))
     if outdated:
         with folder.own_state() as state:
             for chunk in outdated:
@@ -157,22 +160,38 @@ def confirm_replaced(folder: RoundFolder) -> None:
         )
 
 
-def _end_round(folder: OutputFolder, stored: Manifest) -> None:
-    """Remove the work folder. Every write begins there, so a stalled worker's will fail."""
+@contextmanager
+def _ending_round(folder: OutputFolder, stored: Manifest) -> Iterator[int]:
+    """Remove the work folder, where every write begins, so that a stalled worker's will fail.
+
+    Yields a descriptor of the state folder in which the round was seen to be complete.
+    """
     folder = stored.bind(folder)
-    confirm_replaced(folder)
     work = folder.work.relative_to(folder.state)
     ended = work.with_name(f"{uuid.uuid4().hex}.tmp")
-    sync_folder(folder.root)
     with folder.own_state() as state:
+        if not stored.is_complete(folder):
+            raise Refusal(f"{folder.root} is unfinished. Run the job to its end first.")
+        confirm_replaced(folder)
+        sync_folder(folder.root)
+        _require_in_place(folder, state)
         with unless_gone():
             os.rename(work, ended, src_dir_fd=state, dst_dir_fd=state)
         shutil.rmtree(ended, ignore_errors=True, dir_fd=state)
+        yield state
 
 
-def _begin_round(folder: OutputFolder, manifest: Manifest, reopening: Reopening) -> bool:
+def _begin_round(
+    folder: OutputFolder, state: int, manifest: Manifest, reopening: Reopening
+) -> bool:
     following = replace(manifest, identity=manifest.identity.next_round(), reopening=reopening)
     new = following.bind(folder)
-    with manifest.bind(folder).own_state() as state:
-        work = PurePath(new.work.name)
-        return publish_folder(state, new.round_folder.name, following.to_json(), [work])
+    _require_in_place(folder, state)
+    work = PurePath(new.work.name)
+    return publish_folder(state, new.round_folder.name, following.to_json(), [work])
+
+
+def _require_in_place(folder: OutputFolder, state: int) -> None:
+    """Fail unless what was read by path came from the folder that `state` will change."""
+    if not os.path.samestat(os.fstat(state), folder.state.stat()):
+        raise replaced(folder.root)

@@ -9,7 +9,7 @@ from batchgen.errors import Failure
 from batchgen.store.columns import part_columns, sample_columns
 from batchgen.store.folder import OutputFolder, RoundFolder, names_in, printable
 from batchgen.store.manifest import Manifest
-from batchgen.store.parts import BadPart, iter_part, part_name, read_footer
+from batchgen.store.parts import BadPart, iter_part, part_name
 from batchgen.store.rounds import confirm_replaced
 from batchgen.store.status import Status, read_status_of
 
@@ -23,7 +23,7 @@ def find_problems(folder: OutputFolder, manifest: Manifest) -> Iterator[str]:
         try:
             if chunk not in parts:
                 yield f"{name} is missing. Run the job again to generate it."
-            elif _is_outdated(folder, chunk):
+            elif folder.is_outdated(chunk):
                 yield f"{name} is reopened. Run the job again to finish it."
             elif damage := _damage(folder, manifest, chunk):
                 yield f"{name} is damaged: {damage}. Delete it and run the job again."
@@ -51,12 +51,6 @@ def _strays(folder: OutputFolder, manifest: Manifest, prefix: str) -> Iterator[s
         if name.startswith(prefix) and not name.startswith((".", "_")):
             path = printable(str(folder.root / name))
             yield f"{path} is not a part of this job, but would be read as one. Move it away."
-
-
-def _is_outdated(folder: RoundFolder, chunk: int) -> bool:
-    if chunk not in folder.reopened:
-        return False
-    return read_footer(folder.part(chunk), folder.identity).round < folder.round
 
 
 def _damage(folder: RoundFolder, manifest: Manifest, chunk: int) -> str | None:

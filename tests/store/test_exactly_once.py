@@ -27,7 +27,7 @@ def test_no_fault_loses_doubles_or_splices_a_sample():
     assert "input rewritten" in seen
     points = {"open .tmp", "sync .tmp", "os.link .parquet", "os.link journal", "os.remove .tmp"}
     assert points | {"open journal", "sync journal", "os.remove journal"} <= seen.keys()
-    assert {"os.rename .parquet", "os.link .done", "os.rename .tmp"} <= seen.keys()
+    assert {"os.rename .parquet", "os.rename .done", "os.rename .tmp"} <= seen.keys()
 
 
 @pytest.mark.parametrize("seed", [0, 1])

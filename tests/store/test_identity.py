@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import pyarrow.parquet as pq
@@ -36,74 +37,59 @@ def small_job(root, first_release=False, seed=0):
     return job
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("first_release", [False, True])
-def test_a_worker_changes_nothing_in_a_job_that_replaces_its_own_at_any_point(
-    tmp_path, monkeypatch, first_release
-):
-    """The other job has files of every kind, under the names that it would share with this one."""
+@pytest.fixture(params=["new", "first release"])
+def two_jobs(request, tmp_path, monkeypatch):
     monkeypatch.setattr("batchgen.job.worker.SAVE_SECONDS", 0)
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
-    job, other = (
-        small_job(tmp_path / "a", first_release),
-        small_job(tmp_path / "b", first_release, 1),
-    )
-    other.work(after(2))
-    root, expected = job.output.root, files(other.output.root)
-    start = root.rename(tmp_path / "start")
+    return [small_job(tmp_path / str(seed), request.param != "new", seed) for seed in (0, 1)]
+
+
+def errors_if_replaced(job, other, act):
+    """Put `other` in `job`'s place before each operation of `act` in turn. It must not change."""
+    root, expected, errors = job.output.root, files(other.output.root), []
+    start = root.rename(root.with_name("start"))
 
     def swap():
-        root.rename(tmp_path / f"moved-{operation}")
+        root.rename(root.with_name(f"moved-{len(errors)}"))
         other.output.root.rename(root)
 
-    for operation in count():
+    while True:
         shutil.copytree(start, root)
-        manifest, failure = require_manifest(job.output), None
-        with stalled_at(operation, swap) as happened:
+        manifest, error = require_manifest(job.output), None
+        with stalled_at(len(errors), swap) as happened:
             try:
-                job.work_on(manifest, model=lambda key, tokens: 1)
-            except Failure as error:
-                failure = error
+                act(manifest)
+            except (Failure, OSError) as raised:
+                error = raised
         if not happened:
-            break
-        assert files(root) == expected, (operation, happened)
-        assert "no longer holds the job" in str(failure), (operation, happened)
+            return errors
+        assert files(root) == expected, (len(errors), happened)
+        errors.append(error)
         root.rename(other.output.root)
-    assert operation > 60
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first_release", [False, True])
-def test_neither_do_crash_records_pruning_retry_and_the_marks_of_a_round(
-    tmp_path, monkeypatch, first_release
-):
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
-    job, other = (
-        small_job(tmp_path / "a", first_release),
-        small_job(tmp_path / "b", first_release, 1),
-    )
-    for each in (job, other):
+def test_a_worker_changes_nothing_in_a_job_that_replaces_its_own_at_any_point(two_jobs):
+    job, other = two_jobs
+    other.work(after(2))
+    errors = errors_if_replaced(job, other, partial(job.work_on, model=lambda key, tokens: 1))
+    assert len(errors) > 60 and all("no longer holds the job" in str(error) for error in errors)
+
+
+@pytest.mark.slow
+def test_neither_do_crash_records_pruning_retry_and_the_marks_of_a_round(two_jobs):
+    job, other = two_jobs
+    for each in two_jobs:
         each.work(model=lambda key, tokens: 1)
-    root, expected = job.output.root, files(other.output.root)
-    start = root.rename(tmp_path / "start")
 
-    def swap():
-        root.rename(tmp_path / f"moved-{operation}")
-        other.output.root.rename(root)
+    def act(manifest):
+        record_crash(job.output, manifest, [0], "a fault")
+        list(prune_reports(manifest.bind(job.output)))
+        rounds.reopen(job.output, manifest, False, 4)
+        job.work_on(require_same_job(job.output, manifest.identity))
 
-    for operation in count():
-        shutil.copytree(start, root)
-        manifest = require_manifest(job.output)
-        with stalled_at(operation, swap) as happened, suppress(Failure, OSError):
-            record_crash(job.output, manifest, [0], "a fault")
-            list(prune_reports(manifest.bind(job.output)))
-            rounds.reopen(job.output, manifest, False, 4)
-            job.work_on(require_same_job(job.output, manifest.identity))
-        if not happened:
-            break
-        assert files(root) == expected, (operation, happened)
-        root.rename(other.output.root)
-    assert operation > 100 and status(root)["complete"]
+    assert len(errors_if_replaced(job, other, act)) > 100
+    assert status(job.output.root)["complete"] and job.folder.round == 1
 
 
 def test_a_stalled_worker_of_the_first_release_finds_none_of_its_paths(tmp_path):
@@ -144,6 +130,34 @@ def test_a_journal_is_not_continued_in_an_older_copy_of_the_folder(tmp_path, mon
     job.work(copy_then_swap, model=model)
     job.work(model=model)
     assert job.samples() == whole.samples()
+
+
+@pytest.mark.slow
+def test_an_older_copy_swapped_in_at_any_point_gets_no_false_mark_and_skips_no_round(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    job = FakeJob(tmp_path, rows=1, max_tokens=2)
+    job.work(model=lambda key, tokens: 1)
+    rounds.retry(job.output, False, 3)
+    root, start = job.output.root, shutil.copytree(job.output.root, tmp_path / "start")
+
+    def swap():
+        root.rename(tmp_path / f"moved-{operation}")
+        shutil.copytree(start, root)
+
+    for operation in count():
+        shutil.rmtree(root)
+        shutil.copytree(start, root)
+        with stalled_at(operation, swap) as happened, suppress(Failure, OSError):
+            job.work(model=lambda key, tokens: 1)
+            rounds.retry(job.output, False, 4)
+        if not happened:
+            break
+        folder = job.folder
+        assert folder.looks_finished(0) == (not folder.is_outdated(0)), operation
+        assert folder.round == 1 or job.samples()[0]["completion_token_ids"] == [1] * 3, operation
+    assert operation > 60
 
 
 def test_a_copy_that_was_reopened_differently_is_another_job(tmp_path):

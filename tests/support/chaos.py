@@ -124,7 +124,7 @@ def fork(function, *arguments):
 
 
 def check(job, log, limit):
-    assert not list(find_problems(job.folder, require_manifest(job.folder)))
+    assert not (problems := list(find_problems(job.folder, require_manifest(job.folder)))), problems
     assert read_status(job.folder).totals.samples_done == job.manifest.rows * N
     rows = pq.read_table(job.folder.root).to_pylist()
     places = [(row["row_index"], row["sample_index"], row["prompt"]) for row in rows]
