@@ -133,8 +133,9 @@ def test_a_journal_is_not_continued_in_an_older_copy_of_the_folder(tmp_path, mon
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("then_retry", [False, True])
 def test_an_older_copy_swapped_in_at_any_point_gets_no_false_mark_and_skips_no_round(
-    tmp_path, monkeypatch
+    tmp_path, monkeypatch, then_retry
 ):
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     job = FakeJob(tmp_path, rows=1, max_tokens=2)
@@ -151,13 +152,14 @@ def test_an_older_copy_swapped_in_at_any_point_gets_no_false_mark_and_skips_no_r
         shutil.copytree(start, root)
         with stalled_at(operation, swap) as happened, suppress(Failure, OSError):
             job.work(model=lambda key, tokens: 1)
-            rounds.retry(job.output, False, 4)
+            if then_retry:
+                rounds.retry(job.output, False, 4)
         if not happened:
             break
         folder = job.folder
         assert folder.looks_finished(0) == (not folder.is_outdated(0)), operation
         assert folder.round == 1 or job.samples()[0]["completion_token_ids"] == [1] * 3, operation
-    assert operation > 60
+    assert operation > 40
 
 
 def test_a_copy_that_was_reopened_differently_is_another_job(tmp_path):
