@@ -1,7 +1,7 @@
 """Count the file operations of many workers that share one output folder, on a simulated clock.
 
 python benchmarks/file_operations.py --workers 1000 --parts 100000
-python benchmarks/file_operations.py --workers 1000 --parts 100000 --left 100 --seconds 120
+python benchmarks/file_operations.py --workers 1000 --parts 100000 --left 100 --seconds 75
 
 Each worker is the real `run` without a model, in a thread, and the files are real. The first
 command resumes a job near its end, and one worker dies on the way. The second starts a new job.
