@@ -19,7 +19,7 @@ from batchgen.errors import Refusal, file_errors
 from batchgen.inputs.json_rows import python_table
 from batchgen.inputs.json_values import COMPANION, without_companions
 from batchgen.process.signals import StopSignal
-from batchgen.runtime.run import build_job, complete_job, one_path
+from batchgen.runtime.run import build_job, complete_job, one_path, output_path
 from batchgen.settings import EDITION, PathLike, Safeguards, SpeedSettings, TextSettings
 from batchgen.settings.declaration import Setting, settings_class
 from batchgen.settings.files import expand_home, read_job_file
@@ -118,7 +118,7 @@ def generate(prompts: Any, output: PathLike | None = None, **flags: Any) -> Any:
 def status(output: PathLike) -> dict[str, Any]:
     """What `batchgen status --json` prints."""
     with file_errors():
-        return read_status(OutputFolder(Path(os.path.expanduser(output)))).to_record()  # noqa: PTH111
+        return read_status(OutputFolder(output_path(output))).to_record()
 
 
 def _check_prompts(prompts: Any, is_dataset: bool) -> None:

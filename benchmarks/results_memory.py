@@ -36,7 +36,7 @@ def write_output(folder: OutputFolder, rows: int) -> None:
         samples = [Sample([row], "stop") for row in numbers]
         table = build_part(inputs, numbers, samples, recipe, lambda t, _: f"Answer {t}. " * 12, {})
         with folder.part(chunk).open("wb") as file:
-            write_part(file, table, recipe.n, 0)
+            write_part(file, table, recipe.n, manifest.identity, chunk)
 
 
 def measure(*arguments: str) -> dict[str, int]:

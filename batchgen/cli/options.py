@@ -91,8 +91,16 @@ gpu_option = click.option(
     type=click.Choice(list(GPUS), case_sensitive=False),
     help="Check that the model fits this GPU, and advise on -tp.",
 )
+
+
+def _expand_output(context: click.Context, argument: click.Parameter, name: str) -> Path:
+    from batchgen.runtime.run import output_path
+
+    return output_path(name)
+
+
 output_argument = click.argument(
-    "output", metavar="OUT", type=click.Path(file_okay=False, path_type=Path)
+    "output", metavar="OUT", type=click.Path(file_okay=False), callback=_expand_output
 )
 
 

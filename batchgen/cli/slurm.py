@@ -209,6 +209,7 @@ def progress(output: Path, **shares: float) -> None:
     from batchgen.store.folder import OutputFolder
     from batchgen.store.manifest import read_manifest
     from batchgen.store.status import saved_work
+    from batchgen.store.verify import confirm_complete
 
     folder = OutputFolder(output)
     with reporting():
@@ -221,4 +222,6 @@ def progress(output: Path, **shares: float) -> None:
             click.echo(failure, err=True)
             click.echo("failing")
             return
-        click.echo("complete" if manifest.is_complete(folder) else saved_work(folder, manifest))
+        if complete := manifest.is_complete(folder):
+            confirm_complete(folder, manifest)
+        click.echo("complete" if complete else saved_work(folder, manifest))

@@ -18,7 +18,8 @@ from batchgen.distributed.follower import start_ranks
 from batchgen.distributed.sharding import check_sharded
 from batchgen.drafters.base import DraftCheckpoint
 from batchgen.drafters.registry import open_drafters
-from batchgen.job.early_stop import check_early_samples
+from batchgen.inputs.shards import pin_content
+from batchgen.job.early_stop import FEW_EARLY_CHUNKS, check_early_samples
 from batchgen.job.worker import Worker
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.process.child import Assignment, Link
@@ -97,15 +98,15 @@ def prepare(
         created=datetime.now(),
         model=identify(checkpoint),
         recipe=recipe,
-        shards=found,
+        shards=found if stored and stored.rows >= rows else pin_content(paths, found, rows),
         schema=schema,
-        rows_per_part=choose_rows_per_part(rows, recipe, job.speed.rows_per_part, workers),
+        rows_per_part=choose_rows_per_part(rows, recipe, job.speed.rows_per_part, workers, stored),
     )
     if stored is not None:
-        check_same_job(folder, stored, manifest)
-        check_early_samples(folder, stored, job.safeguards)
-        if job.speed.rows_per_part not in (None, stored.rows_per_part):
-            log.warning("--rows-per-part stays %d, as when the job began", stored.rows_per_part)
+        grows, size = check_same_job(folder, stored, manifest), stored.segments[-1].rows_per_part
+        check_early_samples(folder, stored, job.safeguards, FEW_EARLY_CHUNKS)
+        if job.speed.rows_per_part not in (None, size) and not grows:
+            log.warning("--rows-per-part stays %d, as when the job began", size)
     source = f"of column {recipe.prompt_column!r}" * bool(recipe.prompt_column)
     log.info("Prompts: %s rows %s", f"{rows:,}", source or "through the template")
     penalties = vars(recipe.penalties).items() - vars(Penalties()).items()
