@@ -13,6 +13,7 @@ import pytest
 
 from batchgen.store import journal
 from batchgen.store.folder import OutputFolder
+from batchgen.store.manifest import require_manifest
 from command import FIXTURES, ids, invoke, run, run_arguments
 
 JOBS = json.loads((FIXTURES / "edition-1/expected.json").read_text())
@@ -26,7 +27,9 @@ def copied(tmp_path, monkeypatch):
 
 
 def saved_tokens(name, chunk=1):
-    return [s.tokens for s in journal.replay(OutputFolder(Path(name)), chunk, [0]).values()]
+    folder = OutputFolder(Path(name))
+    samples = journal.replay(require_manifest(folder).bind(folder), chunk, [0])
+    return [sample.tokens for sample in samples.values()]
 
 
 @pytest.mark.parametrize("converted", ["kept", "deleted"])
@@ -69,3 +72,9 @@ def test_samples_whose_prompt_was_drawn_at_random_start_again():
     cut = [row for row, tokens in enumerate(resumed) if len(tokens) == 12]
     retried = ids(run("model", "in.jsonl", "draws", *flags))
     assert 0 in cut and [retried[row] for row in cut] == [longer[row] for row in cut]
+
+
+def test_a_plan_with_other_settings_is_for_a_new_job():
+    flags = ("--model=model", "--input=in.jsonl", *JOBS["numbers"]["flags"], "--seed=1")
+    shown = invoke("plan", *flags, "--output=numbers")
+    assert "Is it 18?" in shown.stdout and "--seed was 0 and is now 1" in shown.stderr

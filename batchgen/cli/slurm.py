@@ -164,12 +164,14 @@ def _begin(job: Job, workers: int, gpu: Gpu | None) -> bool:
     """Fetch the models, check the input and write the manifest. False if no work is left."""
     from transformers.utils.logging import disable_progress_bar
 
+    from batchgen.measure.survey import warn_of_small_cache
     from batchgen.runtime.prepare import prepare
     from batchgen.store.resume import join_job
 
     if not sys.stderr.isatty():
         disable_progress_bar()
     prepared = prepare(job, workers, gpu)
+    warn_of_small_cache(job.speed, prepared, gpu)
     return not join_job(prepared.folder, prepared.manifest).is_complete(prepared.folder)
 
 

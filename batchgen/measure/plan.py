@@ -1,104 +1,60 @@
 """What a job would do and cost, found without its model's weights."""
 
 import json
+import logging
 import re
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-import pyarrow as pa
 from tqdm import tqdm
 
 from batchgen.cluster.gpus import GPUS
 from batchgen.distributed.sharding import check_sharded
 from batchgen.errors import Refusal
-from batchgen.inputs.shards import RowReader
 from batchgen.inputs.text_files import read_text
+from batchgen.measure.survey import Survey, describe_small_cache, survey_rows
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.prompts.chats import BadPrompt
 from batchgen.prompts.documents import truncate_middle
-from batchgen.prompts.requests import Prompt, RequestBuilder
 from batchgen.runtime.fit import Planner, Samples
-from batchgen.runtime.job_input import open_input
+from batchgen.runtime.job_input import Input, open_input
 from batchgen.runtime.model_settings import sampling_rules
+from batchgen.runtime.prepare import open_checkpoint
 from batchgen.runtime.recipe import resolve_recipe
 from batchgen.settings import Job, Recipe
-from batchgen.store.columns import kept_names
 from batchgen.store.folder import STAGING, OutputFolder
-from batchgen.store.manifest import count_rows
-from batchgen.store.resume import check_new_output
+from batchgen.store.manifest import Manifest, count_rows, read_manifest
+from batchgen.store.resume import check_new_output, recipe_differences
 
-# Runs of consecutive rows, since reaching a row can mean decoding its whole row group.
-RUNS, RUN_ROWS = 50, 100
+log = logging.getLogger(__name__)
 
 SHOWN_CHARACTERS = 2000
 # In a part, after compression.
 TEXT_BYTES, ID_BYTES, LOGPROB_BYTES, STATISTICS_BYTES = 1.5, 1.5, 4.5, 25
 
 
-@dataclass
-class Survey:
-    rows: int = 0
-    first: list[Prompt | BadPrompt] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)  # of the prompts that can be generated
-    limits: list[int] = field(default_factory=list)  # of their completions
-    cramped: int = 0  # with less room than their limit
-    cut: int = 0
-    failures: Counter[str] = field(default_factory=Counter)  # by their message without its numbers
-    examples: dict[str, str] = field(default_factory=dict)
-    kept_bytes: int = 0  # compressed
-
-
-def survey_rows(
-    reader: RowReader, request_builder: RequestBuilder, rows: int, kept: list[str], shown: int
-) -> Survey:
-    """All the rows, or evenly spaced runs of them. `kept` are the columns that the output keeps."""
-    survey, recipe, codec = Survey(), request_builder.recipe, pa.Codec("zstd")
-    whole = rows <= RUNS * RUN_ROWS
-    for start in (
-        range(0, rows, RUN_ROWS) if whole else np.linspace(0, rows - RUN_ROWS, RUNS, dtype=int)
-    ):
-        table = reader.read(range(start, min(start + RUN_ROWS, rows)))
-        for row, cells in enumerate(request_builder.rows(table), start):
-            outcome: Prompt | BadPrompt
-            try:
-                outcome = prompt = request_builder.prompt(row, cells)
-                room = recipe.max_model_len - len(prompt.tokens)
-                survey.lengths.append(len(prompt.tokens))
-                survey.limits.append(min(prompt.settings.max_tokens, room))
-                survey.cramped += room < prompt.settings.max_tokens
-                survey.cut += prompt.cut_characters > 0
-            except BadPrompt as error:
-                outcome, kind = error, re.sub(r"(over )?\d+", "", str(error))
-                survey.failures[kind] += 1
-                survey.examples.setdefault(kind, f"row {row}: {error}")
-            if row < shown:
-                survey.first.append(outcome)
-        survey.rows += len(table)
-        stream = pa.BufferOutputStream()
-        with pa.ipc.new_stream(stream, table.select(kept).schema) as writer:
-            writer.write_table(table.select(kept))
-        survey.kept_bytes += codec.compress(stream.getvalue()).size
-    return survey
-
-
 def plan_job(job: Job, gpu: str | None, bench: Path | None, shown: int) -> Iterator[str]:
     """Paragraphs for the user. Raises Refusal where a run would be refused."""
-    text, folder = job.text, OutputFolder(job.output)
+    folder = OutputFolder(job.output)
     check_new_output(folder)
-    target = Checkpoint(text.model, text.revision, weights=False)
-    check_sharded(target.config, job.speed.tensor_parallel_size)
     with TemporaryDirectory() as temporary:
-        found = open_input(job.inputs, text, lambda: target, Path(temporary, STAGING), job.output)
-        recipe = resolve_recipe(text, target, found.schema)
+        staging, stored = Path(temporary, STAGING), read_manifest(folder)
+        try:
+            target, found, recipe = _resolve(job, staging, stored)
+        except Refusal as refusal:
+            if stored is None:
+                raise
+            target, found, recipe = _resolve(job, staging, stored := None)
+            log.warning("This plan is for a new --output. %s", refusal)
         sampling_rules(recipe, target)
-        request_builder = RequestBuilder(target.tokenizer, recipe, datetime.now(), target.vocab)
-        rows, kept = count_rows(found.shards, recipe), list(kept_names(found.schema, recipe))
-        survey = survey_rows(RowReader(*found), request_builder, rows, kept, shown)
+        date = stored.created if stored else datetime.now()
+        rows, survey = (
+            count_rows(found.shards, recipe),
+            survey_rows(target, found, recipe, date, shown),
+        )
 
     for row, prompt in enumerate(survey.first):
         if isinstance(prompt, BadPrompt):
@@ -112,10 +68,25 @@ def plan_job(job: Job, gpu: str | None, bench: Path | None, shown: int) -> Itera
     yield "\n".join(_describe_rows(survey, rows, recipe))
     if not survey.lengths:
         raise Refusal("None of these rows can be generated.")
+    if warning := describe_small_cache(
+        job.speed, target, recipe, GPUS.get(gpu or ""), lambda: survey
+    ):
+        yield warning
     if gpu is not None:
         yield "\n".join(_describe_fit(job, recipe, target, survey, gpu))
     if bench is not None:
         yield "\n".join(_describe_cost(bench, job, recipe, survey, rows))
+
+
+def _resolve(job: Job, staging: Path, stored: Manifest | None) -> tuple[Checkpoint, Input, Recipe]:
+    """As `run` would. A job that has begun keeps its commit and its edition's prompts."""
+    target = open_checkpoint(job.text, stored)
+    check_sharded(target.config, job.speed.tensor_parallel_size)
+    found = open_input(job.inputs, job.text, lambda: target, staging, job.output, stored)
+    recipe = resolve_recipe(job.text, target, found.schema)
+    if stored and (differences := recipe_differences(stored.recipe, recipe)):
+        raise Refusal(f"{job.output} was begun with other settings: {differences[0]}.")
+    return target, found, recipe
 
 
 def _printable(text: str) -> str:

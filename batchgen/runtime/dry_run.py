@@ -15,7 +15,7 @@ from batchgen.inputs.hf_datasets import is_hub_name
 from batchgen.inputs.shards import scan
 from batchgen.inputs.sources import find_shards
 from batchgen.packages import check_packages
-from batchgen.settings import Job
+from batchgen.settings import EDITION, Job
 from batchgen.settings.declaration import flag_of
 from batchgen.store.folder import STAGING, OutputFolder
 from batchgen.store.resume import check_new_output
@@ -23,7 +23,7 @@ from batchgen.store.resume import check_new_output
 log = logging.getLogger(__name__)
 
 CONFIGS = ("config.json", "adapter_config.json")
-COLUMN_SETTINGS = ("max_tokens_column", "temperature_column", "seed_column")
+COLUMN_SETTINGS = ("max_tokens_column", "temperature_column", "seed_column", "tools_column")
 
 
 def warn_of_refusals(job: Job, workers: int, gpu: Gpu | None) -> None:
@@ -51,10 +51,11 @@ def warn_of_refusals(job: Job, workers: int, gpu: Gpu | None) -> None:
             with _noting(faults):
                 from transformers.utils.logging import disable_progress_bar
 
+                from batchgen.measure.survey import warn_of_small_cache
                 from batchgen.runtime.prepare import prepare
 
                 disable_progress_bar()
-                prepare(job, workers, gpu, staging)
+                warn_of_small_cache(job.speed, prepare(job, workers, gpu, staging), gpu)
 
 
 @contextmanager
@@ -83,7 +84,7 @@ def _check_pattern(pattern: str, output: Path) -> None:
             f"--input {pattern} is no file or folder, so it would be read as a Hub dataset. A dry "
             "run downloads nothing, and can't check it."
         )
-    find_files(pattern, output)
+    find_files(pattern, output, EDITION)
 
 
 def _check_output(output: Path) -> None:
@@ -96,7 +97,8 @@ def _check_output(output: Path) -> None:
 def _check_columns(job: Job, staging: Path) -> None:
     from batchgen.runtime.recipe import resolve_prompt
 
-    paths, partitions = zip(*find_shards(job.inputs, job.text, staging, job.output), strict=True)
+    shards = find_shards(job.inputs, job.text, staging, job.output, EDITION)
+    paths, partitions = zip(*shards, strict=True)
     _, schema = scan(paths, partitions)
     resolve_prompt(job.text, schema)
     named = {name: [getattr(job.text, name)] for name in COLUMN_SETTINGS}

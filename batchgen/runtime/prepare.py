@@ -28,11 +28,8 @@ from batchgen.runtime.builder import build_engine, load_models
 from batchgen.runtime.fit import Planner, Samples, local_gpu
 from batchgen.runtime.job_input import is_listed, open_input
 from batchgen.runtime.model_settings import can_continue_samples, identify, sampling_rules
-from batchgen.runtime.recipe import (
-    resolve_recipe,
-    stop_rules,
-)
-from batchgen.settings import DEFAULT_MODEL, EDITION, Job, Penalties
+from batchgen.runtime.recipe import resolve_recipe, stop_rules
+from batchgen.settings import DEFAULT_MODEL, EDITION, Job, Penalties, TextSettings
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import Manifest, choose_rows_per_part, count_rows, read_manifest
 from batchgen.store.resume import check_new_output, check_same_job, join_job
@@ -53,6 +50,29 @@ class Prepared(NamedTuple):
     rules: SamplingRules
 
 
+def open_checkpoint(text: TextSettings, stored: Manifest | None) -> Checkpoint:
+    """A job that has begun keeps its commits and its edition. No weights are fetched yet."""
+    dummy = text.load_format == "dummy"
+    if stored is None:
+        return Checkpoint(text.model, text.revision, dummy=dummy, weights=False, edition=EDITION)
+    began, edition = stored.model, stored.recipe.edition
+    if edition < EDITION:
+        log.warning(
+            "This job was begun by an earlier batchgen, and keeps its rules so that no sample "
+            "mixes two prompts. For corrected tools, JSON values, special tokens and weights, "
+            'choose a new --output. See "Upgrading" in docs/usage.md'
+        )
+    revision = text.revision or (began.commit if text.model == began.name else None)
+    return Checkpoint(
+        text.model,
+        revision,
+        dummy=dummy,
+        weights=False,
+        edition=edition,
+        base_revision=began.base_commit,
+    )
+
+
 def prepare(
     job: Job,
     workers: int,
@@ -68,19 +88,13 @@ def prepare(
     """
     folder, text = OutputFolder(job.output), job.text
     check_new_output(folder)
-    stored, revision = read_manifest(folder), text.revision
-    if stored is not None and revision is None and text.model == stored.model.name:
-        revision = stored.model.commit
+    stored = read_manifest(folder)
 
     @cache
     def open_model() -> Checkpoint:
         default = " (the default; choose another with --model)" * (text.model == DEFAULT_MODEL)
         log.info("Model: %s%s", text.model, default)
-        dummy, edition = text.load_format == "dummy", stored.recipe.edition if stored else EDITION
-        base = stored.model.base_commit if stored else None
-        return Checkpoint(
-            text.model, revision, dummy=dummy, weights=False, edition=edition, base_revision=base
-        )
+        return open_checkpoint(text, stored)
 
     paths, found, schema = open_input(
         job.inputs, text, open_model, staging or folder.staging, job.output, stored, check_sources

@@ -23,6 +23,7 @@ from batchgen.settings.declaration import flag_of
 
 log = logging.getLogger(__name__)
 
+MOST_SAMPLES = 10**6  # of one row
 GRAMMARS = ("json_schema", "regex", "choice")
 # Of the settings in a group, at most one may be given.
 EXCLUSIVE = (
@@ -40,6 +41,11 @@ RESERVED_KWARGS = {
 
 
 def resolve_recipe(text: TextSettings, checkpoint: Checkpoint, schema: pa.Schema) -> Recipe:
+    if text.n > MOST_SAMPLES and checkpoint.edition > 1:
+        raise Refusal(
+            f"--n can be at most {MOST_SAMPLES:,}, since a worker holds all of a row's samples in "
+            "memory. For more, repeat the row."
+        )
     tokenizer = checkpoint.tokenizer
     templated = bool(tokenizer.chat_template) and not text.no_chat_template
     _check_together(text, templated)

@@ -18,6 +18,7 @@ from typing import Any
 from batchgen.errors import Refusal
 from batchgen.inputs.columns import own_fields
 from batchgen.inputs.shards import changed_input
+from batchgen.settings import Recipe
 from batchgen.settings.declaration import flag_of
 from batchgen.store import rounds
 from batchgen.store.folder import MOST_CHUNKS, STATE, OutputFolder, opened_folder, publish_folder
@@ -109,15 +110,7 @@ def check_same_job(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> 
         differences.append(
             f"the tokenizer of {wanted.model} is not the one that the job began with"
         )
-    then, now = asdict(stored.recipe), asdict(wanted.recipe)
-    # `retry --truncated` may have raised the limit. Accept the original or the raised one.
-    now["raised_max_tokens"] = then["raised_max_tokens"]
-    if now["max_tokens"] == then["raised_max_tokens"]:
-        now["max_tokens"] = then["max_tokens"]
-    more_rows = (now["max_examples"] or math.inf) > (then["max_examples"] or math.inf)
-    if more_rows:
-        now["max_examples"] = then["max_examples"]
-    differences += [_describe(k, then[k], now[k]) for k in then if then[k] != now[k]]
+    differences += recipe_differences(stored.recipe, wanted.recipe)
     if differences:
         raise Refusal(
             f"{folder.root} was begun with other settings:\n"
@@ -129,10 +122,26 @@ def check_same_job(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> 
     for before, after in zip(stored.shards, wanted.shards, strict=False):
         if not before.matches(after):
             raise changed_input(f"{after.name} has other content than {before.name} had")
-    if not more_rows and len(wanted.shards) == len(stored.shards):
+    if not _more_rows(stored.recipe, wanted.recipe) and len(wanted.shards) == len(stored.shards):
         return False
     _check_growth(folder, stored, wanted)
     return True
+
+
+def recipe_differences(stored: Recipe, wanted: Recipe) -> list[str]:
+    """Each setting that keeps a job from resuming or growing, in words."""
+    then, now = asdict(stored), asdict(wanted)
+    # `retry --truncated` may have raised the limit. Accept the original or the raised one.
+    now["raised_max_tokens"] = then["raised_max_tokens"]
+    if now["max_tokens"] == then["raised_max_tokens"]:
+        now["max_tokens"] = then["max_tokens"]
+    if _more_rows(stored, wanted):
+        now["max_examples"] = then["max_examples"]
+    return [_describe(k, then[k], now[k]) for k in then if then[k] != now[k]]
+
+
+def _more_rows(stored: Recipe, wanted: Recipe) -> bool:
+    return (wanted.max_examples or math.inf) > (stored.max_examples or math.inf)
 
 
 def _check_growth(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> None:

@@ -39,6 +39,18 @@ def test_plan_samples_a_large_input_from_end_to_end(plan):
     assert "errors: about 10,000 (50.0%)" in plan(["a"] * 10_000 + [None] * 10_000)
 
 
+def test_plan_warns_of_a_row_that_is_too_large_for_the_kv_cache(plan):
+    # 256 MiB hold 2,048 tokens of 128 KiB. The template adds 17, and the completion 1,024.
+    flag = "--kv-cache-memory-bytes=256M"
+    assert "Warning" not in plan(["a", "x" * 1007], flag)
+    printed = plan(["a", "x" * 1008], flag)
+    assert (
+        "about 2,048 tokens" in printed
+        and "1 would not fit, and the largest needs 2,049" in printed
+    )
+    assert "Of 5,000 rows checked, 0 would not fit" in plan(["a"] * 5001, flag)
+
+
 def test_plan_says_whether_the_model_fits(plan):
     # 8.03 billion parameters, and 128 KiB a token in what is left of 92% of 64 GiB.
     printed = plan(["a"], "--gpu=MI250X")

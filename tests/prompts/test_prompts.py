@@ -51,6 +51,8 @@ def test_a_template_gives_the_prompt_that_it_spells_and_cells_stay_text(job, tmp
         (["--prompt-template", "Say {text}"], "{{ text }}"),
         (["--prompt-template", "a\n{{ text "], "line 2"),
         (["--prompt-template", "{{ text }}", "--prompt-column", "text"], "can't be used together"),
+        (["--n", "1000000000"], "--n can be at most 1,000,000"),
+        (["--tools-column", "tool"], "--tools-column names 'tool'"),
         (["--seed-column", "sede"], "--seed-column names 'sede'"),
         (["--keep-columns", "text,nope"], "--keep-columns names 'nope'"),
         (["--system-prompt", "Hi", "--no-chat-template"], "needs a model's chat template"),

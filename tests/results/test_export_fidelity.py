@@ -58,10 +58,10 @@ def strict_lines(folder, *flags):
 def write_samples(monkeypatch, text):
     """Each sample's text becomes this, since a random model neither thinks nor stops."""
     monkeypatch.setattr("batchgen.engine.stops.StopRules.text", lambda *_: text)
-    return "--reasoning", "--choice=a"
+    return "--reasoning", "--max-tokens=1"
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gptoss", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "gemma4_v10"])
 def test_trl_trains_on_an_exports_thinking_and_tool_calls(tmp_path, monkeypatch, name):
     model = save_model(tmp_path, published_tokenizer(name))
     given = [
@@ -73,7 +73,9 @@ def test_trl_trains_on_an_exports_thinking_and_tool_calls(tmp_path, monkeypatch,
     run(model, save_rows(tmp_path, given), tmp_path / "out", *flags)
     tokenizer = AutoTokenizer.from_pretrained(model)
     for kind in ("parquet", "jsonl"):
-        dataset, log = export(tmp_path, "--format", kind, "--keep-columns=prompt", name=kind)
+        dataset, log = export(
+            tmp_path, "--format", kind, "--keep-columns=prompt", "--keep-truncated", name=kind
+        )
         assert "exported as 'kept_prompt'" in log and "--inline-thinking" not in log
         trainer = SFTTrainer(
             AutoModelForCausalLM.from_pretrained(model),
@@ -93,9 +95,9 @@ def test_trl_trains_on_an_exports_thinking_and_tool_calls(tmp_path, monkeypatch,
 def test_thinking_goes_into_the_content_on_request(tiny, tmp_path, monkeypatch):
     flags = write_samples(monkeypatch, "<think>Hm</think>Five")
     run(tiny, save_rows(tmp_path, [{"text": "When?"}]), tmp_path / "out", *flags)
-    dataset, log = export(tmp_path)
+    dataset, log = export(tmp_path, "--keep-truncated")
     assert "--inline-thinking" in log and dataset[0]["messages"][1]["reasoning_content"] == "Hm"
-    dataset, _ = export(tmp_path, "--inline-thinking", name="inline")
+    dataset, _ = export(tmp_path, "--inline-thinking", "--keep-truncated", name="inline")
     assert dataset[0]["messages"][1] == {
         "role": "assistant",
         "content": "<think>\nHm\n</think>\n\nFive",
@@ -108,7 +110,7 @@ def test_thinking_goes_into_the_content_on_request(tiny, tmp_path, monkeypatch):
 )
 def test_a_continued_thought_is_exported_whole(tiny, tmp_path, monkeypatch, begun, written):
     source = save_rows(tmp_path, [{"messages": [ASKED, {"role": "assistant", "content": begun}]}])
-    flags = (*write_samples(monkeypatch, written), "--continue-final-message", "--max-tokens=1")
+    flags = (*write_samples(monkeypatch, written), "--continue-final-message")
     run(tiny, source, tmp_path / "out", *flags)
     answer = {"role": "assistant", "content": "Five", "reasoning_content": "Let me\nsee"}
     assert strict_lines(tmp_path, "--keep-truncated") == [{"messages": [ASKED, answer]}]
