@@ -18,8 +18,16 @@ from batchgen.settings.declaration import declared, text
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
+# Flags that one may expect to add up. Any other is repeated only to override it.
+INPUT_FLAGS = (
+    *("--job", "--prompt-template", "--prompt-column", "--system-prompt", "--tools-column"),
+    *("--chat-template-kwargs", "--json-schema", "--regex", "--keep-columns"),
+    *("--input-dataset-split", "--input-dataset-config"),
+)
+
+
 class Commands(click.Group):
-    """Warns of a flag that is repeated, since click silently keeps only its last value."""
+    """Warns if one of INPUT_FLAGS is repeated, since click silently keeps only the last."""
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         name, command, rest = super().resolve_command(ctx, args)
@@ -28,10 +36,10 @@ class Commands(click.Group):
             for option, times in Counter(
                 command.make_parser(lenient).parse_args(rest[:])[2]
             ).items():
-                if times > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                if times > 1 and option.opts[0] in INPUT_FLAGS:
                     click.echo(
                         f"Warning: {option.opts[0]} is given {times} times, and only the last "
-                        "counts. To use each, run a job for each, with its own --output.",
+                        "counts. Join the values into one, or run a job for each.",
                         err=True,
                     )
         return name, command, rest

@@ -33,11 +33,14 @@ def _checksum(block: bytes) -> str:
 class CheckedFile(io.RawIOBase):
     """Reads whole blocks, and raises `changed()` for one that is not as it was.
 
-    Where there are no checksums, it raises if the file has been written since it was opened.
+    Where there are no checksums, it raises if the file has been written since it was opened,
+    unless it is `trusted`.
     """
 
-    def __init__(self, path: Path, checksums: str, changed: Callable[[], Exception]) -> None:
-        self._checksums, self._changed = checksums, changed
+    def __init__(
+        self, path: Path, checksums: str, changed: Callable[[], Exception], trusted: bool = False
+    ) -> None:
+        self._checksums, self._changed, self._trusted = checksums, changed, trusted
         self._file = io.FileIO(path)
         self.stat = os.fstat(self._file.fileno())
         self._position = 0
@@ -101,6 +104,7 @@ class CheckedFile(io.RawIOBase):
 
     def _read_unchecked(self, start: int, stop: int) -> bytes:
         data, now = _read(self.fileno(), start, stop), os.fstat(self.fileno())
-        if (now.st_size, now.st_mtime_ns) != (self.stat.st_size, self.stat.st_mtime_ns):
+        touched = now.st_mtime_ns != self.stat.st_mtime_ns and not self._trusted
+        if touched or now.st_size != self.stat.st_size:
             raise self._changed()
         return data

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from batchgen.errors import Refusal
 from batchgen.inputs.files import kind_of
+from batchgen.inputs.listing import cached_fingerprints
 from batchgen.inputs.shards import fingerprint_all
 from batchgen.inputs.staging import Block, Source, in_blocks, write_once
 from batchgen.settings import TextSettings
@@ -25,7 +26,7 @@ def is_hub_name(pattern: str) -> bool:
     return bool(named) and not path.parent.exists() and kind_of(path) is None
 
 
-def saved_source(folder: Path, split: str | None) -> Source:
+def saved_source(folder: Path, split: str | None, staging: Path, edition: int) -> Source:
     import datasets
 
     if "::" in str(folder):
@@ -35,7 +36,9 @@ def saved_source(folder: Path, split: str | None) -> Source:
     if isinstance(dataset, dict):
         dataset = dataset[_choose_split(str(folder), list(dataset), split)]
     files = [Path(file["filename"]) for file in dataset.cache_files]
-    return Source(folder.name, partial(fingerprint_all, files), partial(_blocks, dataset))
+    hashes = partial(cached_fingerprints, files, staging, edition)
+    identify = hashes if edition > 1 else partial(fingerprint_all, files)
+    return Source(folder.name, identify, partial(_blocks, dataset))
 
 
 def hub_sources(name: str, text: TextSettings, staging: Path) -> list[Source]:

@@ -3,6 +3,7 @@
 A million documents would otherwise be opened by every worker at every start.
 """
 
+import hashlib
 import json
 import os
 import time
@@ -19,18 +20,26 @@ from batchgen.settings import TextSettings
 SECOND = 10**9
 
 
-def cached_fingerprints(paths: Sequence[Path], staging: Path) -> list[str]:
-    """The files' fingerprints. They are opened only if a size or a time has changed."""
+def cached_fingerprints(paths: Sequence[Path], staging: Path, edition: int) -> list[str]:
+    """The files' hashes. They are read only if a size or a time has changed.
+
+    Edition 1 hashes only samples of a large file, and so can miss an edit that keeps its size.
+    """
     states = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, paths)]
-    record = staging / f"{digest([list(map(str, paths)), states])}.fingerprints"
+    record = staging / f"{digest([list(map(str, paths)), states, edition])}.fingerprints"
     if known := _read(record):
         return known
     started = time.time_ns()
-    found = list(map(fingerprint, paths))
+    found = list(map(_whole_hash if edition > 1 else fingerprint, paths))
     # Lustre keeps whole seconds, so a file that was just written could change again unseen.
     if not any(changed % SECOND == 0 and started - changed < 2 * SECOND for *_, changed in states):
         _write(record, found)
     return found
+
+
+def _whole_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 class Listing:

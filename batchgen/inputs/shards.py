@@ -115,7 +115,8 @@ def _opened(
 ) -> Iterator[tuple[CheckedFile, pq.ParquetFile, Shard]]:
     """Open a shard, and refuse it unless it is the `expected` one."""
     checksums = expected.checksums if expected else ""
-    with reading(path), CheckedFile(path, checksums, partial(_rewritten, path)) as source:
+    changed, converted = partial(_rewritten, path), path.parent.name == STAGING
+    with reading(path), CheckedFile(path, checksums, changed, trusted=converted) as source:
         file, shard = _describe(path, source)
         if expected and shard.fingerprint != expected.fingerprint:
             raise changed_input(

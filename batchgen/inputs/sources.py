@@ -58,29 +58,31 @@ def _file_sources(
             paths = [file.path for file in group]
             for start in range(0, len(paths), DOCUMENTS_PER_SOURCE):
                 some = paths[start : start + DOCUMENTS_PER_SOURCE]
-                identify = partial(_identify, kind, some, root, staging)
+                identify = partial(_identify, kind, some, root, staging, edition)
                 yield Source("documents", identify, partial(read_documents, some, root))
             continue
         for file in group:
             if kind == "Parquet":
                 yield file.path, file.partition
             elif kind == "saved":
-                yield saved_source(file.path, text.input_dataset_split)
+                yield saved_source(file.path, text.input_dataset_split, staging, edition)
             else:
                 blocks = partial(read_json, file.path, edition)
                 if kind in DELIMITERS:
                     blocks = partial(read_delimited, file.path, DELIMITERS[kind], edition)
                 # A job must never take over shards that were converted by another edition's rules.
                 rules = kind if edition == 1 else f"{kind} {edition}"
-                identify = partial(_identify, rules, [file.path], None, staging)
+                identify = partial(_identify, rules, [file.path], None, staging, edition)
                 yield Source(file.path.name, identify, blocks, file.partition)
 
 
-def _identify(rules: str, paths: list[Path], root: Path | None, staging: Path) -> list[object]:
+def _identify(
+    rules: str, paths: list[Path], root: Path | None, staging: Path, edition: int
+) -> list[object]:
     """List what decides a source's rows. That includes a document's path, which is a column."""
     try:
         names = (root and str(path.relative_to(root)) for path in paths)
-        return [rules, *zip(names, cached_fingerprints(paths, staging), strict=True)]
+        return [rules, *zip(names, cached_fingerprints(paths, staging, edition), strict=True)]
     except OSError as error:
         if error.errno not in UNREADABLE:
             raise
@@ -97,20 +99,24 @@ class Splitter:
     budget: int
     schema: pa.Schema
     edition: int
+    staging: Path
 
     def source(self, path: Path, shard: Shard) -> Source:
         if taken := set(PIECE_COLUMNS).intersection(self.schema.names):
             raise Refusal(f"--split-tokens adds the column {min(taken)}, which the input has.")
         names = without_companions(self.schema.names)
         settings = (self.tokenizer_fingerprint, self.column, self.budget, names)
-        identity = (
-            shard.fingerprint,
-            shard.partition,
-            *settings,
-            *[self.edition] * (self.edition > 1),
-        )
+
+        def identify() -> list[object]:
+            identity = [shard.fingerprint, shard.partition, *settings]
+            if self.edition == 1:
+                return identity
+            # A converted shard's fingerprint already covers all of its source.
+            own = [] if path.parent == self.staging else [path]
+            return [*identity, self.edition, *cached_fingerprints(own, self.staging, self.edition)]
+
         name = f"{path.name.split('.')[0]}-pieces"
-        return Source(name, partial(list, identity), partial(self._blocks, path, shard))
+        return Source(name, identify, partial(self._blocks, path, shard))
 
     def _blocks(self, path: Path, shard: Shard) -> Iterator[Block]:
         reader, rows = RowReader([path], [shard], self.schema), range(shard.rows)

@@ -101,8 +101,10 @@ def _shards_of(source: Source, folder: Path) -> Iterator[Path]:
     for total, block in enumerate(source.blocks(), 1):
         if total > number:
             if not (path := shard(total - 1)).exists():
-                key = f"{source.key}.{total - 1}"
-                write_once(path, partial(_write, table=block(), key=key, name=source.name))
+                key, table = f"{source.key}.{total - 1}", block()
+                if digest(source.identify()) != source.key:
+                    raise Refusal(f"{source.name} changed while it was read. Run the job again.")
+                write_once(path, partial(_write, table=table, key=key, name=source.name))
             yield path
     if total:
         write_once(count, lambda file: file.write(b"%d" % total))

@@ -19,7 +19,12 @@ def left_out(recipe: Recipe, columns: list[str], column_was_named: bool) -> Iter
             "--system-prompt is not a template, so its braces reach the model as they are. "
             "Put a row's columns into the prompt with --prompt-template"
         )
+    if "chat_template_kwargs" in columns and recipe.chat_template is not None:
+        yield "Column 'chat_template_kwargs' is not read. --chat-template-kwargs sets them for all"
     if (prompt := recipe.prompt_column) is None:
+        unused = recipe.tools_column is None and "tools" not in str(recipe.prompt_template)
+        if "tools" in columns and unused and recipe.chat_template is not None:
+            yield "Column 'tools' is left out. Give --tools-column tools, or '' to end this warning"
         for name in re.findall(r"(?<![{\w])\{(\w+)\}(?!\})", recipe.prompt_template or ""):
             if name in columns:
                 yield f"--prompt-template leaves {{{name}}} as it is. Write {{{{ {name} }}}}"

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import random
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,11 +10,8 @@ from typing import Any, NamedTuple
 
 from batchgen.prompts.chats import BadPrompt, Chat, Tools, read_prompt, read_tools
 from batchgen.prompts.special_tokens import SpecialTokens
-from batchgen.prompts.template import PromptTemplate
+from batchgen.prompts.template import PromptTemplate, draws
 from batchgen.settings import Recipe, Sampling
-
-# Jinja's ways to draw: the `random` filter, also by name as in `map("random")`, and `lipsum`.
-DRAWS = re.compile(r"""\{[{%].*?(\|\s*random\b|filter\s+random\b|["']random["']|lipsum)""", re.S)
 
 Cells = dict[str, Any]
 
@@ -79,9 +75,9 @@ class PromptBuilder:
         self._template = None if source is None else PromptTemplate(source, special_tokens)
         self._tools_column = recipe.tools_column or recipe.chat_tools_column
         self._texts = self._template.columns if self._template else [str(recipe.prompt_column)]
-        self.prompt_draws = bool(DRAWS.search(source or ""))
+        self.prompt_draws = draws(source or "")
         chat_templates = filter(None, (recipe.chat_template, recipe.tool_use_template))
-        self.draws = self.prompt_draws or any(map(DRAWS.search, chat_templates))
+        self.draws = self.prompt_draws or any(map(draws, chat_templates))
         seed_column = recipe.seed_column if self.prompt_draws else None
         names = filter(None, (self._tools_column, seed_column))
         self.columns = list(dict.fromkeys([*self._texts, *names]))

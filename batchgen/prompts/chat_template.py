@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from functools import partial
@@ -14,6 +15,7 @@ from batchgen.settings import Recipe
 
 DATE_LETTERS = "aAbBcdDeFHIjmMpRSTuUwWxXyYzZ"
 USUAL_ROLES = ("system", "user", "assistant", "tool")
+MOST_SHAPES = 1024
 TOOLS = None  # stands in for a role, where a mark is in the tools' schemas
 
 
@@ -30,6 +32,8 @@ class ChatTemplate:
     ) -> None:
         self._tokenizer, self._recipe, self._special_tokens = tokenizer, recipe, special_tokens
         self._draws = draws
+        # By a chat's roles and fields, so that few rows need a second rendering.
+        self._left_out: dict[tuple[Any, ...], tuple[str, ...]] = {}
         self._default = _dated(str(recipe.chat_template), date)
         self._tool_use = _dated(recipe.tool_use_template or str(recipe.chat_template), date)
         self._kwargs = json.loads(recipe.chat_template_kwargs or "{}")
@@ -40,7 +44,6 @@ class ChatTemplate:
             return self._apply(conversation)
         plain = Conversation(unmark(conversation.messages), unmark(conversation.tools))
         text = self._apply(plain)
-        self._check_roles(plain)
         if plain == conversation:
             return text
         if self._recipe.reasoning_tags:
@@ -81,14 +84,51 @@ class ChatTemplate:
                 )
         return best
 
-    def _check_roles(self, conversation: Conversation) -> None:
-        """Many templates pass over a turn whose role they don't know."""
-        for role in sorted({m["role"] for m in conversation.messages}.difference(USUAL_ROLES)):
-            probe = [
-                m | {"content": MARK} if m["role"] == role else m for m in conversation.messages
-            ]
-            if MARK not in self._apply(Conversation(probe, conversation.tools)):
-                raise BadPrompt(f"the chat template leaves out turns with the role {role[:40]!a}")
+    def left_out(self, conversation: Conversation) -> tuple[str, ...]:
+        """What the template passes over: "tools", "tool calls", or the role of a turn.
+
+        Raises BadPrompt for an unusual role, which is probably another name for a usual one.
+        """
+        messages, tools = conversation
+        shape = (
+            bool(tools),
+            *((m["role"], bool(m.get("content")), "tool_calls" in m) for m in messages),
+        )
+        if shape not in self._left_out:
+            if len(self._left_out) == MOST_SHAPES:
+                self._left_out.clear()
+            self._left_out[shape] = self._probe(Conversation(unmark(messages), unmark(tools)))
+        for name in self._left_out[shape]:
+            if name not in (*USUAL_ROLES, "tools", "tool calls"):
+                raise BadPrompt(f"the chat template leaves out turns with the role {name[:40]!a}")
+        return self._left_out[shape]
+
+    def _probe(self, conversation: Conversation) -> tuple[str, ...]:
+        """Render the chat with a numbered mark in each of its parts, and see which are missing."""
+        parts: list[str] = []
+
+        def mark(part: str) -> str:
+            parts.append(part)
+            return f"{MARK}x{len(parts) - 1}x"
+
+        def renamed(call: Any, part: str) -> Any:
+            named = call.get("function", call)
+            named = named | {"name": mark(part)} if isinstance(named, dict) else named
+            return call | {"function": named} if "function" in call else named
+
+        messages = []
+        for message in map(dict, conversation.messages):
+            if message.get("tool_calls"):
+                message["tool_calls"] = [renamed(c, "tool calls") for c in message["tool_calls"]]
+            elif message.get("content"):
+                message["content"] = mark(message["role"])
+            messages.append(message)
+        tools = conversation.tools and [renamed(tool, "tools") for tool in conversation.tools]
+        try:
+            shown = set(re.findall(rf"{MARK}x(\d+)x", self._apply(Conversation(messages, tools))))
+        except BadPrompt:
+            return ()
+        return tuple(dict.fromkeys(part for i, part in enumerate(parts) if str(i) not in shown))
 
     def _apply(self, conversation: Conversation) -> str:
         begun, problems = conversation.messages[-1]["role"] == "assistant", []

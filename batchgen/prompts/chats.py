@@ -14,8 +14,14 @@ Tools = list[dict[str, Any]]
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 # A turn that has a role and one of these is a message.
 BODY_KEYS = {"content", "tool_calls", "function_call", "parts"}
-CHAT_OPENING = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1\s*:""")
+# The other names of a call's arguments: Llama's, LangChain's and Anthropic's.
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+CHAT_OPENING = re.compile(r"""\s*\[\s*\{\s*["']""")
 CHAT_ROLE = re.compile(r"""(["'])(role|from)\1\s*:\s*\1(system|user|human|assistant|gpt)\1""")
+# A quoted string, or else what numpy prints that Python can't read: `array(...)`, and no commas.
+NUMPY_SYNTAX = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=\})(\s+)(?=\{)|array\(|(?:,\s*dtype=\w+)?\)"""
+)
 JSON = json.JSONDecoder(parse_constant=lambda name: None)  # NaN is null
 
 
@@ -75,7 +81,8 @@ def _decoded(value: Any) -> Any:
     except (ValueError, RecursionError):
         if re.match(r"\s*\[?\s*\{\s*'", value) and value.rstrip().endswith(("]", "}")):
             try:
-                return JSON.decode(json.dumps(ast.literal_eval(value.strip())))
+                literal = NUMPY_SYNTAX.sub(lambda m: m[1] or "," * bool(m[2]), value.strip())
+                return JSON.decode(json.dumps(ast.literal_eval(literal)))
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 pass
     return value
@@ -87,6 +94,8 @@ def _saved_chat(text: str) -> Any:
         return None
     value = _decoded(text)
     if isinstance(value, list):
+        if value and isinstance(value[0], list) and any(map(_is_message, value[0])):
+            raise BadPrompt("the prompt is a list of chats; give each chat its own row")
         return value if any(_is_message(_decoded(turn)) for turn in value) else None
     if isinstance(value, dict):
         is_struct_of_lists = isinstance(value.get("role", value.get("from")), list)
@@ -112,7 +121,8 @@ def _holds_chat(value: dict[str, Any]) -> bool:
 
 def _is_message(turn: Any) -> bool:
     keys = turn.keys() if isinstance(turn, dict) else set()
-    return ("role" in keys and bool(keys & BODY_KEYS)) or keys >= {"from", "value"}
+    is_mixed = "content" in keys and turn.get("from") in ("system", *SHAREGPT_ROLES)
+    return ("role" in keys and bool(keys & BODY_KEYS)) or keys >= {"from", "value"} or is_mixed
 
 
 def _turns_of(columns: dict[str, Any]) -> list[Any]:
@@ -150,8 +160,8 @@ def _message(turn: Any) -> Message:
     # A tool's result may be any JSON.
     if isinstance(content, list) and (role != "tool" or any(map(_is_typed_text, content))):
         message["content"] = _joined(content)
-    elif isinstance(content, dict) and role != "tool":
-        raise BadPrompt("a message's content is an object, not text")
+    elif role != "tool" and not isinstance(content, str | None):
+        raise BadPrompt("a message's content is not text")
 
     if call := message.pop("function_call", None):  # OpenAI's older form
         message.setdefault("tool_calls", [call])
@@ -165,11 +175,13 @@ def _call(call: Any) -> dict[str, Any]:
     if not isinstance(call := _decoded(call), dict):
         raise BadPrompt("a tool call is not an object")
     if "function" not in call:
-        inner = {key: call[key] for key in ("name", "arguments") if key in call}
+        inner = {key: call[key] for key in ("name", *ARGUMENT_KEYS) if key in call}
         outer = {key: value for key, value in call.items() if key not in inner}
         call = {"type": "function"} | outer | {"function": inner}
     if not isinstance(function := _decoded(call["function"]), dict):
         raise BadPrompt("a tool call's function is not an object")
+    key = next((key for key in ARGUMENT_KEYS if key in function), "arguments")
+    function = {"arguments" if name == key else name: value for name, value in function.items()}
     arguments = _decoded(function.get("arguments"))
     if isinstance(arguments, str) and arguments.strip():
         raise BadPrompt(f"a tool call's arguments are not valid JSON: {arguments[:60]!a}")
@@ -194,7 +206,7 @@ def _unpadded(value: Any) -> Any:
     return list(map(_unpadded, value)) if isinstance(value, list) else value
 
 
-# A job of edition 1 reads chats by the two functions below, which know no tool calls.
+# A job of edition 1 reads chats by the functions below, which know no tool calls.
 
 
 def _json_chat(text: str) -> list[Any] | None:
@@ -204,12 +216,16 @@ def _json_chat(text: str) -> list[Any] | None:
         turns = json.loads(text)
     except (ValueError, RecursionError):
         return None
-    whole = all(_is_message(turn) and turn.keys() & {"content", "value"} for turn in turns)
-    return turns if whole else None
+    return turns if all(map(_is_plain_message, turns)) else None
+
+
+def _is_plain_message(turn: Any) -> bool:
+    keys = turn.keys() if isinstance(turn, dict) else set()
+    return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
 def _plain_message(turn: Any) -> Message:
-    if not _is_message(turn):
+    if not _is_plain_message(turn):
         raise BadPrompt("a message has neither role and content, nor from and value")
     message = {name: value for name, value in turn.items() if value is not None}
     role = message.pop("role", None) or message.pop("from", None)

@@ -27,7 +27,6 @@ SPELLS_TOKEN = (
     "spells a special token, which the model reads as text. For prompts that were templated "
     "beforehand, use --prompt-column with --no-chat-template"
 )
-NOT_SHOWN = "which the model's chat template does not show"
 
 
 class Prompt(NamedTuple):
@@ -182,21 +181,19 @@ class RequestBuilder:
             opens = not thought.strip() if reply is None else start in reply
             return unmark(thought) if opens else None
         # A raw prompt shows no turns. A tag that is only mentioned stands inside a sentence.
-        in_sentence = re.search(r"[\w,(] ?[`'\"]?\Z", before[-3:]) and re.match(r"[^\w\n]", thought)
+        after_word = re.search(r"[\w,(] ?[`'\"]?\Z", before[-3:]) and re.match(r"[^\w\n]", thought)
+        in_sentence = after_word or (before.endswith(": ") and re.match(r" [a-z]|[.,]", thought))
         turn_ends = self._special_tokens.pattern.search(thought)
         return None if turn_ends or (in_sentence and thought.strip()) else unmark(thought)
 
     def _warn_of_surprises(self, row: int, encoded: Encoded) -> None:
         """Warn once of each way in which a row is not shown as its author may expect."""
-        recipe, (messages, tools) = self.recipe, encoded.conversation
-        template = (tools and recipe.tool_use_template) or recipe.chat_template or ""
-        calls = any(message.get("tool_calls") for message in messages)
-        surprises = {
-            SPELLS_TOKEN: MARK in encoded.text,
-            f"has tools, {NOT_SHOWN}": tools and "tools" not in template,
-            f"has tool calls, {NOT_SHOWN}": calls and "tool_calls" not in template,
-        }
-        for surprise, holds in surprises.items():
-            if holds and surprise not in self._warned:
+        surprises = [SPELLS_TOKEN] * (MARK in encoded.text)
+        if self._special_tokens and self.recipe.chat_template is not None:
+            for part in self._template.left_out(encoded.conversation):
+                what = part if part in ("tools", "tool calls") else f"a {part} turn"
+                surprises.append(f"has {what}, which the model's chat template does not show")
+        for surprise in surprises:
+            if surprise not in self._warned:
                 self._warned.add(surprise)
                 log.warning("Row %d %s", row, surprise)

@@ -2,11 +2,13 @@
 
 import math
 import random
+import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 from jinja2 import (
+    Environment,
     StrictUndefined,
     Template,
     TemplateSyntaxError,
@@ -28,6 +30,18 @@ MOST_CHARACTERS, MOST_STEPS = 2**26, 2**24
 CALL_STEPS = 16  # a call is about this much slower than a turn of a loop
 # Hides the special tokens that the template itself spells, while those from cells are marked.
 OWN_MARK = MARK[::-1]
+# How a method or a generator prints. Its address differs from run to run.
+ADDRESS = re.compile(r" at 0x[0-9a-f]{6,}>", re.IGNORECASE)
+
+
+def draws(source: str) -> bool:
+    """Whether a template uses `lipsum` or the `random` filter, which `map` takes by name."""
+    try:
+        tokens = Environment().lex(source if "random" in source or "lipsum" in source else "")
+        code = " ".join(text for _, kind, text in tokens if kind not in ("data", "whitespace"))
+    except TemplateSyntaxError:
+        return False
+    return bool(re.search(r"""(\||filter) random |map \( ["']random["']| lipsum \(""", code))
 
 
 class Null(StrictUndefined):
@@ -40,12 +54,6 @@ class Null(StrictUndefined):
 def _printable(value: Any) -> Any:
     if value is None:
         raise BadPrompt("the prompt template prints a null value")
-    # These print as a memory address, which differs from run to run.
-    if not isinstance(value, Undefined) and (callable(value) or isinstance(value, Iterator)):
-        raise BadPrompt(
-            "the prompt template prints a method or a generator; write a key such as `items` as "
-            'x["items"], and end a `map` or `select` with `join` or `list`'
-        )
     return value
 
 
@@ -112,7 +120,7 @@ class PromptTemplate:
     """`columns` lists those that it reads. Its draws come from Python's `random` module."""
 
     def __init__(self, source: str, special_tokens: SpecialTokens | None = None) -> None:
-        self._sandbox, self._special_tokens = Sandbox(), special_tokens
+        self._source, self._sandbox, self._special_tokens = source, Sandbox(), special_tokens
         try:
             tree = self._sandbox.parse(source)
             self._template = self._sandbox.build(self._sandbox.parse(source))
@@ -166,7 +174,13 @@ class PromptTemplate:
         except Exception as error:  # A template's filters can raise anything.
             cause = str(error) or type(error).__name__
             raise BadPrompt(f"the prompt template fails on this row: {cause}") from error
-        return "".join(pieces)
+        text = "".join(pieces)
+        if ADDRESS.search(text) and not ADDRESS.search(f"{self._source}{cells}"):
+            raise BadPrompt(
+                "the prompt template prints a method or a generator; write a key such as `items` "
+                'as x["items"], and end a `map` or `select` with `join` or `list`'
+            )
+        return text
 
 
 def _has_defaults(tree: nodes.Template) -> bool:

@@ -63,20 +63,26 @@ class Answers:
         self._tags, self._inline = recipe.reasoning_tags, inline_thinking
         self.fields: list[str] = []
         self.thinking_is_shown = True
+        before, _, after = _render(recipe, {"content": f"{MARK} "}).partition(MARK)
+        # If the template trims a turn, the model never saw the spaces that end a continued one.
+        self._trims = bool(before) and not after.startswith(" ")
+        # If the template puts a space before an answer, the model had to write that itself.
+        self._adds_space = before == _render(recipe, None) + " "
         if self._tags and not inline_thinking:
-            read = next((field for field in THINKING_FIELDS if _shows(recipe, field)), None)
+            read = next(
+                (field for field in THINKING_FIELDS if MARK in _render(recipe, {field: MARK})), None
+            )
             self.fields = list(dict.fromkeys([THINKING_FIELDS[0], *filter(None, [read])]))
             self.thinking_is_shown = read is not None
 
     def chat(self, messages: Chat, sample: Written) -> Chat:
         turn: Message = {"role": "assistant", "content": ""}
+        thinking, answer = sample.get("reasoning"), sample["completion"]
         if messages[-1]["role"] == "assistant":
             *messages, turn = messages
-        begun, thinking, answer = (
-            str(turn["content"]),
-            sample.get("reasoning"),
-            sample["completion"],
-        )
+        elif self._adds_space:
+            answer = answer.removeprefix(" ")
+        begun = turn["content"].rstrip() if self._trims else turn["content"]
         if not self._tags:
             return [*messages, turn | {"content": begun + answer}]
 
@@ -95,18 +101,22 @@ class Answers:
         return [*messages, turn | {"content": said + answer} | dict.fromkeys(fields, thinking)]
 
 
-def _shows(recipe: Recipe, field: str) -> bool:
-    """Whether the chat template prints this field of a final assistant turn.
+def _render(recipe: Recipe, answer: Message | None) -> str:
+    """A question and this answer, or the prompt for one, in the chat template. Empty if it fails.
 
     This is plain Jinja, since transformers takes seconds to import and fills in aliases.
     """
     source = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", recipe.chat_template or "")
-    environment = ImmutableSandboxedEnvironment(extensions=[loopcontrols])
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols]
+    )
     environment.filters["tojson"] = lambda value, **style: json.dumps(value)
-    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", field: MARK}]
+    chat = [{"role": "user", "content": "a"}]
+    chat += [{"role": "assistant", "content": "b"} | answer] if answer else []
     values: dict[str, Any] = {"bos_token": "", "eos_token": "", "strftime_now": str}
-    values |= json.loads(recipe.chat_template_kwargs or "{}") | {"messages": chat}
+    values |= json.loads(recipe.chat_template_kwargs or "{}")
     try:
-        return MARK in environment.from_string(source).render(values)
+        template = environment.from_string(source)
+        return template.render(values, messages=chat, add_generation_prompt=not answer)
     except Exception:  # A template's filters can raise anything.
-        return False
+        return ""

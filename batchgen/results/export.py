@@ -21,6 +21,7 @@ from batchgen.results.records import Counts, Records, Selection
 from batchgen.results.rendering import describe_settings, render
 from batchgen.store.folder import OutputFolder, unless_gone
 from batchgen.store.manifest import require_manifest
+from batchgen.store.rounds import confirm_replaced
 
 GROUP_BYTES = 2**25
 
@@ -30,6 +31,8 @@ def export_dataset(folder: OutputFolder, destination: Path, selection: Selection
     complete = manifest.is_complete(folder)
     if not (complete or selection.partial):
         raise Refusal(f"{folder.root} is unfinished. Run the job to its end, or use --partial.")
+    if complete:
+        confirm_replaced(manifest.bind(folder))
     if destination.is_relative_to(folder.root.resolve()):
         raise Refusal(f"{destination} is inside the job's output. Name a folder outside it.")
     if destination.exists() and any(destination.iterdir()):

@@ -51,12 +51,10 @@ class Encoder:
         """For the card. `datasets` would guess them from the first lines alone."""
         if self._is_plain:
             return None
-        simple = {pa.string(): "string", pa.bool_(): "bool", pa.float64(): "float64"}
-        simple |= {pa.int32(): "int32", pa.int64(): "int64"}
         return [
             {"name": field.name, "list": "json"}
             if field.name in ("messages", "tools")
-            else {"name": field.name, "dtype": simple.get(field.type, "json")}
+            else {"name": field.name, "dtype": _jsonl_type(field.type)}
             for field in self.schema
         ]
 
@@ -83,6 +81,16 @@ class Encoder:
         if self._records.template_kwargs:
             columns["chat_template_kwargs"] = JSON
         return columns
+
+
+def _jsonl_type(kind: pa.DataType) -> str:
+    """What a column's values are in JSONL, by `datasets`' names."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    if kind == JSON or pa.types.is_nested(getattr(kind, "storage_type", kind)):
+        return "json"
+    if pa.types.is_floating(kind):
+        return "float64"
+    return str(kind) if pa.types.is_integer(kind) or pa.types.is_boolean(kind) else "string"
 
 
 def _type_of(value: Any) -> pa.DataType:

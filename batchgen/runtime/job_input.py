@@ -49,7 +49,9 @@ def open_input(
             whole, model = _describe(files, None, edition), open_model()
             column = resolve_prompt(text, whole.schema)["document_column"]
             tokenizer = (text_tokenizer(model.tokenizer, edition), identify_tokenizer(model))
-            splitter = Splitter(*tokenizer, column, text.split_tokens, whole.schema, edition)
+            splitter = Splitter(
+                *tokenizer, column, text.split_tokens, whole.schema, edition, staging
+            )
             sources = list(map(splitter.source, whole.paths, whole.shards))
             files = stage(sources, staging, text.max_examples)
         found = _describe(files, stored, edition)

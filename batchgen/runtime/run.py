@@ -65,7 +65,8 @@ def output_path(value: Any) -> Path:
 def _input_pattern(pattern: str) -> str:
     """`~` is the home folder, unless only a folder named `~` has the file."""
     home = os.path.expanduser(pattern)  # noqa: PTH111
-    return pattern if os.path.lexists(pattern) and not os.path.lexists(home) else home
+    is_literal = home == pattern or (os.path.lexists(pattern) and not os.path.lexists(home))
+    return pattern if is_literal else home
 
 
 def _default_output(first_input: str) -> Path:

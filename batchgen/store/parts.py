@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from batchgen.engine.request import Sample
 from batchgen.errors import Failure
+from batchgen.inputs.json_values import COMPANION
 from batchgen.store.identity import Identity
 
 # Early stopping judges a job by this many of its first samples, in input order.
@@ -143,8 +144,12 @@ def iter_part(
     """
     with _open_part(path, identity) as (file, _):
         names = file.schema_arrow.names if columns is None else list(columns)
-        pieces, size = [], 0
-        for piece in file.iter_batches(_step(file), columns=names, use_threads=False):
+        # Until a grown job has rewritten it, a part may lack a companion that only new rows need.
+        absent = [n for n in names if n.endswith(COMPANION) and n not in file.schema_arrow.names]
+        stored, pieces, size = [name for name in names if name not in absent], [], 0
+        for piece in file.iter_batches(_step(file), columns=stored, use_threads=False):
+            for name in absent:
+                piece = piece.append_column(name, pa.nulls(len(piece), pa.string()))
             pieces.append(piece.select(names))
             size += piece.get_total_buffer_size()
             if size >= BATCH_BYTES:

@@ -44,7 +44,7 @@ def test_a_sound_job_gets_no_warning_and_the_script_that_submit_writes(submit):
 
 
 def test_submit_and_its_dry_run_warn_of_a_row_too_large_for_the_kv_cache(submit):
-    flags = ("--kv-cache-memory-bytes=32K", "--max-tokens=200")
+    flags = ("--kv-cache-memory-bytes=32K", "--max-tokens=120")
     [warning] = warnings(submit, *flags)
     assert "1 would not fit" in warning and warning in submit(*flags).stderr
 

@@ -82,7 +82,9 @@ def test_a_job_that_the_first_release_began_keeps_its_endless_grammar(tiny, prom
     run(tiny, prompts, tmp_path, "--max-tokens=1")
     endless = json.dumps(record(name={"type": "string"}, next=SELF))
     recipe = replace(read_manifest(OutputFolder(tmp_path)).recipe, json_schema=endless, edition=1)
-    assert grammar.Grammar(recipe, Checkpoint(tiny)).start([]).compute_ff_bytes() == b'{"name": "'
+    assert (
+        grammar.Grammar(recipe, Checkpoint(tiny)).start(False).compute_ff_bytes() == b'{"name": "'
+    )
 
 
 def test_600_optional_keys_and_3000_choices_work(tiny, prompts, tmp_path):

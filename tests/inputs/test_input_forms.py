@@ -97,7 +97,7 @@ def test_a_text_file_gives_the_clean_completions(name, tiny, tmp_path, expected)
         ("a.jsonl", b'{"a": 1}\n\n{"a": ' + b"[" * 10**5, "line 3 is nested too deeply"),
         ("a.jsonl", b'{"a": 1}\n{"a": ' + b"7" * 5000 + b"}", "line 2 has an integer of over"),
         ("a.jsonl", b'{"a": 1, "a__batchgen_json": 2}', "reserved"),
-        ("a.jsonl.gz", gzip.compress(jsonl().encode())[:-20], "Can't read"),
+        ("a.jsonl.gz", gzip.compress(jsonl().encode(), mtime=0)[:-20], "Can't read"),
     ],
     ids=lambda value: value[:30],
 )

@@ -81,7 +81,7 @@ def write_part(table, path, **settings):
     recipe = Recipe(max_model_len=9, edition=EDITION, **settings)
     samples = [Sample() for _ in range(len(table))]
     path.parent.mkdir(exist_ok=True)
-    pq.write_table(build_part(table, range(len(table)), samples, recipe, str, {}), path)
+    pq.write_table(build_part(table, range(len(table)), samples, recipe, lambda *_: "", {}), path)
     return kept_names(table.schema, recipe)
 
 

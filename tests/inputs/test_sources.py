@@ -178,7 +178,7 @@ def test_a_file_that_was_written_this_second_is_not_remembered(monkeypatch):
     make("a.txt")
     # With this unit, the file's time is a whole number, and the clock is still in that unit.
     monkeypatch.setattr(listing, "SECOND", Path("a.txt").stat().st_ctime_ns)
-    listing.cached_fingerprints([Path("a.txt")], Path(STAGING))
+    listing.cached_fingerprints([Path("a.txt")], Path(STAGING), edition=2)
     assert not Path(STAGING).exists()
 
 

@@ -137,6 +137,9 @@ def with_call(**message):
         },
         with_call(content=None, tool_calls=json.dumps([CALL])),
         with_call(tool_calls=[CALL["function"]]),
+        with_call(tool_calls=[{"name": "tide", "parameters": {"port": "Oslo"}}]),
+        with_call(tool_calls=[{"name": "tide", "args": {"port": "Oslo"}}]),
+        json.dumps([{"from": "human", "content": "When?"}, *CHAT[1:]]),
         with_call(function_call={"name": "tide", "arguments": '{"port": "Oslo"}'}),
         [*CHAT[:2], {"role": "tool", "content": 5}],
         [
@@ -156,11 +159,23 @@ def test_chats_that_pandas_wrote_to_csv_are_read(rows, tmp_path):
     assert rows.texts(tmp_path / "in.csv") == [SHOWN.replace("⟦<s>⟧", tools)]
 
 
+@pytest.mark.parametrize("as_lists", [False, True])
+def test_chats_that_went_from_parquet_to_csv_are_read(rows, tmp_path, as_lists):
+    """Those are printed by numpy, with no commas between turns."""
+    odd = "} {'a' array(, dtype=object)\n\""
+    turns = {"id": [1, 2], "role": ["system", "user"], "content": ["a", odd]}
+    lists = {"messages": [turns if as_lists else pa.table(turns).to_pylist()]}
+    pa.table(lists).to_pandas().to_csv(tmp_path / "in.csv")
+    expected = f"⟦<s>⟧system:a⟦<turn>⟧user:{odd}⟦<turn>⟧assistant:"
+    assert rows.texts(tmp_path / "in.csv") == [expected]
+
+
 @pytest.mark.parametrize(
     ("saved", "cause"),
     [
         (json.dumps(CHAT)[:70], "is cut short"),
-        (repr(CHAT).replace("}, {'role", "}\n {'role"), "not valid JSON"),
+        (repr([{"id": 1} | ASKED, ...]), "not valid JSON"),
+        (json.dumps([CHAT]), "a list of chats"),
         (json.dumps({"messages": CHAT}), "give the chat its own column"),
         (json.dumps([ASKED, {"speaker": "me"}]), "neither role and content"),
         (with_call(tool_calls=[{"name": "tide", "arguments": "{port"}]), "not valid JSON: '{port'"),
@@ -213,3 +228,17 @@ def test_what_a_template_leaves_out_is_named(rows, caplog):
     given = [{"messages": CHAT, "tools": [TOOL]}, {"messages": [ASKED | {"role": "Human"}, ASKED]}]
     assert "leaves out turns with the role 'Human'" in rows.texts(given, with_template(shown))[1]
     assert "Row 0 has tools," in caplog.text and "Row 0 has tool calls," in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "chat", "warning"),
+    [
+        ("phi4", CHAT, "has a tool turn,"),
+        ("gptoss", [ASKED, {"role": "system", "content": "Late"}, ASKED], "has a system turn,"),
+        ("deepseek_r1_distill", CHAT, "has tool calls,"),
+        ("qwen3", CHAT, None),
+    ],
+)
+def test_what_a_published_template_passes_over_is_named(rows, caplog, name, chat, warning):
+    assert "error" not in rows.texts([{"messages": chat}], published_tokenizer(name))[0]
+    assert warning in caplog.text if warning else "does not show" not in caplog.text

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from batchgen.errors import Refusal
+from batchgen.prompts.template import draws
 from command import invoke
 from row_prompts import save_rows, with_template
 
@@ -27,6 +28,11 @@ def test_draws_depend_on_the_jobs_seed_and_the_row_alone(rows, where):
     assert texts([{"a": None}, *given[1:]])[1:] == first[1:]
     assert not set(texts(given, seed=1)) & set(first)
     assert texts(given, seed_column="seed") == first[:2] * 10
+
+
+def test_the_word_random_is_no_draw():
+    assert not draws('{{ a }} Pick a "random" word | random, or lipsum(). {{ a.random }}')
+    assert all(map(draws, ["{{a|random}}", "{{ a | map('random') }}", "{% set b = lipsum() %}"]))
 
 
 def test_a_draw_follows_the_documented_formula(rows):
@@ -53,6 +59,7 @@ def test_a_difference_of_keys_keeps_their_order(rows):
     [
         ("{{ a.upper }}", "prints a method"),
         ("{{ a | map('upper') }}", "prints a method or a generator"),
+        ("{{ 'x' ~ a | map('upper') }}", "prints a method or a generator"),
         ("{{ a * 10**12 }}", "over 67,108,864 characters"),
         ("{{ 10**12 * [a] }}", "over 67,108,864 characters"),
         ("{{ a }}{{ 9**(9**9) }}", "too long to print"),
@@ -93,6 +100,8 @@ def test_a_template_that_jinja_cannot_compile_is_refused(rows, template):
             ["--prompt-template={{ text }}1", "--prompt-template={{ text }}"],
             "--prompt-template is given 2 times",
         ),
+        ({"text": "a", "tools": []}, ["--prompt-template={{ text }}"], "--tools-column tools"),
+        ({"text": "a", "chat_template_kwargs": "{}"}, [], "'chat_template_kwargs' is not read"),
         ({"text": "a"}, ["--job=job.yaml"] * 3, "--job is given 3 times"),
     ],
 )

@@ -44,6 +44,8 @@ def test_a_raw_prompt_opens_the_thinking_unless_it_only_mentions_the_tag(rows):
         "Q: a\n<think> Let me": " Let me",
         "Use <think>": "",
         "Think inside <think> tags. Q: a": None,
+        "Use these: <think> and so on.\nA:": None,
+        "Tag: <think>. What is it?": None,
         "Write `<think>` first. Q: a": None,
         "user:<think>\nfirst<turn>assistant:": None,
     }

@@ -123,6 +123,25 @@ def test_a_continued_turn_keeps_the_space_that_sentencepiece_would_drop(tmp_path
     assert strict_lines(tmp_path)[0]["messages"][1]["content"] == "Sky is blue"
 
 
+@pytest.mark.parametrize(
+    ("name", "begun", "written", "content"),
+    [("llama3", "Sky ", " is blue", "Sky is blue"), ("mistral", None, " Blue", "Blue")],
+)
+def test_an_export_has_no_space_that_the_model_never_saw(tmp_path, name, begun, written, content):
+    chat = [ASKED, *[{"role": "assistant", "content": begun}] * bool(begun)]
+    model, source = save_model(tmp_path, published_tokenizer(name)), [{"messages": chat}]
+    flags = ("--continue-final-message", f"--choice={written}")
+    run(model, save_rows(tmp_path, source), tmp_path / "out", *flags)
+    assert strict_lines(tmp_path)[0]["messages"][1]["content"] == content
+
+
+def test_carried_text_stays_text_in_jsonl(tiny, tmp_path):
+    columns = {"messages": [[ASKED | {"name": "A"}]], "id": pa.array(["123"], pa.large_string())}
+    run(tiny, save_rows(tmp_path, pa.table(columns)), tmp_path / "out", "--choice=a")
+    dataset, _ = export(tmp_path, "--format=jsonl", "--keep-columns=id,seconds,sample_index")
+    assert dataset[0]["id"] == "123" and dataset[0]["messages"][0]["name"] == "A"
+
+
 def test_an_export_has_the_draws_and_the_values_that_the_model_saw(tmp_path):
     model = save_model(tmp_path, with_template(CHAT_TEMPLATE.replace("<turn>", "{{ mood }}<turn>")))
     given = [{"n": n, "o": {"k": n}} for n in (18, 2.5, 2**53 + 1)] + [{"n": 1, "o": {"j": None}}]

@@ -48,7 +48,7 @@ def test_a_document_that_repeats_for_each_sample_is_read_in_bounded_batches(
     folder = OutputFolder(tmp_path)
     manifest = join_job(folder, Manifest(datetime.now(), model, recipe, shards, inputs.schema, 9))
     samples = [Sample([1], "stop")] * manifest.samples
-    table = build_part(inputs, range(len(inputs)), samples, recipe, str, {})
+    table = build_part(inputs, range(len(inputs)), samples, recipe, lambda *_: "", {})
     with folder.part(0).open("wb") as file:
         parts.write_part(file, table, n, manifest.identity, 0)
 
