@@ -14,6 +14,7 @@ from transformers import AutoConfig
 from batchgen.distributed.group import SINGLE_RANK, Ranks
 from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
 from batchgen.engine.engine import Engine
+from batchgen.engine.request import Sample
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.loader import check, sequential
@@ -230,8 +231,10 @@ def test_samples_that_may_be_from_other_weights_start_again(tiny, prompts, tmp_p
         patch.setattr("batchgen.runtime.prepare.EDITION", 1)
         patch.setattr("batchgen.model.loader.edition_one.reads_every_file", lambda *_: True)
         patch.setattr("batchgen.model.loader.load.check_weights", lambda *_: None)
+        # That release's journals have no keys.
+        patch.setattr(Sample, "key", property(lambda sample: 0, lambda sample, key: None))
         patch.setattr(Engine, "step", interrupted)
         invoke(*run_arguments(folder, prompts, output, "--ignore-eos", "--speculate=off"), code=75)
-    assert b'"tokens":[' in b"".join(f.read_bytes() for f in output.glob(".batchgen/*/work/*"))
+    assert b'"tokens":[' in b"".join(f.read_bytes() for f in output.glob(".batchgen/*/work-*/*"))
     expected = ids(run(tiny, prompts, tmp_path / "fresh", "--ignore-eos"))
     assert ids(run(folder, prompts, output, "--ignore-eos")) == expected

@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 from datetime import datetime
+from types import MappingProxyType
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,6 +20,8 @@ from fake_runner import END, fake_engine
 
 
 class ByteTokenizer:
+    added_tokens_decoder = MappingProxyType({})
+
     def encode(self, text, **options):
         if text == "untokenizable":
             raise MemoryError("in the tokenizer")
