@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from batchgen_kernels import delta_rule as delta_references
 from batchgen_kernels.acceptance import accept, allot_drafts, calibrate, choose_drafts
 from batchgen_kernels.attention import allocate_kv, paged_attention, write_kv
 from batchgen_kernels.batching import LogitRows, Packed, logit_rows, pack, prefix_sums
@@ -28,10 +29,12 @@ from batchgen_kernels.launch_table import LaunchTable
 from batchgen_kernels.layers import (
     add_norm,
     add_norm_fp8,
+    gate_heads,
     rotary_table,
     rotate_and_store,
     silu_mul,
     silu_mul_fp8,
+    soft_cap,
 )
 from batchgen_kernels.logits_processors import penalize, restrict
 from batchgen_kernels.matmul import expert_matmul, matmul
@@ -62,6 +65,11 @@ class Kernels:
     silu_mul_fp8: Callable[..., Quantized] = silu_mul_fp8
     rotary_table: Callable[..., Tensor] = rotary_table
     rotate_and_store: Callable[..., Tensor] = rotate_and_store
+    gate_heads: Callable[..., Tensor] = gate_heads
+    soft_cap: Callable[..., Tensor] = soft_cap
+    fold_log: Callable[..., None] = delta_references.fold_log
+    causal_conv: Callable[..., Tensor] = delta_references.causal_conv
+    delta_rule: Callable[..., Tensor] = delta_references.delta_rule
     matmul: Callable[..., Tensor] = matmul
     expert_matmul: Callable[..., Tensor] = expert_matmul
     choose_experts: Callable[..., tuple[Routing, Tensor]] = choose_experts
@@ -102,11 +110,14 @@ def triton_kernels(chip: "Chip | None" = None) -> Kernels:
         acceptance_triton,
         attention_triton,
         batching_triton,
+        conv_triton,
+        delta_rule_triton,
         draft_model_triton,
         layers_triton,
         logits_processors_triton,
         matmul_triton,
         ngrams_triton,
+        rotary_triton,
         routing_triton,
         sampling_triton,
     )
@@ -138,8 +149,13 @@ def triton_kernels(chip: "Chip | None" = None) -> Kernels:
         add_norm_fp8=layers_triton.add_norm_fp8,
         silu_mul=layers_triton.silu_mul,
         silu_mul_fp8=layers_triton.silu_mul_fp8,
-        rotary_table=layers_triton.rotary_table,
-        rotate_and_store=layers_triton.rotate_and_store,
+        rotary_table=rotary_triton.rotary_table,
+        rotate_and_store=rotary_triton.rotate_and_store,
+        gate_heads=layers_triton.gate_heads,
+        soft_cap=layers_triton.soft_cap,
+        fold_log=delta_rule_triton.fold_log,
+        causal_conv=conv_triton.causal_conv,
+        delta_rule=partial(delta_rule_triton.delta_rule, launches=table),
         matmul=partial(matmul_triton.matmul, launches=table),
         expert_matmul=partial(matmul_triton.expert_matmul, launches=table),
         choose_experts=routing_triton.choose_experts,

@@ -1,5 +1,6 @@
 """The references of paged attention and the KV write, and the layout of a layer's pages."""
 
+from enum import IntEnum
 from itertools import pairwise
 
 import torch
@@ -13,10 +14,21 @@ PAGE_SIZE = 16
 QUERY_BLOCK = 128  # Queries per iteration, which bounds the memory that the scores take.
 
 
+class Mask(IntEnum):
+    """Which keys a slot's queries see. The two kinds of block are those of block drafters."""
+
+    CAUSAL = 0  # each its own position and earlier ones: `window` in all
+    BLOCK = 1  # each other's, and the `window` positions before the first of them
+    CAUSAL_BLOCK = 2  # as BLOCK, but none sees a later one
+
+
 def allocate_kv(
     pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Return zeroed keys and values, each [pages, kv_heads, PAGE_SIZE, head_dim]. uint8 is FP8."""
+    """Return zeroed keys and values, each [pages, kv_heads, PAGE_SIZE, head_dim]. uint8 is FP8.
+
+    The kernels also take caches that have gaps between their pages.
+    """
     shape = (pages, kv_heads, PAGE_SIZE, head_dim)
     keys = torch.zeros(shape, dtype=dtype, device=device)
     return keys, torch.zeros_like(keys)
@@ -49,12 +61,12 @@ def paged_attention(
     softcap: float = 0.0,
     sinks: Tensor | None = None,  # [heads] float32
     schedules: object = None,  # only the Triton kernel uses it
+    mask: Mask = Mask.CAUSAL,
 ) -> Tensor:  # [tokens, heads, head_dim]
-    """Attend causally from each slot's queries, which are the last positions of its context.
+    """Attend from each slot's queries, which are the last positions of its context.
 
-    A query sees at most `window` positions, itself included. A window or soft cap of 0 is off.
-    Pages before the window are not read. A sink is the score of an extra key whose value is zero.
-    Tokens past `query_start[-1]` are padding, and give zeros.
+    A window or soft cap of 0 is off. Pages before the window are not read. A sink is the score of
+    an extra key whose value is zero. Tokens past `query_start[-1]` are padding, and give zeros.
     """
     output = query.new_zeros(query.shape)
     kv_heads = key_cache.shape[1]
@@ -62,7 +74,7 @@ def paged_attention(
         if start == stop:
             continue
         length = int(context[slot])
-        begin = max(length - (stop - start) - window + 1, 0) if window else 0
+        begin = max(length - (stop - start) - window + (mask == Mask.CAUSAL), 0) if window else 0
         positions = torch.arange(begin, length, device=query.device)
         pages, offsets = page_table[slot, positions // PAGE_SIZE].long(), positions % PAGE_SIZE
         keys, values = decode(key_cache[pages, :, offsets]), decode(value_cache[pages, :, offsets])
@@ -73,7 +85,9 @@ def paged_attention(
             if softcap:
                 scores = softcap * torch.tanh(scores / softcap)
             distance = (tokens - stop + length)[:, None] - positions
-            masked = (distance < 0) | (distance >= (window or length))
+            masked = (distance < 0) & (mask != Mask.BLOCK)
+            if window and mask == Mask.CAUSAL:
+                masked |= distance >= window
             scores = scores.masked_fill(masked, -torch.inf)
             weights = scores.softmax(-1)
             if sinks is not None:

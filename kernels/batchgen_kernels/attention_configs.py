@@ -36,9 +36,11 @@ def decode_tilings(chip: Chip, group: int, width: int, itemsize: int) -> list[Ti
     if not chip.is_amd:
         stages = 3 if chip.has_deep_pipelines else 1
         tiling = Tiling(rows, _keys(16384, width, itemsize), warps=4, stages=stages)
+        if width > 256:
+            tiling = tiling._replace(rows=max(rows // 2, triton.next_power_of_2(group)), warps=8)
         return _distinct(tiling, tiling._replace(keys=keys), tiling._replace(keys=keys, warps=2))
     # Extra waves would repeat the same scores, so they are added only when there are many rows.
-    tiling = Tiling(rows, keys, warps=_warps(rows, width), stages=1)
+    tiling = Tiling(rows, keys, warps=_warps(rows, width), stages=1, waves=_waves(width))
     return _distinct(
         tiling,
         # The alternatives hide memory latency in other ways: by prefetching, by more bytes in
@@ -49,15 +51,19 @@ def decode_tilings(chip: Chip, group: int, width: int, itemsize: int) -> list[Ti
     )
 
 
-def prefill_tilings(chip: Chip, group: int, width: int, itemsize: int) -> list[Tiling]:
+def prefill_tilings(
+    chip: Chip, group: int, width: int, itemsize: int, fp8: bool = False
+) -> list[Tiling]:
     rows = max(min(2**15 // (width * itemsize), 128), triton.next_power_of_2(group), 32)
     keys, more_keys = _keys(8192, width, itemsize), _keys(16384, width, itemsize)
     if not chip.is_amd:
         # A warp is half an AMD wave, so use 8 for AMD's 4, unless shared memory is small.
         warps, stages = (8, 3) if chip.has_deep_pipelines else (4, 1)
+        if fp8 and width > 256:
+            rows = max(rows // 2, triton.next_power_of_2(group))
         tiling = Tiling(rows, more_keys, warps, stages)
         return _distinct(tiling, tiling._replace(keys=keys), tiling._replace(stages=2))
-    tiling = Tiling(rows, keys, warps=4, stages=1)
+    tiling = Tiling(rows, keys, warps=4, stages=1, waves=_waves(width))
     return _distinct(
         tiling,
         tiling._replace(keys=max(keys, 32), mfma=32),
@@ -72,6 +78,11 @@ def _keys(block_bytes: int, width: int, itemsize: int) -> int:
 def _warps(rows: int, width: int) -> int:
     """Enough waves that the accumulator takes at most 64 registers in each lane."""
     return max(rows * width // 4096, 1)
+
+
+def _waves(width: int) -> int:
+    """Heads of 512 can take more than half of a SIMD's registers."""
+    return 1 if width > 256 else 2
 
 
 def _distinct(*tilings: Tiling) -> list[Tiling]:

@@ -7,8 +7,10 @@ argument names the chip's native format, "fn" or "fnuz", and is "" if there is n
 import triton
 import triton.language as tl
 
+from batchgen_kernels.attention import Mask
 from batchgen_kernels.fp8_triton import widen
 
+CAUSAL, BLOCK_MASK = tl.constexpr(int(Mask.CAUSAL)), tl.constexpr(int(Mask.BLOCK))
 LOG2_E = tl.constexpr(1.4426950408889634)
 # gfx90a's matrix unit flushes float16 below 2**-14 to zero, so softmax weights are scaled by 2**14.
 FLOAT16_HEADROOM = tl.constexpr(14)
@@ -138,15 +140,19 @@ def attend_tile(
     token: tl.tensor,
     queries: tl.tensor,
     position: tl.tensor,
+    first_position: tl.tensor,
+    length: tl.tensor,
     split: tl.tensor,
     splits: tl.tensor,
     MAY_SPLIT: tl.constexpr,
+    MASK: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     FP8: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     ROWS: tl.constexpr,
@@ -154,13 +160,13 @@ def attend_tile(
 ) -> None:
     """Attend from `queries` tokens. The first is the batch's token `token`, at `position`.
 
+    All of the slot's queries, of which these may be some, are from `first_position` to `length`.
     A row is one head of one query, so each key is read once for the whole GQA group. A split writes
     its result to `partials` and its log-sum-exp (base 2) to `lse`. An unsplit tile writes `output`.
     """
     PACKED: tl.constexpr = 4 if key_cache.dtype.element_ty == tl.int32 else 1
     GAIN: tl.constexpr = 2 if FP8 == "fnuz" else 1  # fnuz reads the cache at half its value
     KEY_STRIDE: tl.constexpr = HEAD_DIM // PACKED
-    PAGE_STRIDE: tl.constexpr = KV_HEADS * PAGE_SIZE * KEY_STRIDE
     PAGES: tl.constexpr = BLOCK_N // PAGE_SIZE
     key_cache += kv_head * (PAGE_SIZE * KEY_STRIDE)
     value_cache += kv_head * (PAGE_SIZE * KEY_STRIDE)
@@ -175,16 +181,21 @@ def attend_tile(
         # Without FP8 instructions, converting FP8 to float16 is far cheaper than to bfloat16.
         q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
 
-    end = position + queries
-    begin = tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0
+    end = length if MASK == BLOCK_MASK else position + queries
+    begin = 0
+    if WINDOW:
+        begin = tl.maximum((position + 1 if MASK == CAUSAL else first_position) - WINDOW, 0)
     first, last = begin // BLOCK_N, tl.cdiv(end, BLOCK_N)
     if MAY_SPLIT:
         blocks = last - first
         first, last = first + blocks * split // splits, first + blocks * (split + 1) // splits
     # Blocks `low` to `high` are visible to every row, so only the others need their scores masked.
-    low = tl.cdiv(tl.maximum(end - WINDOW, 0), BLOCK_N) if WINDOW else 0
+    low = (
+        tl.cdiv(tl.maximum(end - WINDOW, 0) if MASK == CAUSAL else begin, BLOCK_N) if WINDOW else 0
+    )
     low = tl.minimum(tl.maximum(low, first), last)
-    high = tl.minimum(tl.maximum((position + 1) // BLOCK_N, low), last)
+    high = (end if MASK == BLOCK_MASK else position + 1) // BLOCK_N
+    high = tl.minimum(tl.maximum(high, low), last)
 
     # The running max starts finite, so that a fully masked block doesn't give a row NaN.
     row_max, row_sum = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -208,7 +219,11 @@ def attend_tile(
     for edge in tl.range(first, last - (high - low), num_stages=1):
         keys = tl.where(edge < low, edge, edge + high - low) * BLOCK_N + lanes
         distance = (position + q_index)[:, None] - keys[None, :]
-        visible = (distance >= 0) & (distance < WINDOW) if WINDOW else distance >= 0
+        if MASK == CAUSAL:
+            visible = (distance >= 0) & (distance < WINDOW) if WINDOW else distance >= 0
+        else:
+            visible = (keys >= begin)[None, :] & (keys < end)[None, :]
+            visible &= (distance >= 0) | (MASK == BLOCK_MASK)
         # KV slots outside [begin, end) may hold NaN, so a valid key is read instead, and masked.
         keys = tl.minimum(tl.maximum(keys, begin), end - 1)
         starts = tl.load(table + keys // PAGE_SIZE).to(tl.int64) * PAGE_STRIDE

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from batchgen_kernels.attention import Mask
 from batchgen_kernels.attention_configs import MIN_ROWS, Tiling, decode_tilings, prefill_tilings
 from batchgen_kernels.attention_schedule import (
     MAX_SPLITS,
@@ -33,6 +34,7 @@ def write_kv_kernel(
     value_head_stride: tl.tensor,
     KV_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -43,9 +45,8 @@ def write_kv_kernel(
     dims = tl.arange(0, BLOCK_D)[None, :]
     mask = (heads < KV_HEADS) & (dims < HEAD_DIM)
     kv_slot = tl.load(slot_mapping + token)
-    target = (
-        (kv_slot // PAGE_SIZE * KV_HEADS + heads) * PAGE_SIZE + kv_slot % PAGE_SIZE
-    ) * HEAD_DIM
+    page, offset = kv_slot // PAGE_SIZE, kv_slot % PAGE_SIZE
+    target = page * PAGE_STRIDE + (heads * PAGE_SIZE + offset) * HEAD_DIM
     k = tl.load(key + token * key_token_stride + heads * key_head_stride + dims, mask)
     v = tl.load(value + token * value_token_stride + heads * value_head_stride + dims, mask)
     tl.store(key_cache + target + dims, narrow(k, key_cache.dtype.element_ty), mask)
@@ -67,6 +68,7 @@ def write_kv(
         *value.stride()[:2],
         KV_HEADS=kv_heads,
         PAGE_SIZE=page_size,
+        PAGE_STRIDE=key_cache.stride(0),
         HEAD_DIM=head_dim,
         BLOCK_H=triton.next_power_of_2(kv_heads),
         BLOCK_D=triton.next_power_of_2(head_dim),
@@ -139,12 +141,14 @@ def paged_attention_kernel(
     tokens: tl.tensor,
     scale: tl.tensor,
     IS_PREFILL: tl.constexpr,
+    MASK: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     FP8: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     DECODE_ROWS: tl.constexpr,
@@ -180,7 +184,8 @@ def paged_attention_kernel(
             tile, split = within // count, within % count
         token = start + tile * TILE
         queries = tl.minimum(stop - token, TILE)
-        position = tl.load(context + slot) - (stop - token)
+        length = tl.load(context + slot)
+        position = length - (stop - token)
         table = page_table + slot.to(tl.int64) * table_stride
         # A tile that is at most half full runs a copy of the loop with half the rows.
         for height in tl.static_range(HALF_ROWS, ROWS + 1, HALF_ROWS):
@@ -189,9 +194,9 @@ def paged_attention_kernel(
                     output, partials + program * (ROWS * HEAD_DIM), lse + program * ROWS,
                     query, key_cache, value_cache, table, sinks,
                     query_token_stride, query_head_stride, scale,
-                    kv_head, token, queries, position, split, count,
-                    not IS_PREFILL, WINDOW, SOFTCAP, FP8, KV_HEADS, GROUP, PAGE_SIZE, HEAD_DIM,
-                    BLOCK_D, height, BLOCK_N,
+                    kv_head, token, queries, position, length - (stop - start), length,
+                    split, count, not IS_PREFILL, MASK, WINDOW, SOFTCAP, FP8, KV_HEADS, GROUP,
+                    PAGE_SIZE, PAGE_STRIDE, HEAD_DIM, BLOCK_D, height, BLOCK_N,
                 )  # fmt: skip
 
     if IS_PREFILL:
@@ -219,6 +224,7 @@ def paged_attention(
     softcap: float = 0.0,
     sinks: Tensor | None = None,
     schedules: dict[object, tuple[Schedule, Limits]] | None = None,
+    mask: Mask = Mask.CAUSAL,
     *,
     launches: LaunchTable,
 ) -> Tensor:
@@ -228,14 +234,15 @@ def paged_attention(
     """
     tokens, heads, head_dim = query.shape
     _, kv_heads, page_size, _ = key_cache.shape
-    assert query.stride(2) == 1 and key_cache.is_contiguous() and value_cache.is_contiguous()
+    assert query.stride(2) == 1 and key_cache[0].is_contiguous()
+    assert key_cache.stride() == value_cache.stride()
     chip, group, is_fp8 = launches.chip(query.device), heads // kv_heads, key_cache.itemsize == 1
     block_d = max(16, triton.next_power_of_2(head_dim))
     shape = f"{heads}/{kv_heads} heads of {head_dim}, {str(query.dtype).removeprefix('torch.')}"
-    shape += ", FP8 KV" * is_fp8 + f", window {window}" * bool(window)
+    shape += ", FP8 KV" * is_fp8 + f", window {window}" * bool(window) + ", blocks" * bool(mask)
     sizes = (chip, group, block_d, query.itemsize)
     decode = launches.pick(f"decode attention, {shape}", decode_tilings(*sizes))
-    prefill = launches.pick(f"prefill attention, {shape}", prefill_tilings(*sizes))
+    prefill = launches.pick(f"prefill attention, {shape}", prefill_tilings(*sizes, is_fp8))
 
     if is_fp8 and head_dim % 4 == 0:
         # The kernel converts four FP8 values at a time.
@@ -264,12 +271,14 @@ def paged_attention(
             *(query_start, context, sinks, *items, items.owners.stride(0)),
             *(*query.stride()[:2], page_table.stride(0), len(context), tokens, scale),
             IS_PREFILL=is_prefill,
+            MASK=int(mask),
             WINDOW=window,
             SOFTCAP=softcap,
             FP8=FORMATS[chip.fp8] if is_fp8 else "",
             KV_HEADS=kv_heads,
             GROUP=group,
             PAGE_SIZE=page_size,
+            PAGE_STRIDE=key_cache.stride(0),
             HEAD_DIM=head_dim,
             BLOCK_D=block_d,
             DECODE_ROWS=decode.rows,

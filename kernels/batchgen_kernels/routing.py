@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+LEAST_TOTAL = 1e-20  # Sigmoids can all be zero.
+
 
 class Routing(NamedTuple):
     """The (token, expert) pairs, grouped by expert. A pair's index is token * choices + choice."""
@@ -17,7 +19,9 @@ class Mixture(NamedTuple):
     """The outputs of each token's experts, before their weighted sum. `choices` is the top-k."""
 
     outputs: Tensor  # [tokens, choices, width]
-    shares: Tensor  # [tokens, choices]: the routing weights, in the dtype of `outputs`
+    shares: Tensor  # [tokens, choices]: the routing weights
+    shared: Tensor | None = None  # [tokens, width]: the output of an expert that every token uses
+    shared_gate: Tensor | None = None  # [tokens, 1]: its weight is the sigmoid of this, or else 1
 
 
 def route(
@@ -33,16 +37,25 @@ def choose_experts(
     logits: Tensor,  # [tokens, experts]
     choices: int,
     renormalize: bool,
-) -> tuple[Routing, Tensor]:  # the routing weights are [tokens, choices], largest first
+    scales: Tensor | None = None,  # [experts] float32: factors of the final weights
+    bias: Tensor | None = None,  # [experts] float32
+) -> tuple[Routing, Tensor]:  # the routing weights are [tokens, choices], the best expert's first
     """Choose each token's top experts, and weight them by a softmax in float32.
 
     Renormalising gives the softmax over the chosen experts alone, which is what gpt-oss computes.
-    Among equal logits, any may be chosen.
+    With a `bias`, as in GLM, the weights are sigmoids instead, and it is added to them for the
+    choice alone. Among equal experts, any may be chosen.
     """
-    chosen = logits.topk(choices).indices
-    shares = logits.softmax(1, dtype=torch.float32).gather(1, chosen)
+    if bias is None:
+        weights, chosen = logits.softmax(1, dtype=torch.float32), logits.topk(choices).indices
+    else:
+        weights = logits.float().sigmoid()
+        chosen = (weights + bias).topk(choices).indices
+    shares = weights.gather(1, chosen)
     if renormalize:
-        shares /= shares.sum(1, keepdim=True)
+        shares /= shares.sum(1, keepdim=True) + LEAST_TOTAL
+    if scales is not None:
+        shares *= scales[chosen]
     return route(chosen, logits.shape[1]), shares.to(logits.dtype)
 
 
@@ -50,4 +63,8 @@ def combine(update: Tensor | Mixture) -> Tensor:  # [tokens, width]
     """Sum each token's expert outputs by their routing weights. A plain tensor passes through."""
     if not isinstance(update, Mixture):
         return update
-    return torch.bmm(update.shares[:, None], update.outputs)[:, 0]
+    outputs, shares, shared, gate = update
+    total = torch.bmm(shares.to(outputs.dtype)[:, None], outputs)[:, 0]
+    if shared is None:
+        return total
+    return total + (shared if gate is None else shared * gate.sigmoid())

@@ -9,8 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from batchgen_kernels import routing
 from batchgen_kernels.routing import Mixture, Routing
 
+LEAST_TOTAL = tl.constexpr(routing.LEAST_TOTAL)
 # A table entry is LOWER * (how many of the token's experts have a lower index than this one), plus
 # 1 + the index of the choice if the token chose this expert.
 LOWER = tl.constexpr(128)
@@ -23,6 +25,8 @@ def choose_experts_kernel(
     table: tl.tensor,
     shares: tl.tensor,
     logits: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
     tokens: tl.tensor,
     EXPERTS: tl.constexpr,
     CHOICES: tl.constexpr,
@@ -36,25 +40,39 @@ def choose_experts_kernel(
     experts, choices = tl.arange(0, BLOCK_E)[None, :], tl.arange(0, BLOCK_C)[None, :]
     real = (rows < tokens) & (experts < EXPERTS)
     scores = tl.load(logits + rows * EXPERTS + experts, real, other=-float("inf")).to(tl.float32)
+    if bias is not None:
+        sigmoids = tl.sigmoid(scores)
+        scores = sigmoids + tl.load(bias + experts, experts < EXPERTS, other=-float("inf"))
     # A padding token's logits may be NaN, which equals nothing, yet it needs distinct experts.
     scores = tl.where(scores == scores, scores, float("inf"))
 
     entries = tl.zeros((BLOCK_T, BLOCK_E), tl.int32)
     top = tl.full((BLOCK_T, BLOCK_C), -float("inf"), tl.float32)
+    factors = tl.full((BLOCK_T, BLOCK_C), 1.0, tl.float32)
     for choice in range(CHOICES):
         free = entries % LOWER == 0
         best = tl.max(tl.where(free, scores, -float("inf")), 1, keep_dims=True)
         chosen = tl.min(tl.where(free & (scores == best), experts, BLOCK_E), 1, keep_dims=True)
         entries += tl.where(experts == chosen, choice + 1, tl.where(experts > chosen, LOWER, 0))
+        if bias is not None:
+            best = tl.sum(tl.where(experts == chosen, sigmoids, 0.0), 1, keep_dims=True)
         top = tl.where(choices == choice, best, top)
+        if scales is not None:
+            factors = tl.where(choices == choice, tl.load(scales + chosen), factors)
     stride = tl.cdiv(tokens, ROW_ALIGNMENT) * ROW_ALIGNMENT
     # The padding at the end of each row is written too, as tokens that choose no expert.
     entries = tl.where(rows < tokens, entries, 0).to(tl.int16)
     tl.store(table + experts * stride + rows, entries, (rows < stride) & (experts < EXPERTS))
 
-    max_logit = tl.max(top, 1, keep_dims=True)
-    total = tl.sum(tl.exp((top if RENORMALIZE else scores) - max_logit), 1, keep_dims=True)
-    weights = (tl.exp(top - max_logit) / total).to(shares.dtype.element_ty)
+    if bias is None:
+        max_logit = tl.max(top, 1, keep_dims=True)
+        total = tl.sum(tl.exp((top if RENORMALIZE else scores) - max_logit), 1, keep_dims=True)
+        weights = tl.exp(top - max_logit) / total
+    else:
+        weights = tl.where(choices < CHOICES, top, 0.0)
+        if RENORMALIZE:
+            weights /= tl.sum(weights, 1, keep_dims=True) + LEAST_TOTAL
+    weights = (weights * factors).to(shares.dtype.element_ty)
     tl.store(shares + rows * CHOICES + choices, weights, (rows < tokens) & (choices < CHOICES))
 
 
@@ -90,6 +108,8 @@ def group_pairs_kernel(
 def weighted_sum(
     outputs: tl.tensor,
     shares: tl.tensor,
+    shared: tl.tensor,
+    shared_gate: tl.tensor,
     token: tl.tensor,
     dims: tl.tensor,
     CHOICES: tl.constexpr,
@@ -101,6 +121,11 @@ def weighted_sum(
         pair = token * CHOICES + choice
         output = tl.load(outputs + pair * WIDTH + dims, dims < WIDTH, other=0.0)
         total += tl.load(shares + pair).to(tl.float32) * output.to(tl.float32)
+    if shared is not None:
+        output = tl.load(shared + token * WIDTH + dims, dims < WIDTH, other=0.0).to(tl.float32)
+        if shared_gate is not None:
+            output *= tl.sigmoid(tl.load(shared_gate + token).to(tl.float32))
+        total += output
     return total.to(outputs.dtype.element_ty)
 
 
@@ -109,6 +134,8 @@ def combine_kernel(
     combined: tl.tensor,
     outputs: tl.tensor,
     shares: tl.tensor,
+    shared: tl.tensor,
+    shared_gate: tl.tensor,
     CHOICES: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -116,11 +143,17 @@ def combine_kernel(
     """One program sums the expert outputs for BLOCK features of one token."""
     token = tl.program_id(0).to(tl.int64)
     dims = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = weighted_sum(outputs, shares, token, dims, CHOICES, WIDTH)
+    total = weighted_sum(outputs, shares, shared, shared_gate, token, dims, CHOICES, WIDTH)
     tl.store(combined + token * WIDTH + dims, total, dims < WIDTH)
 
 
-def choose_experts(logits: Tensor, choices: int, renormalize: bool) -> tuple[Routing, Tensor]:
+def choose_experts(
+    logits: Tensor,
+    choices: int,
+    renormalize: bool,
+    scales: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> tuple[Routing, Tensor]:
     tokens, experts = logits.shape
     assert logits.is_contiguous() and choices <= experts and choices < LOWER.value
     stride = triton.cdiv(tokens, ROW_ALIGNMENT.value) * ROW_ALIGNMENT.value
@@ -130,7 +163,7 @@ def choose_experts(logits: Tensor, choices: int, renormalize: bool) -> tuple[Rou
     # One wave, so that the reductions need no shared memory.
     block_t = max(min(512 // block_e, 16), 1)
     choose_experts_kernel[(triton.cdiv(stride, block_t),)](
-        *(table, shares, logits, tokens, experts, choices, renormalize),
+        *(table, shares, logits, scales, bias, tokens, experts, choices, renormalize),
         BLOCK_T=block_t,
         BLOCK_E=block_e,
         BLOCK_C=triton.next_power_of_2(choices),
@@ -146,7 +179,7 @@ def combine(update: Tensor | Mixture) -> Tensor:
     if not isinstance(update, Mixture):
         return update
     tokens, choices, width = update.outputs.shape
-    assert update.outputs.is_contiguous() and update.shares.is_contiguous()
+    assert all(tensor is None or tensor.is_contiguous() for tensor in update)
     combined = update.outputs.new_empty((tokens, width))
     combine_kernel[(tokens, triton.cdiv(width, 2048))](
         combined, *update, choices, width, BLOCK=2048

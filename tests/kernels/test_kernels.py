@@ -6,9 +6,12 @@ import torch
 
 from batchgen.model.linear import Linear
 from batchgen_kernels import REFERENCE, Kernels
+from batchgen_kernels.attention import Mask
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.cpu import CPU_KERNELS, matmul
 from batchgen_kernels.cpu.compiler import compile_library
+from batchgen_kernels.delta_rule import DeltaShape
+from batchgen_kernels.layers import HeadLayout
 from batchgen_kernels.ngrams import BUCKETS
 from gpu import TRITON, checks_for, has_gpu
 
@@ -42,6 +45,44 @@ def test_attention_matches_its_reference(checks, heads, kv_heads, head_dim, wind
 
 def test_attention_with_sinks_matches_its_reference(checks):
     checks.attention(4, 2, 16, [(1, 1), (5, 33), (40, 50), (2, 600)], window=400, has_sinks=True)
+
+
+@pytest.mark.parametrize(
+    ("mask", "window"), [(Mask.BLOCK, 0), (Mask.BLOCK, 70), (Mask.CAUSAL_BLOCK, 20)]
+)
+def test_a_block_of_drafts_attends_as_in_the_reference(checks, mask, window):
+    checks.attention(8, 1, 16, [(1, 1), (0, 5), (4, 33), (16, 16), (9, 300)], window, mask=mask)
+
+
+def test_a_cache_may_have_gaps_between_its_pages(checks):
+    checks.page_spacing = 2
+    checks.attention(4, 2, 16, REQUESTS[:5])
+    checks.head_layout(5, 4, 2, 16, 16, HeadLayout())
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (3, 2, 32, 8, HeadLayout(gated=True)),
+        (4, 2, 24, 12, HeadLayout(norms_values=True)),
+        (18, 2, 16, 16, HeadLayout(values_are_keys=True, norms_values=True)),
+        (4, 0, 16, 16, HeadLayout()),
+        (0, 2, 16, 8, HeadLayout()),
+    ],
+)
+def test_each_layout_of_heads_is_rotated_and_stored_as_in_the_reference(checks, case):
+    checks.head_layout(5, *case)
+
+
+def test_gates_and_sandwich_norms_match_their_references(checks):
+    checks.gates_and_sandwiches(3, 4200, 3, 24)
+
+
+@pytest.mark.parametrize(
+    "shape", [DeltaShape(1, 2, 16, 64, 4), DeltaShape(2, 2, 24, 8, 3)], ids=str
+)
+def test_gated_delta_net_matches_its_reference(checks, shape):
+    checks.delta_rule(shape)
 
 
 @pytest.mark.parametrize(("window", "longest"), [(0, 600), (300, 2100)])

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.testing import assert_close
 
 from batchgen_kernels import REFERENCE
-from batchgen_kernels.attention import PAGE_SIZE
+from batchgen_kernels.attention import PAGE_SIZE, Mask
 from batchgen_kernels.checks.base import TOLERANCE, RandomInputs, starts_of
 
 FP8_NAN = 0x7F
@@ -27,6 +27,7 @@ class AttentionChecks(RandomInputs):
         softcap: float = 0.0,
         skipped_pages: int = 0,
         has_sinks: bool = False,
+        mask: Mask = Mask.CAUSAL,
     ) -> None:
         """Check the KV write and attention. `requests` has each slot's (queries, context).
 
@@ -55,7 +56,7 @@ class AttentionChecks(RandomInputs):
             kernels.write_kv(key, value, *caches, slot_mapping + skip * PAGE_SIZE)
             layout = ((table + skip).int(), starts_of(fed), context)
             output = kernels.paged_attention(
-                query, *caches, *layout, head_dim**-0.5, window, softcap, sinks
+                query, *caches, *layout, head_dim**-0.5, window, softcap, sinks, None, mask
             )
             results.append((used, output))
         (stored, output), (expected_stored, expected) = results
@@ -70,6 +71,7 @@ class AttentionChecks(RandomInputs):
         window: int = 0,
         softcap: float = 0.0,
         has_sinks: bool = False,
+        mask: Mask = Mask.CAUSAL,
         slots: int = 0,
     ) -> None:
         """Check split, unsplit and prefill tiles. Idle slots pad the batch to `slots`."""
@@ -77,7 +79,7 @@ class AttentionChecks(RandomInputs):
         few = [(1, 1), (1, 600), (0, 7), (1, 70), (5, 200 + min(window, 8192)), (140, 270)]
         for requests in (few, few + [(33, 40)] * -(-PREFILL_PROGRAMS // kv_heads)):
             requests = requests + [(0, 0)] * (slots - len(requests))
-            self.attention(heads, kv_heads, head_dim, requests, window, softcap, 0, has_sinks)
+            self.attention(heads, kv_heads, head_dim, requests, window, softcap, 0, has_sinks, mask)
 
     def attention_launcher(
         self,
@@ -88,6 +90,7 @@ class AttentionChecks(RandomInputs):
         window: int = 0,
         softcap: float = 0.0,
         has_sinks: bool = False,
+        mask: Mask = Mask.CAUSAL,
     ) -> Callable[[], Tensor]:
         """Return a function for timing attention on these requests, with scattered pages."""
         fed, context = torch.tensor(requests, dtype=torch.int32).T.contiguous()
@@ -101,5 +104,5 @@ class AttentionChecks(RandomInputs):
         query = torch.randn(int(fed.sum()), heads, head_dim, dtype=self.dtype, device=self.device)
         layout = [tensor.to(self.device) for tensor in (table, starts_of(fed), context)]
         sinks = torch.zeros(heads, device=self.device) if has_sinks else None
-        settings = (head_dim**-0.5, window, softcap, sinks)
+        settings = (head_dim**-0.5, window, softcap, sinks, None, mask)
         return partial(self.kernels.paged_attention, query, *caches, *layout, *settings)

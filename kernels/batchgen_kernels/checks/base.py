@@ -16,11 +16,13 @@ class RandomInputs:
     device: torch.device
     dtype: torch.dtype
     fp8_cache: bool = False
+    page_spacing: int = 1  # 2 leaves a page's gap after each, as where two layers share pages
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
-    def _allocate(self, kernels: Kernels, *sizes: int) -> tuple[Tensor, Tensor]:
+    def _allocate(self, kernels: Kernels, pages: int, *sizes: int) -> tuple[Tensor, Tensor]:
         dtype = torch.uint8 if self.fp8_cache else self.dtype
-        return kernels.allocate_kv(*sizes, dtype, self.device)
+        keys, values = kernels.allocate_kv(pages * self.page_spacing, *sizes, dtype, self.device)
+        return keys[:: self.page_spacing], values[:: self.page_spacing]
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)

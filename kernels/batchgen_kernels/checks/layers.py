@@ -8,11 +8,12 @@ from batchgen_kernels import REFERENCE, fp8
 from batchgen_kernels.attention import PAGE_SIZE
 from batchgen_kernels.checks.base import TOLERANCE
 from batchgen_kernels.checks.matmuls import MatmulChecks
+from batchgen_kernels.layers import GELU, HeadLayout, Sandwich
 from batchgen_kernels.matmul import MatmulShape
 from batchgen_kernels.routing import Mixture, Routing
 
-# The (limit, slope) arguments of `silu_mul`: the defaults, and gpt-oss's.
-GATES = ((), (7.0, 1.702))
+# The arguments of `silu_mul`: the defaults, gpt-oss's and Gemma's.
+GATES = ((), (7.0, 1.702), GELU)
 
 
 class LayerChecks(MatmulChecks):
@@ -42,6 +43,48 @@ class LayerChecks(MatmulChecks):
         # A key that differs in its last bit may round to the next FP8 value.
         assert_close(stored[:2], stored[2:], rtol=tolerance + self.fp8_cache / 8, atol=tolerance)
         self.rotary_table(tokens, head_dim)
+
+    def head_layout(
+        self,
+        tokens: int,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        rotated: int,
+        layout: HeadLayout,
+    ) -> None:
+        """Check `rotate_and_store` on part of each head. Either number of heads may be 0."""
+        all_heads = heads * (1 + layout.gated) + kv_heads * (2 - layout.values_are_keys)
+        qkv, rotation = self._normal(tokens, all_heads, head_dim), self._normal(tokens, rotated)
+        inputs = (qkv, rotation.float() / 2, self._normal(2, head_dim).float(), 0.1)
+        slot_mapping = torch.randperm(tokens * PAGE_SIZE, generator=self.generator)[:tokens]
+        queries, stored, tolerance = [], [], TOLERANCE[self.dtype]
+        for kernels in (self.kernels, REFERENCE):
+            caches = self._allocate(kernels, tokens, kv_heads, head_dim) if kv_heads else ()
+            places = (*(caches or (None, None)), slot_mapping.to(self.device), layout)
+            queries.append(kernels.rotate_and_store(*inputs, *places))
+            stored.append([fp8.decode(cache) for cache in caches])
+        assert_close(*queries, rtol=tolerance, atol=tolerance)
+        assert_close(*stored, rtol=tolerance + self.fp8_cache / 8, atol=tolerance)
+
+    def gates_and_sandwiches(self, tokens: int, width: int, heads: int, head_dim: int) -> None:
+        """Check what Qwen3.5's and Gemma 4's layers have beside Llama's."""
+        x, gain = self._normal(tokens, heads, head_dim), self._normal(head_dim)
+        gate = 3 * self._normal(tokens, 2 * heads, head_dim)[:, 1::2]
+        update, residual = self._normal(2, tokens, width)
+        weights, scale = self._normal(2, width), self._normal(1).float()
+        results = [
+            [
+                kernels.gate_heads(x, gate),
+                kernels.gate_heads(x, gate, gain, 0.1),
+                kernels.soft_cap(9 * update, 3.0),
+                kernels.add_norm(update, residual, weights[0].float(), 0.1),
+                kernels.add_norm(Sandwich(update, weights[1]), residual, weights[0], 0.1),
+                kernels.add_norm(Sandwich(update, None, scale), residual, weights[0], 0.1),
+            ]
+            for kernels in (self.kernels, REFERENCE)
+        ]
+        assert_close(*results, rtol=TOLERANCE[self.dtype], atol=TOLERANCE[self.dtype])
 
     def rotary_table(self, tokens: int, head_dim: int) -> None:
         """Check with positions up to 2**20, which need an accurate sine of large angles."""
@@ -100,9 +143,18 @@ class LayerChecks(MatmulChecks):
         order = torch.rand((tokens, experts), generator=self.generator).argsort(1)
         logits = ((order - experts // 2) * 2.0 ** (3 - experts.bit_length())).to(self.dtype)
         logits, tolerance = logits.to(self.device), TOLERANCE[self.dtype]
-        for renormalize in (False, True):
-            routing, shares = self.kernels.choose_experts(logits, choices, renormalize)
-            expected = REFERENCE.choose_experts(logits, choices, renormalize)
+        # The sigmoids differ by less than 1, so this bias alone decides the choice.
+        bias = torch.randperm(experts, generator=self.generator).float().to(self.device)
+        scales = 1 + bias / experts
+        for options in (
+            (False, None, bias),
+            (True, scales, bias),
+            (True, scales),
+            (False,),
+            (True,),
+        ):
+            routing, shares = self.kernels.choose_experts(logits, choices, *options)
+            expected = REFERENCE.choose_experts(logits, choices, *options)
             assert_close(routing, expected[0])
             assert_close(shares, expected[1], rtol=tolerance, atol=0)
 
@@ -118,10 +170,13 @@ class LayerChecks(MatmulChecks):
     def combine(self, tokens: int, choices: int, width: int) -> None:
         """Check the weighted sum of expert outputs, alone and fused into the norms."""
         shares = self._normal(tokens, choices).softmax(1)
-        mixture = Mixture(self._normal(tokens, choices, width), shares)
-        operands = (mixture, self._normal(tokens, width), self._normal(width), 0.1)
-        results = [(k.combine(mixture), k.add_norm(*operands)) for k in (self.kernels, REFERENCE)]
-        assert_close(*results, rtol=TOLERANCE[self.dtype], atol=TOLERANCE[self.dtype])
+        shared = (self._normal(tokens, width), self._normal(tokens, 1))
+        for extras in (shared, shared[:1], ()):
+            mixture = Mixture(self._normal(tokens, choices, width), shares, *extras)
+            operands = (mixture, self._normal(tokens, width), self._normal(width), 0.1)
+            kernels = (self.kernels, REFERENCE)
+            results = [(k.combine(mixture), k.add_norm(*operands)) for k in kernels]
+            assert_close(*results, rtol=TOLERANCE[self.dtype], atol=TOLERANCE[self.dtype])
         found, _ = self.kernels.add_norm_fp8(*operands, False)
         self._assert_quantized(found, results[0][1][0], power_of_two=False)
 

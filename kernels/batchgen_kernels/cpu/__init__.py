@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from batchgen_kernels import REFERENCE, Kernels
-from batchgen_kernels.attention import PAGE_SIZE
+from batchgen_kernels.attention import PAGE_SIZE, Mask
 from batchgen_kernels.cpu.compiler import call, compile_library
 from batchgen_kernels.cpu.sampling import logprobs, sample, sample_draft
+from batchgen_kernels.delta_rule import LOG, NORM_EPS, DeltaState
+from batchgen_kernels.layers import PLAIN_HEADS, HeadLayout, Sandwich, Update
 from batchgen_kernels.ngrams import LONGEST_MATCH, LOOKUP_WON, RANKED_MATCH, TABLE_WON
-from batchgen_kernels.routing import Mixture, combine
+from batchgen_kernels.routing import combine
 
 
 def _library(source: str, dtype: torch.dtype, **constants: int) -> ctypes.CDLL | None:
@@ -49,7 +51,7 @@ def write_kv(
         return REFERENCE.write_kv(key, value, key_cache, value_cache, slot_mapping)
     assert key.stride(2) == value.stride(2) == key_cache.stride(2) == 1
     assert slot_mapping.dtype == torch.int64
-    sizes = (tokens, kv_heads, *key.stride()[:2], *value.stride()[:2])
+    sizes = (tokens, kv_heads, *key.stride()[:2], *value.stride()[:2], key_cache.stride(0))
     call(library, "write_kv", key, value, key_cache, value_cache, slot_mapping, *sizes)
 
 
@@ -65,18 +67,19 @@ def paged_attention(
     softcap: float = 0.0,
     sinks: Tensor | None = None,
     schedules: object = None,
+    mask: Mask = Mask.CAUSAL,
 ) -> Tensor:
     _, heads, head_dim = query.shape
     kv_heads = key_cache.shape[1]
     tensors = (query, key_cache, value_cache, page_table, query_start, context)
     library = _library("attention.c", key_cache.dtype, HEAD_DIM=head_dim, GROUP=heads // kv_heads)
     if library is None:
-        return REFERENCE.paged_attention(*tensors, scale, window, softcap, sinks)
+        return REFERENCE.paged_attention(*tensors, scale, window, softcap, sinks, None, mask)
     assert query.stride(2) == key_cache.stride(2) == 1
     assert page_table.dtype == query_start.dtype == context.dtype == torch.int32
     output = query.new_zeros(query.shape)
-    sizes = (len(context), kv_heads, *query.stride()[:2], page_table.stride(0))
-    settings = (float(scale), window, float(softcap), sinks)
+    sizes = (len(context), kv_heads, *query.stride()[:2], page_table.stride(0), key_cache.stride(0))
+    settings = (float(scale), window, float(softcap), sinks, int(mask))
     call(library, "paged_attention", output, *tensors, *sizes, *settings)
     return output
 
@@ -128,26 +131,44 @@ def guess(
     return drafts, buckets
 
 
+def _layers(dtype: torch.dtype, gains: Tensor | None, **constants: int) -> ctypes.CDLL | None:
+    """`gains` is the weight of a norm."""
+    return _library(
+        "layers.c", dtype, WIDE_GAINS=gains is not None and gains.dtype != dtype, **constants
+    )
+
+
 def add_norm(
-    update: Tensor | Mixture | None, residual: Tensor, weight: Tensor, eps: float
+    update: Update | None, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    update = None if update is None else combine(update)
-    if (library := _library("layers.c", residual.dtype)) is None:
+    if (library := _layers(residual.dtype, weight)) is None:
         return REFERENCE.add_norm(update, residual, weight, eps)
-    assert residual.stride(1) == 1 and (update is None or update.is_contiguous())
+    inner, own_weight, scale = update if isinstance(update, Sandwich) else (update, None, None)
+    added = None if inner is None else combine(inner)
+    assert residual.stride(1) == 1 and (added is None or added.is_contiguous())
+    assert own_weight is None or own_weight.dtype == weight.dtype
     normed = residual.new_empty(residual.shape)
-    stream = residual if update is None else torch.empty_like(update)
-    sizes = (*residual.shape, residual.stride(0))
-    call(library, "add_norm", normed, stream, update, residual, weight, *sizes, float(eps))
+    stream = residual if added is None else torch.empty_like(added)
+    tensors = (normed, stream, added, residual, weight, own_weight, scale)
+    call(library, "add_norm", *tensors, *residual.shape, residual.stride(0), float(eps))
     return normed, stream
 
 
-def silu_mul(gate_up: Tensor, limit: float = 0.0, slope: float = 1.0) -> Tensor:
-    if (limit, slope) != (0, 1) or (library := _library("layers.c", gate_up.dtype)) is None:
-        return REFERENCE.silu_mul(gate_up, limit, slope)
+def silu_mul(gate_up: Tensor, limit: float = 0.0, slope: float = 1.0, cubic: float = 0.0) -> Tensor:
+    if limit or (library := _layers(gate_up.dtype, None)) is None:
+        return REFERENCE.silu_mul(gate_up, limit, slope, cubic)
     assert gate_up.is_contiguous()
     output = gate_up.new_empty((gate_up.shape[0], gate_up.shape[1] // 2))
-    call(library, "silu_mul", output, gate_up, *output.shape)
+    call(library, "silu_mul", output, gate_up, *output.shape, float(slope), float(cubic))
+    return output
+
+
+def gate_heads(x: Tensor, gate: Tensor, weight: Tensor | None = None, eps: float = 0.0) -> Tensor:
+    if (library := _layers(x.dtype, weight, HEAD_DIM=x.shape[2])) is None:
+        return REFERENCE.gate_heads(x, gate, weight, eps)
+    assert x.is_contiguous() and gate.stride(2) == 1
+    output, sizes = torch.empty_like(x), (*x.shape[:2], *gate.stride()[:2])
+    call(library, "gate_heads", output, x, gate, weight, *sizes, float(eps))
     return output
 
 
@@ -156,21 +177,74 @@ def rotate_and_store(
     rotation: Tensor,
     norms: Tensor | None,
     eps: float,
-    key_cache: Tensor,
-    value_cache: Tensor,
+    key_cache: Tensor | None,
+    value_cache: Tensor | None,
     slot_mapping: Tensor,
+    layout: HeadLayout = PLAIN_HEADS,
 ) -> Tensor:
-    (tokens, all_heads, head_dim), kv_heads = qkv.shape, key_cache.shape[1]
-    library = _library("layers.c", key_cache.dtype, HEAD_DIM=head_dim)
+    (tokens, all_heads, head_dim), caches = qkv.shape, (key_cache, value_cache)
+    library = _layers((qkv if key_cache is None else key_cache).dtype, norms, HEAD_DIM=head_dim)
     if library is None:
-        return REFERENCE.rotate_and_store(
-            qkv, rotation, norms, eps, key_cache, value_cache, slot_mapping
-        )
+        return REFERENCE.rotate_and_store(qkv, rotation, norms, eps, *caches, slot_mapping, layout)
     assert qkv.is_contiguous() and rotation.is_contiguous() and slot_mapping.dtype == torch.int64
-    query = qkv.new_empty((tokens, all_heads - 2 * kv_heads, head_dim))
-    tensors = (query, qkv, rotation, norms, key_cache, value_cache, slot_mapping)
-    call(library, "rotate_and_store", *tensors, *query.shape[:2], kv_heads, float(eps))
+    kv_heads, stride = (0, 0) if key_cache is None else (key_cache.shape[1], key_cache.stride(0))
+    query = qkv.new_empty((tokens, layout.count_queries(all_heads, kv_heads), head_dim))
+    tensors = (query, qkv, rotation, norms, *caches, slot_mapping)
+    sizes = (*query.shape[:2], kv_heads, stride, rotation.shape[1] // 2, *layout)
+    call(library, "rotate_and_store", *tensors, *sizes, float(eps))
     return query
+
+
+def _delta_library(state: DeltaState) -> ctypes.CDLL | None:
+    names = ("KEY_HEADS", "VALUE_HEADS", "KEY_DIM", "HEAD_DIM", "TAPS")
+    sizes = dict(zip(names, state.shape, strict=True))
+    return _library("delta_rule.c", state.keys.dtype, LOG=LOG, **sizes)
+
+
+def _with_strides(state: DeltaState) -> list[Tensor | int]:
+    return [item for tensor in state[:-1] for item in (tensor, tensor.stride(0))]
+
+
+def fold_log(state: DeltaState, query_start: Tensor, context: Tensor) -> None:
+    if (library := _delta_library(state)) is None:
+        return REFERENCE.fold_log(state, query_start, context)
+    assert query_start.dtype == context.dtype == torch.int32
+    call(library, "fold_log", *_with_strides(state), query_start, context, len(context))
+
+
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    state: DeltaState,
+    query_start: Tensor,
+    context: Tensor,
+    schedules: object = None,
+) -> Tensor:
+    if (library := _delta_library(state)) is None:
+        return REFERENCE.causal_conv(x, weight, state, query_start, context)
+    assert x.stride(1) == 1 and weight.is_contiguous()
+    output, sizes = x.new_zeros(x.shape), (len(context), x.stride(0), state.inputs.stride(0))
+    tensors = (output, x, weight, state.inputs, query_start, context)
+    call(library, "causal_conv", *tensors, *sizes, NORM_EPS)
+    return output
+
+
+def delta_rule(
+    qkv: Tensor,
+    gates: Tensor,
+    rates: Tensor,
+    state: DeltaState,
+    query_start: Tensor,
+    context: Tensor,
+    schedules: object = None,
+) -> Tensor:
+    if (library := _delta_library(state)) is None:
+        return REFERENCE.delta_rule(qkv, gates, rates, state, query_start, context)
+    assert qkv.is_contiguous() and gates.is_contiguous() and rates.is_contiguous()
+    output = qkv.new_zeros((len(qkv), state.shape.value_heads, state.shape.value_dim))
+    layout = (query_start, context, len(context))
+    call(library, "delta_rule", output, qkv, gates, rates, *_with_strides(state), *layout)
+    return output
 
 
 CPU_KERNELS = Kernels(
@@ -188,4 +262,8 @@ CPU_KERNELS = Kernels(
     add_norm=add_norm,
     silu_mul=silu_mul,
     rotate_and_store=rotate_and_store,
+    gate_heads=gate_heads,
+    fold_log=fold_log,
+    causal_conv=causal_conv,
+    delta_rule=delta_rule,
 )

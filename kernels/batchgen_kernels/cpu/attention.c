@@ -11,6 +11,8 @@
 #define ROWS (GROUP % 3 == 0 ? 3 : 4)
 #define SPAN (LANES == 16 && HEAD_DIM % 64 == 0 ? 4 : HEAD_DIM % (2 * LANES) == 0 ? 2 : 1)
 
+enum { CAUSAL, BLOCK }; /* as in `Mask` */
+
 /* One KV head of one slot, and the positions [begin, end) that a tile of rows reads. */
 typedef struct {
     const stored *keys, *values;
@@ -87,8 +89,8 @@ static inline void sum_values(Context c, const float *weights, int64_t width,
 void paged_attention(stored *output, const stored *query, const stored *keys, const stored *values,
                      const int32_t *page_table, const int32_t *query_start, const int32_t *context,
                      int64_t slots, int64_t kv_heads, int64_t token_stride, int64_t head_stride,
-                     int64_t table_stride, double scale, int64_t window, double softcap,
-                     const float *sinks) {
+                     int64_t table_stride, int64_t page_stride, double scale, int64_t window,
+                     double softcap, const float *sinks, int64_t mask) {
     int64_t first_task[slots + 1], width = 0;
     first_task[0] = 0;
     for (int64_t s = 0; s < slots; s++) {
@@ -119,11 +121,13 @@ void paged_attention(stored *output, const stored *query, const stored *keys, co
                 for (int d = 0; d < HEAD_DIM; d++) q[r][d] = widen(from[d]) * (float)scale;
                 out[r] = output + (token * kv_heads * GROUP + head) * HEAD_DIM;
                 sink[r] = sinks ? sinks[head] : -INFINITY;
-                last[r] = context[slot] - fed + pair / GROUP;
-                first[r] = window && last[r] >= window ? last[r] - window + 1 : 0;
+                int position = context[slot] - fed + pair / GROUP;
+                int window_end = mask == CAUSAL ? position + 1 : context[slot] - fed;
+                last[r] = mask == BLOCK ? context[slot] - 1 : position;
+                first[r] = window && window_end > window ? window_end - window : 0;
             }
             Context c = {keys + kv_head * PAGE_ITEMS, values + kv_head * PAGE_ITEMS,
-                         page_table + slot * table_stride, kv_heads * PAGE_ITEMS,
+                         page_table + slot * table_stride, page_stride,
                          first[0], last[ROWS - 1] + 1};
             score(c, q, scores, width);
             for (int r = 0; r < ROWS; r++)

@@ -87,3 +87,10 @@ static inline floats exp_lanes(floats x) {
     floats power = (floats)((((ints)shifted + 127) & 255) << 23);
     return choose(x < -87.0f, splat(0), series * power);
 }
+
+static inline floats sigmoid_lanes(floats x) {
+    floats small = exp_lanes(choose(x < 0, x, -x));
+    return choose(x < 0, small, splat(1)) / (1 + small);
+}
+
+static inline floats silu_lanes(floats x) { return x * sigmoid_lanes(x); }
