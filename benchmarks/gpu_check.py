@@ -22,7 +22,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from transformers import LlamaConfig
+from transformers import AutoConfig, LlamaConfig
 
 from batchgen.drafters.draft_model import draft_model_spec
 from batchgen.engine.request import Request
@@ -30,10 +30,21 @@ from batchgen.model.loader.load import make_paged
 from batchgen.runtime.builder import Models, build_engine
 from batchgen.settings import Sampling, SpeedSettings
 from batchgen_kernels import REFERENCE, triton_kernels
+from batchgen_kernels.attention import Mask
 from batchgen_kernels.checks import Checks
+from batchgen_kernels.delta_rule import DeltaShape
+from batchgen_kernels.layers import HeadLayout
 from batchgen_kernels.matmul import MatmulShape
 from gpu_figures import time_attention
-from random_models import LLAMA_3_8B, TINY, VOCAB, random_model, save_model
+from random_models import (
+    GEMMA_4_26B_A4B,
+    LLAMA_3_8B,
+    QWEN3_6_27B,
+    TINY,
+    VOCAB,
+    random_model,
+    save_model,
+)
 
 Step = tuple[str, Callable[[], object]]
 
@@ -74,6 +85,19 @@ def kernel_steps(checks: Checks, small: bool) -> Iterator[Step]:
         checks.attention, *((8, 1) if small else (64, 8)), 64, requests, 128, has_sinks=True
     )
     yield "attention, gpt-oss", sinks
+    block = (*((4, 1, 16) if small else (32, 8, 128)), [(16, 300), (0, 7), (5, 40)], 64)
+    yield "attention, a block of drafts", partial(checks.attention, *block, mask=Mask.BLOCK)
+    delta = DeltaShape(1, 1, 16, 16, 4) if small else DeltaShape(16, 48, 128, 128, 4)
+    yield "Gated DeltaNet, Qwen3.6-27B", partial(checks.delta_rule, delta)
+    yield (
+        "gates and sandwich norms",
+        partial(checks.gates_and_sandwiches, *((2, 64, 2, 16) if small else (300, 5376, 24, 256))),
+    )
+    if not small:
+        yield "attention, Gemma 4", partial(checks.attention_paths, 32, 4, 512)
+        gated, keys_alone = HeadLayout(gated=True), HeadLayout(False, True, True)
+        yield "rotary, Qwen3.6-27B", partial(checks.head_layout, 300, 24, 4, 256, 64, gated)
+        yield "rotary, Gemma 4", partial(checks.head_layout, 300, 32, 4, 512, 512, keys_alone)
     narrow = replace(checks, fp8_cache=True)
     yield (
         "attention over FP8",
@@ -208,6 +232,19 @@ def full_batch(folder: Path, small: bool) -> None:
     generate(folder, model, *((2, 3) if small else (2048, 256)), "--top-p=0.9")
 
 
+def current_models(folder: Path) -> None:
+    """Six layers of each at its real width. Loading compares their logits with transformers'."""
+    for model_type, shape in (("gemma4_text", GEMMA_4_26B_A4B), ("qwen3_5_text", QWEN3_6_27B)):
+        config = AutoConfig.for_model(model_type, **shape | {"num_hidden_layers": 6})
+        config.save_pretrained(folder / model_type)
+        report = batchgen(
+            *("bench", "--json", "--model", folder / model_type, "--load-format=dummy"),
+            *("--max-examples=512", "--input-len=1024", "--max-tokens=256"),
+            "--num-speculative-tokens=2",
+        )
+        click.echo(f"     {report.strip()}")
+
+
 def figures(folder: Path, checks: Checks, small: bool) -> None:
     """The four figures that say how near the hardware's limit the engine is."""
     LlamaConfig(**(TINY | {"vocab_size": VOCAB} if small else LLAMA_3_8B)).save_pretrained(folder)
@@ -249,6 +286,7 @@ def main(dry_run: bool, only: str) -> None:
             ("a large model's features", partial(large_model, folder, dry_run)),
             *([] if dry_run else [("doctor", lambda: click.echo(batchgen("doctor")))]),
             ("Llama 3 8B's shapes", partial(figures, folder / "8b", checks, dry_run)),
+            *([] if dry_run else [("Gemma 4 and Qwen3.6", partial(current_models, folder))]),
             *kernel_steps(checks, dry_run),
             *([] if dry_run else [("no wait on the host", no_waiting)]),
         ]

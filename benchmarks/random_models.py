@@ -43,6 +43,54 @@ LLAMA_3_70B = LLAMA_3_8B | {
 }
 # The class's own defaults are those of this model.
 GPT_OSS_120B = {"num_hidden_layers": 36, "vocab_size": 201088}
+# These are the text models' configs, with the defaults of transformers' classes left out.
+GEMMA_4 = {
+    "sliding_window": 1024,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+    "max_position_embeddings": 262144,
+}
+GEMMA_4_31B = GEMMA_4 | {
+    "hidden_size": 5376,
+    "intermediate_size": 21504,
+    "num_hidden_layers": 60,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "num_global_key_value_heads": 4,
+}
+GEMMA_4_26B_A4B = GEMMA_4 | {
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+QWEN3_5 = {"max_position_embeddings": 262144, "mtp_num_hidden_layers": 1}
+QWEN3_6_27B = QWEN3_5 | {
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 48,
+}
+QWEN3_5_122B_A10B = QWEN3_5 | {
+    "hidden_size": 3072,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 64,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1024,
+    "shared_expert_intermediate_size": 1024,
+}
 
 
 def byte_tokenizer(extra_tokens: int = 0) -> PreTrainedTokenizerFast:

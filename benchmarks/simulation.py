@@ -127,7 +127,7 @@ def simulate(
     model = SimpleNamespace(
         dtype=torch.float32,
         decoder=SimpleNamespace(widths=()),
-        cache=SimpleNamespace(pages=[], state=[]),
+        cache=SimpleNamespace(pages=[], layers=[]),
         index=0,
         ranks=SINGLE_RANK,
         body=lambda batch, aux_layers: ([], []),

@@ -12,22 +12,39 @@ import time
 from collections import deque
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
-from batchgen.device.backend import choose_backend
+from batchgen.device.backend import Backend, choose_backend
+from batchgen.drafters.head import Head, HeadSource
 from batchgen.drafters.registry import open_drafters
 from batchgen.engine.plan import Plan
 from batchgen.measure.bench import Workload, read_workload
 from batchgen.measure.limit import wait_for
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.families import FUSED_ONLY
 from batchgen.model.paged import PagedModel
 from batchgen.runtime.builder import Models, build_engine, load_models
-from batchgen.settings import SpeedSettings, TextSettings
+from batchgen.settings import FULL_PRECISION, SpeedSettings, TextSettings
 
 TURN_SECONDS = 0.3
 RANDOM = "random:"
+
+
+class DraftLoader(NamedTuple):
+    """Loads a drafter for a target that the sides share."""
+
+    target: PagedModel
+    backend: Backend
+    name: str
+
+    def model(self, checkpoint: Checkpoint) -> PagedModel:
+        checkpoint.dummy = self.name.startswith(RANDOM)
+        return load_models(checkpoint, (), self.backend).target
+
+    def head(self, source: HeadSource) -> Head:
+        return source.load(self.target, FULL_PRECISION)
 
 
 class Side:
@@ -35,8 +52,8 @@ class Side:
         # The sides share the weights, and each has its own caches.
         for shared in models.caches:
             shared.layers = [copy.copy(layer) for layer in shared.layers]
-        self._caches = [(shared, shared.layers) for shared in models.caches]
         self.engine = build_engine(models, speed, workload.context, workload.rules, workload.stops)
+        self._caches = [(shared, dict(vars(shared))) for shared in models.caches]
         self.requests = copy.deepcopy(workload.requests)
         self.seconds = self.prompt_seconds = 0.0
         self._waiting, self._device = deque(self.requests), models.target.device
@@ -59,8 +76,8 @@ class Side:
         return self._prompt_tokens + self.engine.counts.tokens
 
     def take_turn(self) -> None:
-        for shared, layers in self._caches:
-            shared.layers = layers
+        for shared, own in self._caches:
+            vars(shared).update(own)
         started = now = time.perf_counter()
         while now - started < TURN_SECONDS and not self.done:
             while self._waiting and self.engine.has_room:
@@ -126,18 +143,19 @@ def main(
     text = TextSettings(max_examples=rows, max_tokens=max_tokens, temperature=temperature)
     backend, target = choose_backend(base), Checkpoint(model)
     plain = load_models(target, (), backend)
+    if target.config.model_type in FUSED_ONLY:
+        # Their heads read the last layer's output.
+        plain.target.decoder.finish_in_body()
 
     @cache
     def models_with(name: str | None) -> Models:
         if name is None:
             return plain
-        (drafter,) = open_drafters(replace(base, draft_model=name.removeprefix(RANDOM)), target)
+        *_, drafter = open_drafters(replace(base, draft_model=name.removeprefix(RANDOM)), target)
 
-        def load_decoder(checkpoint: Checkpoint) -> PagedModel:
-            checkpoint.dummy = name.startswith(RANDOM)
-            return load_models(checkpoint, (), backend).target
-
-        return Models(plain.target, [drafter.load(plain.target, load_decoder)])
+        return Models(
+            plain.target, [drafter.load(plain.target, DraftLoader(plain.target, backend, name))]
+        )
 
     speeds = {setting: parse(setting, base) for setting in ("speculate=off", *settings)}
     for path in workloads:

@@ -6,7 +6,7 @@ time: 2:00:00
 
 input: prompts/*.parquet
 output: completions
-model: Qwen/Qwen3-8B
+model: Qwen/Qwen3.5-9B
 max-tokens: 4096
 max-model-len: 8192
 # Stop early if over a fifth of the first thousand samples reach max-tokens.

@@ -23,6 +23,7 @@ FIELDS = ("length", "computed", "limit", "prompt_length", "top_k", "temperature"
 
 # The warm-up's requests fit in this many pages of each group.
 WARM_UP_PAGES = 4
+WARM_UP_SLOTS = 2
 
 
 class Buffers:
@@ -178,6 +179,13 @@ class StepContext:
         return made
 
     def watch(self, cache: KVCache) -> None:
-        """Have the graph checks cover a cache's state, and the pages that the warm-up uses."""
+        """Have the graph checks cover a cache's state, and the pages that the warm-up uses.
+
+        Checks copy what they watch. A recurrent state can fill half of the device, so where a rerun
+        doesn't harm it, only the warm-up's slots are watched.
+        """
         pages = slice(1, warm_up_pages(self.capacity))
-        self.buffers.watched += [*(tensor[pages] for tensor in cache.pages), *cache.state]
+        self.buffers.watched += [tensor[pages] for tensor in cache.pages]
+        for layer in cache.layers:
+            slots = slice(WARM_UP_SLOTS if layer.repeatable else None)
+            self.buffers.watched += [tensor[slots] for tensor in layer.state]

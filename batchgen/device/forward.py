@@ -6,8 +6,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from batchgen.device.context import StepContext
+from batchgen.distributed.group import Ranks
 from batchgen.distributed.orders import Part, RunPhase
 from batchgen.model.attention import Batch
+from batchgen.model.cache import KVCache
 from batchgen.model.paged import PagedModel
 from batchgen_kernels.batching import LogitRows
 
@@ -58,32 +60,39 @@ def pack(
     )
 
 
-class Forward:
-    """One model's body and head, as phases of a step.
+class Phases:
+    """The phases in which one model runs, on all of its ranks. `index` is the model's number.
 
     Rank 0 orders each phase and broadcasts its inputs. The other ranks keep only weights, caches
-    and page tables, so they have no state that could drift from rank 0's.
+    and page tables, so they have no state that could drift from rank 0's. They join a part of the
+    model in the method that is named `_follow_` and that part.
     """
 
-    def __init__(self, ctx: StepContext, model: PagedModel) -> None:
-        self._ctx, self._model, self._ranks = ctx, model, model.ranks
-        self._hidden = ctx.token_buffers(model.decoder.widths, model.dtype)
+    def __init__(self, ctx: StepContext, ranks: Ranks, index: int, cache: KVCache) -> None:
+        self._ctx, self._ranks, self._index = ctx, ranks, index
         # Where the other ranks receive rank 0's arguments.
         self._first, self._fed, self._counts = ctx.buffers.zeros(3, ctx.capacity.slots)
-        ctx.watch(model.cache)
+        ctx.watch(cache)
 
     def run(self, phase: Callable[[int], None], part: Part, size: int) -> None:
-        """On rank 0: run a phase that calls `body` or `head` once, and order the others to join."""
+        """On rank 0: run a phase that runs `part` once, and order the others to join."""
         graphs = self._ctx.graphs
-        self._ranks.send(RunPhase(self._model.index, part, size, graphs.capturing))
+        self._ranks.send(RunPhase(self._index, part, size, graphs.capturing, graphs.postponing))
         graphs.run(phase, size, agree=self._ranks.agree)
 
     def follow(self, order: RunPhase) -> None:
         """On the other ranks: join rank 0's phase."""
         graphs = self._ctx.graphs
-        graphs.capturing = order.capturing
-        phase = self._follow_body if order.part == "body" else self._follow_head
-        graphs.run(phase, order.size, agree=self._ranks.agree)
+        graphs.capturing, graphs.postponing = order.capturing, order.postponing
+        graphs.run(getattr(self, f"_follow_{order.part}"), order.size, agree=self._ranks.agree)
+
+
+class Forward(Phases):
+    """One model's body and head."""
+
+    def __init__(self, ctx: StepContext, model: PagedModel) -> None:
+        super().__init__(ctx, model.ranks, model.index, model.cache)
+        self._model, self._hidden = model, ctx.token_buffers(model.decoder.widths, model.dtype)
 
     def body(
         self,

@@ -116,6 +116,8 @@ class Graphs:
         self._watched = watched
         # Further buffers, which a job's phases can write though the warm-up's don't.
         self.watched_in_job: Sequence[Tensor] = ()
+        # Whether the job's checks must wait for a step that can be run twice.
+        self.postponing = False
         self._recorder = recorder
         self._mode = Mode.EAGER if recorder is None else Mode.REPLAY
         self._capturing = False
@@ -177,7 +179,7 @@ class Graphs:
         if key in self._to_recheck:
             self._to_recheck.remove(key)
             return True
-        if self._mode is not Mode.REPLAY:
+        if self._mode is not Mode.REPLAY or self.postponing:
             return False
         count = self._replay_counts[phase] = self._replay_counts[phase] + 1
         return count in EARLY_CHECKS or count % CHECK_PERIOD == 0

@@ -7,6 +7,7 @@ import resource
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import psutil
 import torch
@@ -31,6 +32,13 @@ GPU_BATCH = (1024, 8192)
 MOST_DRAFTS = 16
 # Logits are the largest tensor of a step, and a full batch has no use for many drafts.
 LOGITS_A_SLOT, LEAST_LOGITS = 4, 256
+
+# Memory for activations, logits and graphs: this much, or this share of a small GPU.
+WORKING_BYTES, WORKING_SHARE = 4 * 2**30, 1 / 8
+# Recurrent states take a share of the memory that suits the expected lengths. It is kept within
+# these bounds, since prompts may be far longer than expected, and completions far shorter.
+STATE_SHARES = (1 / 3, 2 / 3)
+SLOTS_A_SNAPSHOT, SNAPSHOT_BOUNDS = 16, (4, 32)
 
 # Options of glibc's mallopt.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
@@ -72,11 +80,58 @@ def plan_capacity(
     )
 
 
+def count_snapshots(layout: CacheLayout, slots: int) -> int:
+    least, most = SNAPSHOT_BOUNDS
+    needed = layout.slot_bytes and layout.prefix_caching
+    return min(max(slots // SLOTS_A_SNAPSHOT, least), most) if needed else 0
+
+
+def with_recurrent_slots(
+    speed: SpeedSettings, layout: CacheLayout, budget: float, length: float, most: int
+) -> SpeedSettings:
+    """Choose --max-num-seqs if each slot has a state, which comes out of the cache's `budget`.
+
+    `length` is that of a running request, on average.
+    """
+    if speed.max_num_seqs or not layout.slot_bytes:
+        return speed
+    share = layout.slot_bytes / (layout.slot_bytes + layout.request_bytes(length))
+    rows = int(budget * min(max(share, STATE_SHARES[0]), STATE_SHARES[1]) / layout.slot_bytes)
+    return replace(speed, max_num_seqs=min(max(rows - count_snapshots(layout, rows), 1), most))
+
+
+def cache_budget(speed: SpeedSettings, device: torch.device, ranks: int) -> float:
+    """About what the caches will get, before a trial run can tell."""
+    if speed.kv_cache_memory_bytes is not None:
+        return speed.kv_cache_memory_bytes
+    if device.type != "cuda":
+        return min(2 * CPU_POOL_BYTES, _free_for_cpu_cache(ranks))
+    total = torch.cuda.mem_get_info(device)[1]
+    kept = (1 - speed.gpu_memory_utilization) * total + min(WORKING_BYTES, total * WORKING_SHARE)
+    return free_bytes(device) - kept
+
+
+def fit_layout(capacity: Capacity, layout: CacheLayout) -> Capacity:
+    """Add what the caches ask of the batch."""
+    drafts = capacity.drafts if layout.max_drafts is None else layout.max_drafts
+    return replace(
+        capacity,
+        drafts=min(capacity.drafts, drafts),
+        prefix_caching=layout.prefix_caching,
+        snapshots=count_snapshots(layout, capacity.slots),
+        state_positions=int(layout.slot_bytes / layout.request_bytes(1)),
+    )
+
+
+def _free_for_cpu_cache(ranks: int) -> int:
+    return min(psutil.virtual_memory().available, _free_address_space() // 2) // (2 * ranks)
+
+
 def count_logical_pages(
     speed: SpeedSettings,
     device: torch.device,
     layout: CacheLayout,
-    slots: int,
+    slots: int,  # and snapshots
     trial: Callable[[], object],
     ranks: Ranks = SINGLE_RANK,
 ) -> int:
@@ -88,8 +143,7 @@ def count_logical_pages(
     if speed.kv_cache_memory_bytes is not None:
         budget = speed.kv_cache_memory_bytes - slots * layout.slot_bytes
     elif device.type == "cpu":
-        free = min(psutil.virtual_memory().available, _free_address_space() // 2)
-        budget = min(CPU_POOL_BYTES, free // (2 * ranks.size) - slots * layout.slot_bytes)
+        budget = min(CPU_POOL_BYTES, _free_for_cpu_cache(ranks.size) - slots * layout.slot_bytes)
     else:
         free, total = _left_after(trial, device, ranks)
         budget = free - int((1 - speed.gpu_memory_utilization) * total)
@@ -97,20 +151,22 @@ def count_logical_pages(
         raise Refusal(
             f"{max(budget, 0):,} bytes are left for the KV cache, and each page of {PAGE_SIZE} "
             f"tokens takes {page_bytes:,}. Raise --kv-cache-memory-bytes or "
-            "--gpu-memory-utilization, or lower --max-num-batched-tokens."
+            "--gpu-memory-utilization, or lower "
+            + ("--max-num-seqs." if layout.slot_bytes else "--max-num-batched-tokens.")
         )
     return budget // page_bytes
 
 
-def batch_bytes(capacity: Capacity, token_bytes: int) -> dict[str, int]:
+def batch_bytes(capacity: Capacity, token_bytes: int, slot_bytes: int = 0) -> dict[str, int]:
     """The least that the batch's buffers take, by the flags that size them.
 
-    `token_bytes` is what a step keeps for each of its tokens.
+    `token_bytes` is what a step keeps for each of its tokens, and `slot_bytes` a recurrent state.
     """
     entries = capacity.width + capacity.drafts + capacity.groups.size * capacity.slot_pages
     return {
         "--max-num-seqs times --max-model-len": capacity.slots * entries * torch.int32.itemsize,
         "--max-num-batched-tokens": capacity.step_tokens * token_bytes,
+        "--max-num-seqs": (capacity.slots + capacity.snapshots) * slot_bytes,
     }
 
 

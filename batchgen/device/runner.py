@@ -11,7 +11,7 @@ from batchgen.device.context import StepContext
 from batchgen.device.forward import Forward
 from batchgen.device.sampler import Sampler, SamplingRules
 from batchgen.device.transfer import Download, Layout, Stopwatch
-from batchgen.distributed.orders import AddPages
+from batchgen.distributed.orders import AddPages, CopyState
 from batchgen.engine.plan import DrafterInfo, OutOfMemory, PassTiming, Plan, StepResult, Timing
 from batchgen.model.paged import PagedModel
 from batchgen_kernels.sampling import NO_TOKEN
@@ -64,9 +64,12 @@ class DeviceRunner:
         rules: SamplingRules,
     ) -> None:
         self.ctx, self.ranks, self.steps_ahead = ctx, model.ranks, int(ctx.overlap)
-        self.drafters = [DrafterInfo(d.name, d.relative_cost, d.catches_up) for d in drafters]
+        self.drafters = [
+            DrafterInfo(d.name, d.relative_cost, d.catches_up, d.max_depth) for d in drafters
+        ]
         self._forward, self._sampler = Forward(ctx, model), Sampler(ctx, rules)
-        self._drafters = drafters
+        self._drafters, self._cache = drafters, model.cache
+        self._repeats_only_decoding = any(layer.repeatable for layer in model.cache.layers)
         self._aux_layers = sorted({layer for drafter in drafters for layer in drafter.aux_layers})
         self._end_tokens = ctx.slots.length.new_tensor([NO_TOKEN, *rules.end_tokens])
         self._results = ReportBuffer(ctx, len(drafters), rules.logprobs)
@@ -95,6 +98,7 @@ class DeviceRunner:
         self._upload(plan)
         tokens = ctx.size(plan.tokens, capacity.step_tokens)
         ctx.run(self._allot_drafts)
+        ctx.graphs.postponing = self._repeats_only_decoding and bool(plan.feed.max() > 1)
         grammar_errors = {}
         if (masks := self._sampler.masks) is None:
             self._forward.run(self._feed, "body", tokens)
@@ -103,6 +107,7 @@ class DeviceRunner:
             newest = masks.download_tokens()
             self._forward.run(self._feed, "body", tokens)
             grammar_errors = masks.compute(newest)
+        ctx.graphs.postponing = False
         self._forward.run(self._verify, "head", ctx.size(plan.logit_rows, capacity.step_logits))
         stopwatch.lap()
 
@@ -125,6 +130,9 @@ class DeviceRunner:
         self.ctx.upload_plan(plan)
         if self._sampler.masks is not None and plan.admissions is not None:
             self._sampler.masks.admit(plan.admissions)
+        if plan.state_copies:
+            self.ranks.send(CopyState(plan.state_copies))
+            self._cache.copy_state(plan.state_copies)
         # Every admission comes with pages.
         if len(plan.new_pages):
             arrivals = self.ctx.slots.admit(plan)

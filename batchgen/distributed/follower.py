@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from typing import assert_never
+from typing import assert_never, cast
 
 import torch
 from torch import distributed
@@ -16,15 +16,16 @@ from torch._C._distributed_c10d import Store, TCPStore
 
 from batchgen.device.backend import Backend, choose_backend
 from batchgen.device.context import StepContext
-from batchgen.device.forward import Forward
+from batchgen.device.forward import Forward, Phases
 from batchgen.device.memory import least_free
 from batchgen.device.transfer import upload
 from batchgen.distributed import orders
 from batchgen.distributed.group import Ranks
+from batchgen.drafters.head import Head, HeadPhases
 from batchgen.errors import Refusal
 from batchgen.model.paged import PagedModel
 from batchgen.process.followers import Followers, Loss
-from batchgen.runtime.builder import allocate, load_shard
+from batchgen.runtime.builder import allocate, load_head, load_shard
 from batchgen.settings import SpeedSettings
 
 # This ends a rank that hangs while loading. In a step, --step-timeout ends the group sooner.
@@ -84,8 +85,12 @@ class Follower:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._models: list[PagedModel] = []
-        self._forwards: list[Forward] = []
+        self._models: list[PagedModel | Head] = []
+        self._forwards: list[Phases] = []
+
+    @property
+    def _target(self) -> PagedModel:
+        return cast(PagedModel, self._models[0])
 
     def obey(self, order: orders.Order) -> None:
         backend = self._backend
@@ -94,6 +99,9 @@ class Follower:
                 # Rank 0 is refused too. It tells the user, and ends the group.
                 with suppress(Refusal):
                     self._models[order.model :] = [load_shard(backend, order)]
+            case orders.LoadHead():
+                with suppress(Refusal):
+                    self._models[order.model :] = [load_head(self._target, order)]
             case orders.UseTuning():
                 order.tuning.apply(backend.kernels)
             case orders.Allocate():
@@ -104,6 +112,8 @@ class Follower:
                 self._ctx.graphs.switch(order.mode)
             case orders.AddPages():
                 self._ctx.slots.add_pages(upload(order.new_pages, backend.device).long())
+            case orders.CopyState():
+                self._target.cache.copy_state(order.copies)
             case orders.RunPhase():
                 with torch.inference_mode():
                     self._forwards[order.model].follow(order)
@@ -116,5 +126,10 @@ class Follower:
             del self._ctx, self._forwards[:]
             gc.collect()
         torch.cuda.empty_cache()
-        self._ctx = allocate(self._models[0], [model.cache for model in self._models[1:]], order)
-        self._forwards = [Forward(self._ctx, model) for model in self._models]
+        self._ctx = allocate(self._target, [model.cache for model in self._models[1:]], order)
+        self._forwards = [
+            HeadPhases(self._ctx, m, self._backend.dtype)
+            if isinstance(m, Head)
+            else Forward(self._ctx, m)
+            for m in self._models
+        ]

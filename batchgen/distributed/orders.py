@@ -3,17 +3,21 @@
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     import numpy as np
     from numpy.typing import NDArray
 
     from batchgen.device.context import Launching
     from batchgen.device.graphs import Mode
+    from batchgen.drafters.head import HeadSource
     from batchgen.engine.capacity import Capacity
     from batchgen.model.checkpoint import Checkpoint
     from batchgen.settings import Precision
     from batchgen.tuning.startup import Tuning
 
-Part = Literal["body", "head"]
+# A model has a body and a head. The others are those of a drafter's head.
+Part = Literal["body", "head", "store", "draw", "block", "logits"]
 
 
 class LoadModel(NamedTuple):
@@ -24,6 +28,15 @@ class LoadModel(NamedTuple):
     vocab: int
     precision: "Precision"
     whole_embedding: bool
+    finish_in_body: bool = False
+
+
+class LoadHead(NamedTuple):
+    """Load a shard of a drafter's head, which counts as model number `model`."""
+
+    model: int
+    source: "HeadSource"
+    precision: "Precision"
 
 
 class UseTuning(NamedTuple):
@@ -50,13 +63,28 @@ class AddPages(NamedTuple):
     new_pages: "NDArray[np.int32]"  # as in a Plan
 
 
+class CopyState(NamedTuple):
+    copies: "Sequence[tuple[int, int]]"  # as in a Plan
+
+
 class RunPhase(NamedTuple):
-    """Run a model's body or head at a padded size. The inputs then come by broadcast."""
+    """Run a part of a model at a padded size. The inputs then come by broadcast."""
 
     model: int
     part: Part
     size: int
     capturing: bool
+    postponing: bool  # as in `Graphs`
 
 
-Order = LoadModel | UseTuning | Allocate | MeasureMemory | SwitchGraphs | AddPages | RunPhase
+Order = (
+    LoadModel
+    | LoadHead
+    | UseTuning
+    | Allocate
+    | MeasureMemory
+    | SwitchGraphs
+    | AddPages
+    | CopyState
+    | RunPhase
+)

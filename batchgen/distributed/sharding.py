@@ -6,13 +6,24 @@ from typing import NamedTuple
 from transformers import PreTrainedConfig
 
 from batchgen.errors import Refusal
-from batchgen.model.experts import EXPERT_TYPES
+from batchgen.model.cache import delta_shape
+from batchgen.model.families import EXPERT_TYPES, QWEN3_5, count_kv_heads
 
 ALL = slice(None)
 # transformers shards its MoE families by expert, so their TP plan may lack these entries.
 ATTENTION_PLAN = {f"self_attn.{name}_proj": "colwise" for name in "qkv"} | {
     "self_attn.o_proj": "rowwise"
 }
+# transformers would run all of a Gated DeltaNet's heads on every rank.
+DELTA_PLAN = {
+    f"linear_attn.in_proj_{name}": "colwise" for name in ("qkv", "z", "a", "b", "qkvz", "ba")
+} | {"linear_attn.out_proj": "rowwise"}
+MLP_PLAN = {
+    f"{mlp}.{name}_proj": "rowwise" if name == "down" else "colwise"
+    for mlp in ("mlp", "mlp.shared_expert", "mlp.shared_experts")
+    for name in ("gate", "up", "down")
+}
+WIDTHS = ("hidden_size", "intermediate_size", "moe_intermediate_size")
 
 
 class WeightShard(NamedTuple):
@@ -20,22 +31,24 @@ class WeightShard(NamedTuple):
 
     rows: slice = ALL
     columns: slice = ALL
+    more_rows: tuple[slice, ...] = ()  # of a matrix that joins several, each of which is sharded
+
+    def size(self, outputs: int, inputs: int) -> tuple[int, int]:
+        rows = sum(len(range(outputs)[rows]) for rows in (self.rows, *self.more_rows))
+        return rows, len(range(inputs)[self.columns])
 
 
 def _plan(config: PreTrainedConfig) -> dict[str, str]:
     """Map each matrix's name within a layer to its TP style, such as "colwise" or "rowwise"."""
     text = config.get_text_config()
+    if text.model_type in EXPERT_TYPES:
+        return ATTENTION_PLAN | MLP_PLAN | DELTA_PLAN
     styles = (getattr(text, "base_model_tp_plan", None) or {}).items()
-    plan = {
+    return {
         name.removeprefix("layers.*."): style
         for name, style in styles
         if name.startswith("layers.*.") and "experts" not in name and "replicated" not in style
     }
-    return plan | ATTENTION_PLAN if text.model_type in EXPERT_TYPES else plan
-
-
-def _kv_heads(text: PreTrainedConfig) -> int:
-    return getattr(text, "num_key_value_heads", None) or text.num_attention_heads
 
 
 def why_not_sharded(config: PreTrainedConfig, size: int) -> str | None:
@@ -45,10 +58,12 @@ def why_not_sharded(config: PreTrainedConfig, size: int) -> str | None:
         return None
     if not ATTENTION_PLAN.items() <= plan.items() or set(plan.values()) - {"colwise", "rowwise"}:
         return "its class in transformers has no plan that splits attention by heads"
-    heads, kv_heads = text.num_attention_heads, _kv_heads(text)
-    if heads % size or (kv_heads % size and size % kv_heads):
-        return f"{size} ranks can't share its {heads} heads and {kv_heads} KV heads evenly"
-    for name in ("hidden_size", "intermediate_size", "moe_intermediate_size"):
+    heads = text.num_attention_heads
+    for kv_heads in {count_kv_heads(text, layer) for layer in range(text.num_hidden_layers)}:
+        if heads % size or (kv_heads % size and size % kv_heads):
+            return f"{size} ranks can't share its {heads} heads and {kv_heads} KV heads evenly"
+    delta = ("linear_num_key_heads", "shared_expert_intermediate_size")
+    for name in WIDTHS + delta * (text.model_type in QWEN3_5):
         if (getattr(text, name, None) or 0) % size:
             return f"{size} does not divide its {name} of {getattr(text, name)}"
     return None
@@ -70,11 +85,22 @@ class Sharding:
 
     def __init__(self, config: PreTrainedConfig, rank: int, size: int) -> None:
         check_sharded(config, size)
-        text = config.get_text_config()
         self._rank, self._size, self._plan = rank, size, _plan(config)
-        self._all_kv_heads = _kv_heads(text)
-        self.heads: int = text.num_attention_heads // size
-        self.kv_heads: int = max(self._all_kv_heads // size, 1)
+        self._text = config.get_text_config()
+
+    def group(self, name: str) -> int:
+        """The query heads for each KV head on this rank, in the layer that has this module."""
+        kv_heads = max(self._kv_heads(name) // self._size, 1)
+        return self._text.num_attention_heads // self._size // kv_heads
+
+    def channels(self) -> list[slice]:
+        """This rank's parts of a Gated DeltaNet's queries, keys and values, laid end to end."""
+        parts, first = [], 0
+        for length in delta_shape(self._text).sections:
+            own = self.span(length)
+            parts.append(slice(first + own.start, first + own.stop))
+            first += length
+        return parts
 
     def span(self, length: int) -> slice:
         """This rank's slice of `length`. The last rank's is short if the ranks don't divide it."""
@@ -95,12 +121,18 @@ class Sharding:
             return WeightShard()
         if self.splits_inputs(name):
             return WeightShard(columns=self.span(inputs))
-        if within.endswith(("k_proj", "v_proj")) and self._size > self._all_kv_heads:
+        if within.endswith("in_proj_qkv"):
+            queries, *others = self.channels()
+            return WeightShard(queries, more_rows=tuple(others))
+        if within.endswith(("k_proj", "v_proj")) and self._size > (heads := self._kv_heads(name)):
             # A KV head is replicated on every rank that has one of its query heads.
-            head = self._rank * self._all_kv_heads // self._size
-            each = outputs // self._all_kv_heads
+            head, each = self._rank * heads // self._size, outputs // heads
             return WeightShard(slice(head * each, (head + 1) * each))
         return WeightShard(self.span(outputs))
+
+    def _kv_heads(self, name: str) -> int:
+        layers = re.findall(r"layers\.(\d+)\.", name)
+        return count_kv_heads(self._text, int(layers[-1]) if layers else 0)
 
 
 def _within_layer(name: str) -> str:

@@ -1,7 +1,7 @@
 """The drafter interface. The rest of batchgen knows a drafter only by what is in this file."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,11 +9,15 @@ from transformers import PreTrainedConfig
 
 from batchgen.device.context import Arrivals, StepContext
 from batchgen.engine.plan import Passes
+from batchgen.model.attention import LayerShape
 from batchgen.model.cache import KVCache
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.paged import PagedModel
 from batchgen_kernels.acceptance import Tallies
 from batchgen_kernels.step_state import Proposed, Report
+
+if TYPE_CHECKING:
+    from batchgen.drafters.head import Head, HeadSource
 
 FLAG = "--draft-model"
 
@@ -65,6 +69,8 @@ class Drafter:
     relative_cost: float | None = None
     # Whether it must read, in its next passes, the prompts and tokens that came while it paused.
     catches_up: bool = False
+    # The most drafts that its passes can give a slot, if there is a limit.
+    max_depth: int | None = None
 
     def admit(self, arrivals: Arrivals) -> None:
         """Reset its state for new slots and pages. A running request's new page counts too."""
@@ -92,14 +98,27 @@ class DrafterSpec(NamedTuple):
     # They use the target's page tables, so they share its prefixes. The engine allocates them.
     caches: Sequence[KVCache] = ()
     decoders: Sequence[PagedModel] = ()  # whose kernels are tuned and checked
-    page_lookahead: int = 0  # as in Capacity
+    shapes: Sequence[LayerShape] = ()  # of any other attention that it runs, likewise
+    # As in Capacity.
+    page_lookahead: int = 0
+    draft_margin: int = 0
+
+
+class Loader(Protocol):
+    """Loads a drafter's weights on the target's devices."""
+
+    def model(self, checkpoint: Checkpoint) -> PagedModel: ...
+
+    def head(self, source: "HeadSource") -> "Head": ...
 
 
 class DraftCheckpoint(NamedTuple):
     """A drafter's files, once they have been checked against the target's."""
 
     name: str
-    # Called with the target, and a function that loads a draft model on the target's devices.
-    load: Callable[[PagedModel, Callable[[Checkpoint], PagedModel]], DrafterSpec]
-    decoder_config: PreTrainedConfig | None = None  # if it is large enough for the memory plan
+    load: Callable[[PagedModel, Loader], DrafterSpec]  # is given the target
+    # For the memory plan: the model or the head that it loads.
+    decoder_config: PreTrainedConfig | None = None
+    head: "HeadSource | None" = None
+    aux_layers: Sequence[int] = ()
     reads_embedding: bool = False  # rank 0 then needs the target's whole embedding table

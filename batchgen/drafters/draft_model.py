@@ -11,9 +11,11 @@ from batchgen.drafters.base import FLAG, DraftCheckpoint, Drafter, DrafterSpec, 
 from batchgen.engine.plan import SPARE_PAGE, Passes
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.families import layer_types
 from batchgen.model.paged import PagedModel
 from batchgen.model.support import context_limit
 from batchgen_kernels.attention import PAGE_SIZE
+from batchgen_kernels.batching import LogitRows
 from batchgen_kernels.draft_model import DEPTHS, LEVELS, DraftCache
 from batchgen_kernels.step_state import ChainState
 
@@ -35,6 +37,7 @@ class Chain:
         self,
         logits: Logits,  # a logit row for each slot that is drafting
         ids: Tensor | None = None,  # [columns] int32, rising: the tokens of a reduced vocabulary
+        chance: Tensor | None = None,  # [rows] float32: the drafter's own forecast of acceptance
     ) -> None:
         """Draw a draft for each of those slots, and put it after the slot's tokens."""
         kernels, slots, rows = self._ctx.kernels, self._ctx.slots, logits.rows
@@ -43,8 +46,18 @@ class Chain:
         )
         state = (self.state, self.proposal.proposed, slots.sequences)
         kernels.extend_chains(
-            drawn, probability, logits.logit_start, *state, self._context, self._shift
+            drawn,
+            probability if chance is None else chance,
+            logits.logit_start,
+            *state,
+            self._context,
+            self._shift,
         )
+
+    def latest_tokens(self, rows: LogitRows) -> Tensor:  # [rows] int32
+        """The token before each draft that is to be drawn: a known one, or the last draft."""
+        positions = (self.state.first + self._shift).clamp(min=0)
+        return self._ctx.slots.tokens[rows.slots, positions[rows.slots]].clamp(min=0)
 
 
 class ModelDrafter(Drafter):
@@ -127,9 +140,16 @@ def open_draft_model(
     name: str, config: dict[str, Any], target: Checkpoint, weights: bool
 ) -> DraftCheckpoint:
     draft = Checkpoint(name, flag=FLAG, dummy=target.dummy, weights=weights)
+    if "linear_attention" in layer_types(draft.config):
+        raise Refusal(
+            f"{FLAG} {name} has recurrent layers, whose state a draft model can't take back. Use "
+            "the model's own MTP head, which needs no flag, or a DFlash head."
+        )
     if not target.dummy:
         _check_tokenizer(draft, target)
-    return DraftCheckpoint(name, lambda _, load: draft_model_spec(load(draft)), draft.config)
+    return DraftCheckpoint(
+        name, lambda _, loader: draft_model_spec(loader.model(draft)), draft.config
+    )
 
 
 def _check_tokenizer(draft: Checkpoint, target: Checkpoint) -> None:

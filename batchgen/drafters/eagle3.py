@@ -1,4 +1,4 @@
-"""Drafts with an EAGLE-3 head: one decoder layer over the target's aux hidden states."""
+"""An EAGLE-3 head: one decoder layer over the target's aux hidden states."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from batchgen.device.context import StepContext
-from batchgen.device.forward import Logits, lay_out, pack
-from batchgen.drafters.base import DraftCheckpoint, Drafter, DrafterSpec
-from batchgen.drafters.draft_model import Chain
+from batchgen.drafters.base import DraftCheckpoint
+from batchgen.drafters.chained import chained_spec
 from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
-from batchgen.engine.plan import Passes
+from batchgen.drafters.head import Head
+from batchgen.drafters.head_files import rising_ids
 from batchgen.model.attention import Batch, LayerShape
 from batchgen.model.cache import AttentionCache, KVCache
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.fused import FusedLayer, rotation
+from batchgen.model.fused.attention import Attention
+from batchgen.model.fused.decoder import rotation
+from batchgen.model.fused.layer import FusedLayer
 from batchgen.model.linear import merged
 from batchgen.model.paged import PagedModel
 
@@ -25,23 +26,17 @@ COMPARED_ROWS = 4096
 # The cosine between the head's embeddings and the target's. Unrelated models are near 0.
 LEAST_COSINE = 0.5
 
-# At each position, the head reads the token that follows it.
-SHIFT = 1
 
-
-class Eagle3Head:
+class Eagle3Head(Head):
     """In a batch for this head, the token at a position is the one that follows that position."""
+
+    name = "eagle3"
 
     def __init__(self, checkpoint: HeadCheckpoint, target: PagedModel) -> None:
         config, stored = checkpoint.layer, checkpoint.read_weights(target.device)
         _check_shapes(checkpoint, stored)
-        offsets = stored.pop("d2t", torch.zeros(checkpoint.draft_vocab)).long()
-        ids = torch.arange(len(offsets)) + offsets
-        if not 0 <= ids.min() <= ids.max() < config.vocab_size:
-            raise checkpoint.unusable("its d2t table points outside the vocabulary")
-        ids, order = _rising(ids, target.vocab)
-        if not len(ids):
-            raise checkpoint.unusable("its d2t table has none of the tokenizer's tokens")
+        offsets = stored.pop("d2t", torch.zeros(checkpoint.draft_vocab))
+        ids, order = rising_ids(checkpoint, offsets, config.vocab_size, target.vocab)
         stored |= {name: w[order] for name, w in stored.items() if name.startswith("lm_head.")}
         weights = {name: w.to(target.device, target.dtype) for name, w in stored.items()}
         self._embedding = _choose_embedding(checkpoint, weights.pop(EMBEDDING, None), target)
@@ -54,11 +49,11 @@ class Eagle3Head:
         self._kernels = target.kernels
         self.cache = KVCache([AttentionCache(shape, target.kernels, target.dtype, target.device)])
         self._checkpoint, self._columns = checkpoint, len(ids)
-        # The target's token id for each of its logits, or None if they are the same.
         self.ids = None if ids[-1] == len(ids) - 1 else ids.to(target.device, torch.int32)
         self._norms = {name: w for name, w in weights.items() if "norm" in name}
         self._rotary = LlamaRotaryEmbedding(config).to(target.device)
-        self._layer = FusedLayer(weights, config.rms_norm_eps, self.cache, 0)
+        self._attention = Attention(weights, config.rms_norm_eps, self.cache, 0, stores_alone=True)
+        self._layer = FusedLayer(weights, config.rms_norm_eps, self._attention, target.kernels)
         self._mix, self._logits = (merged(weights, target.kernels, n) for n in ("fc", "lm_head"))
 
     def mix(self, aux_states: Sequence[Tensor]) -> Tensor:  # [tokens, width]
@@ -74,12 +69,12 @@ class Eagle3Head:
     def store(self, batch: Batch, hidden: Tensor) -> None:
         """Only write keys and values. With one layer, that needs no attention."""
         inputs, _ = self._inputs(batch, hidden)
-        self._layer.store(inputs, rotation(self._rotary, batch.positions), batch)
+        self._attention.store(inputs, rotation(self._rotary, batch.positions), batch)
 
     def forward(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Logits for the tokens in `ids`, and the hidden states for the next position."""
         inputs, residual = self._inputs(batch, hidden)
-        attended = self._layer.attend(inputs, rotation(self._rotary, batch.positions), batch)
+        attended = self._attention(inputs, rotation(self._rotary, batch.positions), batch)
         update, residual = self._layer.finish(attended, residual)
         layer = self._checkpoint.layer
         normed, residual = self._kernels.add_norm(
@@ -99,19 +94,6 @@ class Eagle3Head:
     def _normed(self, name: str, x: Tensor) -> Tensor:
         weight, eps = self._norms[f"{name}.weight"], self._checkpoint.layer.rms_norm_eps
         return self._kernels.add_norm(None, x, weight, eps)[0]
-
-
-def _rising(
-    ids: Tensor,  # [rows] int64: the token of each of the head's output rows
-    vocab: int,
-) -> tuple[Tensor, Tensor]:
-    """Sort the head's vocabulary. Return its distinct ids below `vocab`, and the rows' order.
-
-    Unusable rows go to the end, so that the matmul keeps its width, which is usually aligned.
-    """
-    ids, order = ids.sort(stable=True)
-    usable = (ids < vocab) & (ids.diff(append=ids[-1:] + 1) > 0)
-    return ids[usable], torch.cat([order[usable], order[~usable]])
 
 
 def _choose_embedding(checkpoint: HeadCheckpoint, own: Tensor | None, target: PagedModel) -> Tensor:
@@ -164,79 +146,14 @@ def _check_shapes(checkpoint: HeadCheckpoint, weights: dict[str, Tensor]) -> Non
             raise checkpoint.unusable(f"{name} is {found}, and by its config should be {wanted}")
 
 
-class Eagle3Drafter(Drafter):
-    """The target's hidden states last only a step, so the head's cache is written in every step.
-
-    A position's entry depends on the next token too, and so does the hash of a shared page.
-    """
-
-    name = "eagle3"
-
-    def __init__(self, ctx: StepContext, head: Eagle3Head, target: PagedModel) -> None:
-        self.aux_layers = head.aux_layers
-        self.relative_cost = head.weights / target.weights.used
-        self._ctx, self._head = ctx, head
-        self._chain = Chain(ctx, ctx.capacity.context, SHIFT)
-        self.proposal = self._chain.proposal
-        (self._mixed,) = ctx.token_buffers([head.width], target.dtype)
-        # Each slot's input to the next pass.
-        self._hidden = ctx.buffers.zeros(ctx.capacity.slots, head.width, dtype=target.dtype)
-        ctx.watch(head.cache)
-
-    def read_aux_states(self, states: Sequence[Tensor]) -> None:
-        self._mixed[: len(states[0])] = self._head.mix(states)
-
-    def after_acceptance(self, tokens: int) -> None:
-        self._ctx.run(self._store, tokens)
-
-    def run_passes(self, passes: Passes, slots: int) -> list[tuple[int, int]]:
-        ctx, sizes = self._ctx, []
-        rows = ctx.size(slots, ctx.capacity.slots)
-        ctx.run(self._choose_slots)
-        for _ in range(passes.depth if slots else 0):
-            if not ctx.overlap and not (rows := int(self._chain.state.going.sum())):
-                break
-            ctx.run(self._draw, rows)
-            sizes.append((rows, rows))
-        return sizes
-
-    def _store(self, tokens: int) -> None:
-        """Write the head's KV. That of rejected drafts is overwritten before anything reads it."""
-        ctx, work = self._ctx, self._ctx.slots.work
-        batch = pack(ctx, work.first, lay_out(ctx, work.fed, tokens), SHIFT)
-        self._head.store(batch, self._mixed[: len(batch.tokens)])
-
-    def _choose_slots(self) -> None:
-        ctx, state = self._ctx, self._ctx.slots
-        last_accepted = ctx.kernels.begin_eagle_chains(
-            self._chain.state, state.sequences, state.work, ctx.plan, ctx.capacity.context
-        )
-        torch.index_select(self._mixed, 0, last_accepted, out=self._hidden)
-
-    def _draw(self, size: int) -> None:
-        ctx, chain = self._ctx, self._chain.state
-        # Each slot that is drafting feeds one token, which is also its logit row.
-        fed = lay_out(ctx, chain.going, size)
-        rows = ctx.kernels.logit_rows(
-            fed.start, fed.start, chain.first, ctx.slots.prompt_length, fed.size, SHIFT
-        )
-        batch = pack(ctx, chain.first, fed, SHIFT)
-        logits, hidden = self._head.forward(batch, self._hidden.index_select(0, rows.slots))
-        torch.index_select(hidden, 0, fed.start[:-1].clamp(max=fed.size - 1), out=self._hidden)
-        self._chain.extend(Logits(logits, fed.start, rows), self._head.ids)
-
-
-def eagle3_spec(head: Eagle3Head) -> DrafterSpec:
-    return DrafterSpec(
-        lambda ctx, target: Eagle3Drafter(ctx, head, target), [head.cache], page_lookahead=SHIFT
-    )
-
-
 def open_head(
     name: str, config: dict[str, Any], target: Checkpoint, weights: bool
 ) -> DraftCheckpoint:
     """Rank 0 alone holds a head. It is one layer, which the memory plan's margin covers."""
     head = HeadCheckpoint(name, config, target, weights)
     return DraftCheckpoint(
-        name, lambda model, _: eagle3_spec(Eagle3Head(head, model)), reads_embedding=True
+        name,
+        lambda model, _: chained_spec(Eagle3Head(head, model)),
+        reads_embedding=True,
+        aux_layers=head.aux_layers,
     )

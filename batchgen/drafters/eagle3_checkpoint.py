@@ -1,6 +1,5 @@
 """An EAGLE-3 head's files, in its authors' format or in that of the `speculators` package."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,11 +8,9 @@ from transformers import AutoConfig
 
 from batchgen.distributed.group import CPU
 from batchgen.drafters.base import FLAG
-from batchgen.errors import Refusal
+from batchgen.drafters.head_files import HeadFiles
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.loader import sequential
-from batchgen.model.loader.files import find_weight_files, is_pickled, open_tensors
-from batchgen.model.repository import Repository, opening
+from batchgen.model.repository import opening
 
 AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 # Keys of the authors' config that describe the head rather than its layer.
@@ -25,21 +22,13 @@ def describes_head(config: dict[str, Any]) -> bool:
     return named or bool(config.keys() & {"draft_vocab_size", "speculators_config"})
 
 
-def _read_file(path: Path, device: torch.device) -> dict[str, Tensor]:
-    if is_pickled(path) or not sequential.reads_sequentially(device):
-        return dict(open_tensors(path))
-    tensors = sequential.SequentialReader(device).read(sequential.list_entries(path))
-    return {entry.name: tensor for entry, tensor in tensors}
-
-
-class HeadCheckpoint:
+class HeadCheckpoint(HeadFiles):
     """Refuses a head whose config doesn't fit the target's, before any weights are loaded."""
 
     def __init__(
         self, name: str, config: dict[str, Any], target: Checkpoint, weights: bool = True
     ) -> None:
-        self.name = name
-        self._target_name = target.name
+        super().__init__(name, "an EAGLE-3 head", target)
         kind = config.get("speculators_model_type", "eagle3")
         layer = config.get("transformer_layer_config") or config
         family = layer.get("model_type", "llama")
@@ -52,63 +41,37 @@ class HeadCheckpoint:
         if self.layer.num_hidden_layers != 1 or self.layer.hidden_act != "silu":
             raise self.unusable("it is not a single layer with SiLU")
 
-        text = target.config.get_text_config()
+        config = (config.get("eagle_config") or {}) | {
+            k: v for k, v in config.items() if v is not None
+        }
         self.target_width: int = config.get("target_hidden_size") or self.layer.hidden_size
         self.draft_vocab: int = config.get("draft_vocab_size") or self.layer.vocab_size
         self.norm_before_residual = bool(config.get("norm_before_residual"))
         self.norm_before_fc = bool(config.get("norm_before_fc"))
         self.fc_norm = bool(config.get("fc_norm"))
         self.norm_output = bool(config.get("norm_output"))
-        layers = text.num_hidden_layers
-        aux_layers = config.get(AUX_LAYERS_KEY) or (config.get("eagle_config") or {}).get(
-            AUX_LAYERS_KEY
-        )
-        self.aux_layers: tuple[int, ...] = tuple(aux_layers or (2, layers // 2, layers - 3))
+        layers = target.config.get_text_config().num_hidden_layers
+        ids = config.get(AUX_LAYERS_KEY) or (2, layers // 2, layers - 3)
+        # SpecForge names a layer for its output, and others for its input. Nothing in the config
+        # says which, so this follows SGLang: only SpecForge's lists begin with 1.
+        by_output = ids[0] == 1 and "speculators_config" not in config
+        self.aux_layers: tuple[int, ...] = tuple(layer + by_output for layer in ids)
 
-        verifier = (config.get("speculators_config") or {}).get("verifier") or {}
-        made_for, found = verifier.get("architectures"), target.config.architectures
-        if made_for and found and not set(made_for) & set(found):
-            raise self.misfit(f"it is for {made_for[0]}, and the model is a {found[0]}")
-        for what, ours, theirs in (
-            ("hidden size", self.target_width, text.hidden_size),
-            ("vocabulary", self.layer.vocab_size, text.vocab_size),
-        ):
-            if ours != theirs:
-                raise self.misfit(f"it expects a {what} of {ours}, and the model's is {theirs}")
-        if not all(0 <= aux_layer < layers for aux_layer in self.aux_layers):
-            raise self.misfit(
-                f"it reads layers {list(self.aux_layers)}, and the model has {layers}"
-            )
-
-        self._files: list[Path] = []
+        self.check_architecture(target, config)
+        self.check_sizes(target, self.target_width, self.layer.vocab_size)
+        self.check_aux_layers(target, self.aux_layers)
         if weights:
-            explicit = config.get("transformers_weights")
-            self._files = find_weight_files(Repository(name, None, FLAG), explicit)
-            if not self._files:
-                raise self.unusable("it has no weights")
+            self.fetch(config)
 
     def read_weights(self, device: torch.device = CPU) -> dict[str, Tensor]:
         """The layer's weights lose their prefix, which differs between the formats.
 
         Those in safetensors files come on `device`, except for the table of token ids.
         """
-        parts = [_read_file(file, device) for file in self._files]
         return {
             name.removeprefix("midlayer.").removeprefix("layers.0."): (
                 weight.cpu() if name == "d2t" else weight
             )
-            for part in parts
-            for name, weight in part.items()
+            for name, weight in self.read(device).items()
             if name != "t2d" and not name.startswith("verifier")
         }
-
-    def unusable(self, reason: str) -> Refusal:
-        return Refusal(
-            f"{FLAG} {self.name} is not an EAGLE-3 head that batchgen can run: {reason}."
-        )
-
-    def misfit(self, reason: str) -> Refusal:
-        return Refusal(
-            f"{FLAG} {self.name} was made for another model than {self._target_name}: {reason}. "
-            "Choose a head that was trained for this model, or --speculate ngram."
-        )

@@ -1,4 +1,4 @@
-"""Which drafters a job uses: those without weights, and the one that `--draft-model` names."""
+"""Which drafters a job uses: those without weights, the model's own, and `--draft-model`."""
 
 import logging
 from collections.abc import Callable
@@ -6,11 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from batchgen.distributed.sharding import why_not_sharded
+from batchgen.drafters.assistant import describes_assistant, open_assistant
 from batchgen.drafters.base import FLAG, DraftCheckpoint, DrafterSpec
+from batchgen.drafters.dflash import open_block_head
+from batchgen.drafters.dflash_checkpoint import block_kind
 from batchgen.drafters.draft_model import open_draft_model
 from batchgen.drafters.eagle3 import open_head
 from batchgen.drafters.eagle3_checkpoint import describes_head
 from batchgen.drafters.grammar import GrammarDrafter
+from batchgen.drafters.mtp import find_mtp_head
 from batchgen.drafters.ngram import NgramDrafter, table_entries
 from batchgen.errors import Refusal
 from batchgen.model.checkpoint import Checkpoint
@@ -29,8 +34,11 @@ class Format(NamedTuple):
 
 # By their value of --speculate. The first that matches is used.
 FORMATS = {
+    "assistant": Format("a Gemma 4 assistant", describes_assistant, open_assistant),
+    "dflash": Format("a DFlash head", lambda c: block_kind(c) == "dflash", open_block_head),
+    "dspark": Format("a DSpark head", lambda c: block_kind(c) == "dspark", open_block_head),
     "eagle3": Format("an EAGLE-3 head", describes_head, open_head),
-    "draft": Format("a whole model, not an EAGLE-3 head", lambda config: True, open_draft_model),
+    "draft": Format("a whole model, not a head", lambda config: True, open_draft_model),
 }
 
 
@@ -53,10 +61,31 @@ def open_drafters(
     speed: SpeedSettings, target: Checkpoint, weights: bool = True
 ) -> list[DraftCheckpoint]:
     """Without `weights` nothing large is downloaded, and the results can't be loaded."""
+    found = [*_open_own_head(speed, target, weights), *_open_named(speed, target, weights)]
+    for drafter in found:
+        size = speed.tensor_parallel_size
+        if drafter.head and (
+            reason := why_not_sharded(drafter.head.skeleton(torch.float32).config, size)
+        ):
+            raise Refusal(f"-tp {size} does not suit {FLAG} {drafter.name}: {reason}.")
+    return found
+
+
+def _open_own_head(
+    speed: SpeedSettings, target: Checkpoint, weights: bool
+) -> list[DraftCheckpoint]:
+    if speed.speculate not in ("auto", "mtp") or speed.num_speculative_tokens == 0:
+        return []
+    if (head := find_mtp_head(target, weights)) is None and speed.speculate == "mtp":
+        raise Refusal(f"{target.name} has no MTP head that batchgen can run. Use --speculate auto.")
+    return [head] if head else []
+
+
+def _open_named(speed: SpeedSettings, target: Checkpoint, weights: bool) -> list[DraftCheckpoint]:
     name = speed.draft_model
     if name is None:
         return []
-    if speed.speculate in ("off", "ngram") or speed.num_speculative_tokens == 0:
+    if speed.speculate in ("off", "ngram", "mtp") or speed.num_speculative_tokens == 0:
         log.info("--draft-model is not used with these settings")
         return []
     # An adapter has no config.json, and is a whole model with its base.

@@ -25,6 +25,9 @@ class Capacity:
     groups: Groups = ONE_GROUP
     prefix_caching: bool = True
     expert_share: float = 0.0  # the share of the experts that one token uses; 0 if dense
+    snapshots: int = 0  # of recurrent state, for shared prefixes
+    state_positions: int = 0  # a slot's recurrent state is as large as the KV of this many
+    draft_margin: int = 0  # positions that a drafter writes past its last draft's input
 
     @property
     def requests(self) -> int:
@@ -42,9 +45,33 @@ class Capacity:
         return (self.pages - 1) // self.groups.size * self.page_size
 
     @property
+    def pages_by_chunk(self) -> bool:
+        """Whether a prompt takes its pages chunk by chunk, since sliding layers give them back."""
+        return self.groups.sliding > 0 and not self.snapshots
+
+    @cached_property
+    def sliding_pages(self) -> int:
+        """The most pages that a request holds in a sliding group: for a window, and for a step."""
+        positions = self.groups.window + self.step_tokens + 3 * (self.drafts + 1)
+        return positions // self.page_size + 3 if self.pages_by_chunk else self.pages
+
+    def peak_pages(self, logical: int) -> int:
+        """The most that a prompt of this many pages holds at once, averaged over the groups."""
+        full, sliding, _ = self.groups
+        return -(-(full * logical + sliding * min(logical, self.sliding_pages)) // self.groups.size)
+
+    @cached_property
+    def longest_request(self) -> int:
+        """How many tokens the pool can hold for a request that runs alone."""
+        left = self.pages - 1 - self.groups.sliding * self.sliding_pages
+        if left < self.groups.full * self.sliding_pages or not self.pages_by_chunk:
+            return self.pool_tokens
+        return left // self.groups.full * self.page_size if self.groups.full else self.context
+
+    @property
     def width(self) -> int:
         """The most tokens that a slot can hold."""
-        return min(self.context, self.pool_tokens)
+        return min(self.context, self.longest_request)
 
     @property
     def slot_pages(self) -> int:
@@ -65,7 +92,10 @@ class Capacity:
             return None
         tokens = self.step_tokens // 2
         logits = max(self.step_logits // 2, min(self.step_logits, self.slots))
-        return replace(self, step_tokens=tokens, step_logits=min(logits, tokens))
+        # The device's tensors keep their width.
+        return replace(
+            self, step_tokens=tokens, step_logits=min(logits, tokens), context=self.width
+        )
 
     @cached_property
     def _classes(self) -> NDArray[np.int64]:

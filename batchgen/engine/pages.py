@@ -146,6 +146,12 @@ class PageTables:
         self._table[owners, logical] = pages
         self._note_changes(owners, logical, pages)
 
+    def reserve(self, slot: int, positions: int) -> int:
+        """Grow one slot to this many positions if the pool allows. Return how many it has."""
+        if (count := min(-((self.reserved[slot] - positions) // self._size), self.free)) > 0:
+            self.grow(np.array([slot]), np.array([count], np.int32))
+        return int(self.reserved[slot])
+
     def slide(self, next_fed: NDArray[np.int32]) -> None:
         """Give back the sliding groups' pages that lie before the window of `next_fed`."""
         first = self._first_read(next_fed)

@@ -39,7 +39,7 @@ class Passes(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """One step, like vLLM's SchedulerOutput. The scheduler leaves the last two to the budget."""
+    """One step, like vLLM's SchedulerOutput. The budget fills in `drafts` and `passes`."""
 
     admissions: Admissions | None
     # [changes, 2 + groups]: a slot, one of its logical pages, and each group's physical page
@@ -49,6 +49,8 @@ class Plan:
     max_draft_len: int  # the most drafts to verify in one slot
     drafts: int = 0  # the most drafts to verify, over all slots
     passes: Mapping[int, Passes] = field(default_factory=dict)  # by drafter; the others pause
+    # Rows of recurrent state to copy before the step, in this order, each as (from, to).
+    state_copies: Sequence[tuple[int, int]] = ()
 
     @property
     def tokens(self) -> int:
@@ -95,6 +97,7 @@ class DrafterInfo(NamedTuple):
     name: str
     relative_cost: float | None = None
     catches_up: bool = False
+    max_depth: int | None = None
 
 
 class OutOfMemory(Exception):

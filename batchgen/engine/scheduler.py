@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.completions import Completions
 from batchgen.engine.forecast import Forecast, Growth, Lengths
-from batchgen.engine.pages import PageTables, page_hashes
+from batchgen.engine.load import Demand, DraftRoom, Load, Progress, Schedule
+from batchgen.engine.pages import Pages, PageTables, page_hashes
 from batchgen.engine.plan import Admissions, Plan, StepResult
 from batchgen.engine.request import Request
+from batchgen.engine.snapshots import Snapshots
 from batchgen.engine.waiting import Entry, Waiting
 from batchgen.errors import Failure
 
@@ -19,50 +21,6 @@ from batchgen.errors import Failure
 SCARCE_PAGES = 4
 # A forecast is renewed after this many steps, or when this share of its requests has left.
 FORECAST_STEPS, FORECAST_TURNOVER = 16, 0.05
-
-
-class DraftRoom(NamedTuple):
-    """What a step must keep free for drafts."""
-
-    tokens: int  # over all slots
-    length: int  # the most drafts for one slot
-    length_if_scarce: int  # the same while pages are scarce
-    positions: int  # of KV to reserve for each draft: 2 if a drafter has passes, else 1
-
-
-class Load(NamedTuple):
-    """The size of a step."""
-
-    tokens: int
-    logits: int  # logit rows
-    context: int  # cached positions that attention reads
-    pairs: int  # of a query and a key, which attention scores
-    routed: int = 0  # unpadded tokens, for the experts' cost: padding activates no more of them
-
-
-class Demand(NamedTuple):
-    """A step before its drafts are chosen."""
-
-    load: Load
-    decoding: int  # slots
-    decoding_context: int  # their lengths, summed
-    crowded: bool  # prompts fill the step, so each draft delays a prompt token
-
-
-class Schedule(NamedTuple):
-    plan: Plan  # without drafts
-    demand: Demand
-    decoding: NDArray[np.bool_]  # [slots]
-
-
-class Progress(NamedTuple):
-    """The running requests, and sums over them."""
-
-    running: NDArray[np.bool_]  # [slots]
-    prompt_tokens: int  # that were not in the prefix cache
-    generated: int
-    remaining: float  # tokens that they are expected to generate yet
-    waiting: bool  # whether others will take their places
 
 
 class Uncollected(NamedTuple):
@@ -84,6 +42,8 @@ class Scheduler:
         self.completions = completions
         self.tables = PageTables(capacity)
         self.waiting = Waiting(patience=capacity.queue)
+        self._snapshots = Snapshots(capacity.slots, capacity.snapshots)
+        self._set_aside: list[Entry] = []  # during admission: those that wait for a snapshot
         self.running: dict[int, Entry] = {}  # by slot, oldest first
         self.preemptions = 0
         self._free_slots = list(reversed(range(capacity.slots)))
@@ -115,10 +75,11 @@ class Scheduler:
         if needed > self.capacity.width:
             raise Failure(
                 f"Row {request.row_index} needs room for {needed} tokens, and the KV cache holds "
-                f"{self.capacity.pool_tokens}. Raise --kv-cache-memory-bytes or "
+                f"{self.capacity.longest_request}. Raise --kv-cache-memory-bytes or "
                 "--gpu-memory-utilization, and run the same command again."
             )
-        self.waiting.add(self._queued(request))
+        self.waiting.add(entry := self._queued(request))
+        self._snapshots.add_waiting(self._wanted_pages(entry))
 
     def schedule(self, drafts: DraftRoom) -> Schedule | None:
         """Decoding comes first, then room for drafts, then prompt chunks. None if nothing runs."""
@@ -127,7 +88,7 @@ class Scheduler:
             self.tables.slide(self._length - np.maximum(self._unfed, 1))
         scarce = self.tables.free < SCARCE_PAGES * len(self.running) and not capacity.ample
         max_draft_len = drafts.length_if_scarce if scarce else drafts.length
-        draft_positions = max_draft_len * drafts.positions
+        draft_positions = max_draft_len * drafts.positions + capacity.draft_margin
         self._grow(draft_positions)
         if self._steps % FORECAST_STEPS == 0:
             self._forecast = self._growth = None
@@ -141,15 +102,22 @@ class Scheduler:
         room -= min(drafts.tokens, count * drafts.length, room - len(prefilling))
         decoding_context = int(self._length[decoding].sum())
         chunks: dict[int, int] = {}  # prompt tokens, by slot
-        # Admission stops at the first prompt that doesn't fit whole, so this is one slot at most.
+        # Admission stops at the first prompt that doesn't fit whole. So this is one slot at most,
+        # apart from those that have stopped at a border to have their state saved.
         for slot in prefilling:
-            chunks[slot] = self._feed_chunk(slot, room)
+            if self._border(slot) == self._length[slot] - self._unfed[slot]:
+                self._snapshots.save(slot)
+            chunks[slot] = self._feed_chunk(slot, room, draft_positions)
             room -= chunks[slot]
         admitted: list[int] = []
-        while room and (new := self._admit(draft_positions)) is not None:
+        short_of_pages = capacity.pages_by_chunk and self._unfed.any()
+        while room and not short_of_pages and (new := self._admit(draft_positions)) is not None:
             admitted.append(new)
-            chunks[new] = self._feed_chunk(new, room)
+            chunks[new] = self._feed_chunk(new, room, draft_positions)
             room -= chunks[new]
+            short_of_pages = capacity.pages_by_chunk and self._unfed[new]
+        while self._set_aside:
+            self.waiting.put_back(self._set_aside.pop())
         if not self.running:
             return None
 
@@ -159,9 +127,11 @@ class Scheduler:
         load = self._load(count, decoding_context, chunks)
         self._uncollected.append(Uncollected(self._admission * (self._unfed == 0), max_draft_len))
         admissions = self._describe(admitted) if admitted else None
+        changes, copies = self.tables.take_changes(), self._snapshots.take_copies()
+        crowded, state = not room and load.tokens > count, count * capacity.state_positions
         return Schedule(
-            Plan(admissions, self.tables.take_changes(), feed, load.logits, max_draft_len),
-            Demand(load, count, decoding_context, crowded=not room and load.tokens > count),
+            Plan(admissions, changes, feed, load.logits, max_draft_len, state_copies=copies),
+            Demand(load, count, decoding_context, crowded, state),
             decoding,
         )
 
@@ -199,6 +169,7 @@ class Scheduler:
         """Forget every request for these rows."""
         for entry in [entry for entry in self.waiting if entry.request.row_index in rows]:
             self.waiting.remove(entry)
+            self._snapshots.remove_waiting(self._wanted_pages(entry))
         for slot in [s for s, w in self.running.items() if w.request.row_index in rows]:
             self._release(slot)
 
@@ -208,6 +179,7 @@ class Scheduler:
         for slot in reversed(list(self.running)):
             self._preempt(slot)
         self.capacity, self.tables = capacity, PageTables(capacity)
+        self._snapshots.forget()
 
     def _queued(self, request: Request) -> Entry:
         tokens, capacity = request.known_tokens(), self.capacity
@@ -217,12 +189,25 @@ class Scheduler:
             request, tokens, page_hashes(tokens, capacity.page_size, capacity.page_lookahead)
         )
 
+    def _shareable(self, entry: Entry) -> list[bytes]:
+        """The last token must be fed for its logits, so its page never comes from the cache."""
+        return entry.hashes[: (len(entry.tokens) - 1) // self.capacity.page_size]
+
+    def _wanted_pages(self, entry: Entry) -> list[bytes]:
+        return self._shareable(entry) if self.capacity.snapshots else []
+
+    def _border(self, slot: int) -> int | None:
+        pages = self._snapshots.next_border(slot)
+        return None if pages is None else pages * self.capacity.page_size
+
     def _grow(self, draft_positions: int) -> None:
         """Reserve pages for one more step and its drafts. Preempt if they run out."""
         needed = self._length + draft_positions
         for step in self._uncollected:
             sampling = step.sampling == self._admission
             np.add(needed, step.max_draft_len + 1, out=needed, where=sampling)
+        if self.capacity.pages_by_chunk:
+            needed[self._unfed > 0] = 0
         lacking = np.minimum(needed, self._limit) - self.tables.reserved
         (slots,) = (lacking > 0).nonzero()
         missing = -(-lacking[slots] // self.capacity.page_size)
@@ -234,23 +219,26 @@ class Scheduler:
 
     def _admit(self, draft_positions: int) -> int | None:
         """Start the next waiting request if it fits, and return its slot."""
-        if not self.waiting or len(self.running) == self.capacity.requests:
+        capacity, size = self.capacity, self.capacity.page_size
+        if len(self.running) == capacity.requests or (found := self._next_entry()) is None:
             return None
-        entry, size = self.waiting.peek(), self.capacity.page_size
+        entry, shared, borders = found
         request, length = entry.request, len(entry.tokens)
         limit = len(request.prompt) + request.max_tokens
-        # Prefix caching. The last token must be fed for its logits, so its page is never shared.
-        shared = self.tables.find(entry.hashes[: (length - 1) // size])
-        fresh = -(-min(length + draft_positions, limit) // size) - len(shared)
+        fresh = capacity.peak_pages(-(-min(length + draft_positions, limit) // size) - len(shared))
         # A page is left for each running request, or the newcomer would be preempted at once.
         spare = self.tables.free_after(shared) - fresh - len(self.running)
-        if not (self.capacity.ample or self._will_fit(request, fresh * size, spare * size)):
+        spare = spare if self.running else max(spare, 0)  # Alone, any request fits.
+        if not (capacity.ample or self._will_fit(request, fresh * size, spare * size)):
             return None
 
         slot = self._free_slots.pop()
         self.waiting.take(entry)
         self.running[slot] = entry
-        self.tables.admit(slot, shared, fresh)
+        self.tables.admit(slot, shared, 0 if capacity.pages_by_chunk else fresh)
+        if capacity.snapshots:
+            self._snapshots.remove_waiting(self._shareable(entry))
+            self._snapshots.admit(slot, entry.hashes, len(shared), borders)
         self._admitted += 1
         self._allowed += limit - length
         self._admission[slot], self._length[slot], self._limit[slot] = self._admitted, length, limit
@@ -260,6 +248,23 @@ class Scheduler:
             request.sample.cached_tokens = len(shared) * size
         self.completions.start(slot, request)
         return slot
+
+    def _next_entry(self) -> tuple[Entry, Pages, list[int]] | None:
+        """The next request, its pages in the prefix cache, and where it would save its state."""
+        while self.waiting:
+            hashes = self._shareable(entry := self.waiting.peek())
+            if not self.capacity.snapshots:
+                return entry, self.tables.find(hashes), []
+            shared = self.tables.find(hashes)
+            cached = len(shared)
+            while (start := self._snapshots.longest(hashes[: len(shared)])) < len(shared):
+                shared = self.tables.find(hashes[:start])
+            if not self._snapshots.is_coming(hashes[start:]):
+                borders = self._snapshots.choose_borders(hashes, start, cached)
+                return None if borders is None else (entry, shared, borders)
+            self.waiting.remove(entry)
+            self._set_aside.append(entry)
+        return None
 
     def _will_fit(self, request: Request, fresh: int, spare: int) -> bool:
         """Whether the forecast peak, with this request, fits in `spare`. If so, count it in."""
@@ -298,11 +303,16 @@ class Scheduler:
             self._forecast = self._lengths.forecast(self._generated_and_left()[0], most, sliding)
         return self._forecast
 
-    def _feed_chunk(self, slot: int, budget: int) -> int:
+    def _feed_chunk(self, slot: int, budget: int, draft_positions: int) -> int:
         """Schedule a prompt chunk. The pages that it fills can be shared, even in this step."""
-        chunk = min(int(self._unfed[slot]), budget)
-        start = int(self._length[slot] - self._unfed[slot])
-        size, hashes = self.capacity.page_size, self.running[slot].hashes
+        length, size = int(self._length[slot]), self.capacity.page_size
+        start, hashes = length - int(self._unfed[slot]), self.running[slot].hashes
+        end = min(self._border(slot) or length, start + budget)
+        if self.capacity.pages_by_chunk:
+            needed = end if end < length else min(length + draft_positions, int(self._limit[slot]))
+            if (reserved := self.tables.reserve(slot, needed)) < needed:
+                end = min(end, reserved, length - 1)
+        chunk = end - start
         self.tables.publish(slot, slice(start // size, (start + chunk) // size), hashes)
         self._unfed[slot] -= chunk
         return chunk
@@ -316,6 +326,7 @@ class Scheduler:
             end = int(self._length[slot]) - unfed
             tokens, logits = tokens + chunk, logits + (unfed == 0)
             context, pairs = context + end, pairs + chunk * (end - chunk // 2)
+        context += (decoding + len(chunks)) * self.capacity.state_positions
         return Load(tokens, logits, context, pairs)
 
     def _preempt(self, slot: int) -> None:
@@ -329,6 +340,7 @@ class Scheduler:
             self.tables.publish(slot, slice(full), entry.hashes)
         self._release(slot)
         self.waiting.put_back(entry)
+        self._snapshots.add_waiting(self._wanted_pages(entry))
         self.preemptions += 1
 
     def _finish(self, slot: int) -> None:
@@ -338,6 +350,7 @@ class Scheduler:
 
     def _release(self, slot: int) -> Entry:
         self.tables.release(slot)
+        self._snapshots.release(slot)
         self._free_slots.append(slot)
         self._allowed -= int(self._limit[slot] - self._length[slot])
         self._admission[slot] = self._length[slot] = self._limit[slot] = self._prompt[slot] = 0

@@ -36,7 +36,7 @@ from batchgen.process.followers import Loss
 from batchgen.prompts.chats import BadPrompt
 from batchgen.prompts.requests import RequestBuilder
 from batchgen.runtime.builder import build_engine, load_models
-from batchgen.runtime.fit import Planner, Samples, local_gpu
+from batchgen.runtime.fit import USUAL_PROMPT, Planner, Samples, local_gpu
 from batchgen.runtime.job_input import open_input
 from batchgen.runtime.model_settings import resolve_sampling, sampling_rules
 from batchgen.runtime.recipe import resolve_recipe, stop_rules
@@ -51,7 +51,8 @@ log = logging.getLogger(__name__)
 # A kernel is of the first kind whose pattern matches its name. The keys are in `bench --json`.
 KINDS = {
     "attention": r"paged_attention|schedule_kernel",
-    "fused layers": r"add_norm|silu_mul|rotate_and_store|rotary_table|write_kv|quantize_kernel",
+    "delta rule": r"delta_|fold_log|causal_conv",
+    "fused layers": r"add_norm|silu_mul|rotate_and|rotary_|write_kv|quantize_k|gate_heads|soft_cap",
     "sampling": r"sample|logprobs|accept",
     "n-grams": r"lookup|learn|guess",
     "matrix products": r"matmul_kernel|multiply|linear|gem[mv]|::(add)?mm|Cijk|nvjet|cu(tl|bl)as",
@@ -164,7 +165,10 @@ def _bench(
     started += time.perf_counter() - pause
 
     models = load_models(target, drafters, backend, text)
-    engine = build_engine(models, speed, workload.context, workload.rules, workload.stops)
+    length = min(USUAL_PROMPT + text.max_tokens / 2, workload.context)
+    engine = build_engine(
+        models, speed, workload.context, workload.rules, workload.stops, length=length
+    )
     # Touch the pool first. Its page faults would count here, though a long job hardly sees them.
     for cache in models.caches if backend.is_cpu else ():
         for tensor in cache.pages:
@@ -251,6 +255,6 @@ def tune(text: TextSettings, speed: SpeedSettings) -> tuple[Mapping[str, str], P
         models = load_models(target, open_drafters(speed, target), backend, text)
         context, _ = context_limit(target.config)
         capacity = plan_capacity(speed, backend.device, context, graphs=True)
-        startup.tune_kernels(models.decoders, capacity, speed, thorough=True)
+        startup.tune_kernels(models.decoders, capacity, speed, True, models.head_shapes)
         cache = startup.open_cache(speed, backend.device)
         return backend.kernels.launch_table.summary, cache.folder

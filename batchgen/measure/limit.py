@@ -95,6 +95,7 @@ def count_work(
     decode_bytes, decode_flops = read_bytes(decoded, steps), 2 * (body + head) * decoded
     for layer in model.cache.layers:
         shape, token = layer.shape, layer.spec.token_bytes
+        decode_bytes += layer.spec.slot_bytes * decoded
         pair = 4 * shape.heads * shape.head_dim * bool(token)
         before, during, after = (_pairs(end, shape.window) for end in (cached, prompt, last))
         prefill_bytes += token * read

@@ -6,7 +6,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from batchgen_kernels.attention import Mask
+
 ATTENTION_NAME = "batchgen"
+# Among aux layers, whose inputs a drafter reads: the output of the final norm. The number after the
+# last layer's stands for that norm's input.
+FINAL_NORM = -1
 
 
 class LayerShape(NamedTuple):
@@ -17,6 +22,7 @@ class LayerShape(NamedTuple):
     softcap: float = 0.0
     scale: float = 1.0
     has_sinks: bool = False
+    mask: Mask = Mask.CAUSAL
 
 
 class Batch(NamedTuple):

@@ -12,8 +12,12 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from batchgen.engine.cache_layout import ONE_GROUP, CacheSpec, Groups, place_layers
+from batchgen.model import families
 from batchgen.model.attention import AttentionCall, Batch, LayerShape
-from batchgen_kernels import Kernels
+from batchgen_kernels import Kernels, delta_rule
+from batchgen_kernels.delta_rule import DeltaShape, DeltaState
+
+STATE_ALIGNMENT = 256  # bytes
 
 
 class LayerCache(ABC):
@@ -22,6 +26,9 @@ class LayerCache(ABC):
     `commit` and `forward` run inside graphs and on every rank. So they may not read a tensor on the
     host, and must work in place on `pages` and `state`.
     """
+
+    # Whether a pass that feeds no prompt leaves the same `state` if it is run again.
+    repeatable = False
 
     def __init__(
         self, shape: LayerShape, kernels: Kernels, dtype: torch.dtype, device: torch.device
@@ -41,7 +48,19 @@ class LayerCache(ABC):
     def new_pages(self, count: int) -> Sequence[Tensor]:  # each [count, ...]
         return ()
 
+    def part_of(self, pages: Sequence[Tensor], part: int) -> Sequence[Tensor]:
+        """Its own pages within those of a layer that has the same format, and may be larger."""
+        return [
+            other.as_strided(
+                (len(other), *own.shape[1:]),
+                (other.stride(0), *own.stride()[1:]),
+                other.storage_offset() + part * own.numel(),
+            )
+            for other, own in zip(pages, self.new_pages(1), strict=True)
+        ]
+
     def new_state(self, slots: int) -> Sequence[Tensor]:  # each [slots, ...]
+        """Only the shapes and dtypes count. A slot's state starts as zeros."""
         return ()
 
     def commit(self, batch: Batch) -> None:  # noqa: B027 (only a layer with state needs it)
@@ -51,9 +70,9 @@ class LayerCache(ABC):
         fed were rejected drafts. If that token is at position 0, the slot has a new request.
         """
 
-    @abstractmethod
     def forward(self, call: AttentionCall, batch: Batch) -> Tensor:  # [tokens, heads, head_dim]
-        """Write the batch's tokens to the cache, and return the layer's output for them."""
+        """For transformers' own layers: write the batch to the cache, and return their output."""
+        raise NotImplementedError
 
 
 class AttentionCache(LayerCache):
@@ -63,7 +82,7 @@ class AttentionCache(LayerCache):
     def spec(self) -> CacheSpec:
         heads, size = self.shape.kv_heads, self.shape.head_dim
         token_bytes = 2 * heads * size * (1 if self.fp8 else self.dtype.itemsize)
-        return CacheSpec(token_bytes, self.shape.window, page_format=(heads, size))
+        return CacheSpec(token_bytes, self.shape.window, page_format="kv")
 
     def new_pages(self, count: int) -> Sequence[Tensor]:
         shape, dtype = self.shape, torch.uint8 if self.fp8 else self.dtype
@@ -82,20 +101,69 @@ class AttentionCache(LayerCache):
         """Attention alone. The fused layers write the keys and values as they rotate them."""
         layout = (batch.page_tables[self.group], batch.query_start, batch.context)
         settings = (self.shape.scale, self.shape.window, self.shape.softcap, sinks, batch.schedules)
-        return self.kernels.paged_attention(query, *self.pages, *layout, *settings)
+        return self.kernels.paged_attention(query, *self.pages, *layout, *settings, self.shape.mask)
 
 
-# By the names in a config's `layer_types`. A model with any other type of layer is refused.
+class DeltaCache(LayerCache):
+    """A Gated DeltaNet's checkpoint and log, which batchgen_kernels/delta_rule.py describes."""
+
+    repeatable = True
+
+    def __init__(
+        self, sizes: DeltaShape, kernels: Kernels, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        shape = LayerShape(sizes.value_heads, sizes.key_heads, sizes.value_dim, 0)
+        super().__init__(shape, kernels, dtype, device)
+        self.sizes = sizes
+
+    @property
+    def spec(self) -> CacheSpec:
+        slot_bytes = sum(tensor.nbytes for tensor in self.new_state(1))
+        return CacheSpec(slot_bytes=slot_bytes, max_drafts=delta_rule.LOG - 1)
+
+    def new_state(self, slots: int) -> Sequence[Tensor]:
+        return delta_rule.new_state(slots, self.sizes, self.dtype, torch.device("meta"))
+
+    def commit(self, batch: Batch) -> None:
+        self.kernels.fold_log(DeltaState(*self.state), batch.query_start, batch.context)
+
+
+# By the names in a config's `layer_types`. Qwen3.5 also has `DeltaCache`. Any other is refused.
 CACHE_KINDS: dict[str, type[LayerCache]] = {
     "full_attention": AttentionCache,
     "sliding_attention": AttentionCache,
 }
 
 
-def layer_types(config: PreTrainedConfig) -> list[str]:
+def delta_shape(config: PreTrainedConfig, ranks: int = 1) -> DeltaShape:
     text = config.get_text_config()
-    usual = "sliding_attention" if getattr(text, "sliding_window", None) else "full_attention"
-    return getattr(text, "layer_types", None) or [usual] * text.num_hidden_layers
+    heads = (text.linear_num_key_heads // ranks, text.linear_num_value_heads // ranks)
+    sizes = (text.linear_key_head_dim, text.linear_value_head_dim, text.linear_conv_kernel_dim)
+    return DeltaShape(*heads, *sizes)
+
+
+def caches_by_config(
+    config: PreTrainedConfig, ranks: int, kernels: Kernels, dtype: torch.dtype, device: torch.device
+) -> list[LayerCache]:
+    """One rank's caches. For a family without fused layers, only their sizes can be trusted."""
+    caches: list[LayerCache] = []
+    for layer, kind in enumerate(
+        families.layer_types(config)[: families.count_cached_layers(config)]
+    ):
+        own = families.layer_config(config, layer)
+        if kind == "linear_attention" and own.model_type in families.QWEN3_5:
+            caches.append(DeltaCache(delta_shape(config, ranks), kernels, dtype, device))
+            continue
+        size = getattr(own, "head_dim", None) or own.hidden_size // own.num_attention_heads
+        shape = LayerShape(
+            heads=own.num_attention_heads // ranks,
+            kv_heads=max(families.count_kv_heads(config, layer) // ranks, 1),
+            head_dim=size,
+            window=(getattr(own, "sliding_window", None) or 0) * (kind == "sliding_attention"),
+            scale=1.0 if own.model_type in families.GEMMA_4 else size**-0.5,
+        )
+        caches.append(CACHE_KINDS[kind](shape, kernels, dtype, device))
+    return caches
 
 
 class KVCache:
@@ -104,6 +172,9 @@ class KVCache:
     def __init__(self, layers: Sequence[LayerCache]) -> None:
         self.layers = layers
         self.is_fp8 = False
+        self.pages: list[Tensor] = []  # each column's tensors
+        # [slots + snapshots, bytes]: all layers' state, so that one launch copies a slot's.
+        self._rows = torch.empty(0)
 
     @property
     def specs(self) -> list[CacheSpec]:
@@ -115,8 +186,8 @@ class KVCache:
         return [layer.shape for layer in self.layers if isinstance(layer, AttentionCache)]
 
     @property
-    def pages(self) -> list[Tensor]:
-        return list({id(t): t for layer in self.layers for t in layer.pages}.values())
+    def delta_shapes(self) -> list[DeltaShape]:
+        return [layer.sizes for layer in self.layers if isinstance(layer, DeltaCache)]
 
     @property
     def state(self) -> list[Tensor]:
@@ -128,20 +199,48 @@ class KVCache:
         for layer in self.layers:
             layer.fp8 = True
 
-    def allocate(self, pages: int, slots: int, groups: Groups = ONE_GROUP) -> None:
+    def allocate(
+        self, pages: int, slots: int, groups: Groups = ONE_GROUP, snapshots: int = 0
+    ) -> None:
         """Replace the cache with an empty one.
 
-        The n-th layers of all groups use the same tensors, each at its own group's pages.
+        The layers in one column use the same tensors, each at its own group's pages.
         """
+        self.pages, self._rows = [], torch.empty(0)
         for layer in self.layers:
             layer.pages = layer.state = ()
-        tensors: dict[int, Sequence[Tensor]] = {}
-        for number, (group, index) in place_layers(self.specs, groups).items():
+        columns: dict[int, Sequence[Tensor]] = {}
+        largest = max(self.layers, key=lambda layer: layer.spec.token_bytes, default=None)
+        for number, (group, column, part) in place_layers(self.specs, groups).items():
             layer = self.layers[number]
-            tensors[index] = tensors.get(index) or layer.new_pages(pages)
-            layer.group, layer.pages = group, tensors[index]
-        for layer in self.layers:
-            layer.state = layer.new_state(slots)
+            if column not in columns:
+                columns[column] = (largest if largest and groups.sliding else layer).new_pages(
+                    pages
+                )
+            layer.group, layer.pages = group, layer.part_of(columns[column], part)
+        self.pages = [tensor for tensors in columns.values() for tensor in tensors]
+        self._allocate_state(slots, snapshots)
+
+    def _allocate_state(self, slots: int, snapshots: int) -> None:
+        def aligned(tensor: Tensor) -> int:
+            return -(-tensor.nbytes // STATE_ALIGNMENT) * STATE_ALIGNMENT
+
+        examples = {layer: state for layer in self.layers if (state := layer.new_state(1))}
+        if not examples:
+            return
+        size = (slots + snapshots, sum(aligned(t) for state in examples.values() for t in state))
+        self._rows = rest = torch.zeros(size, dtype=torch.uint8, device=self.layers[0].device)
+        for layer, state in examples.items():
+            views = []
+            for tensor in state:
+                own, rest = rest[:slots, : tensor.nbytes], rest[:, aligned(tensor) :]
+                views.append(own.view(tensor.dtype).view(slots, *tensor.shape[1:]))
+            layer.state = views
+
+    def copy_state(self, copies: Sequence[tuple[int, int]]) -> None:
+        """As in a plan."""
+        for source, target in copies:
+            self._rows[target] = self._rows[source]
 
     def commit(self, batch: Batch) -> None:
         for layer in self.layers:

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from batchgen.errors import Refusal
 from batchgen.model.adapter import ADAPTER_CONFIG, Adapter
@@ -20,7 +20,7 @@ from batchgen.model.repository import (
     opening,
     read_object,
 )
-from batchgen.model.support import check_config, check_rope_scaling
+from batchgen.model.support import check_config, check_rope_scaling, read_config
 from batchgen.model.tokenizer import (
     NAMED_TEMPLATES,
     load_tokenizer,
@@ -59,9 +59,7 @@ class Checkpoint:
         self.adapter = Adapter(own) if has_adapter else None
         self.base = own if self.adapter is None else _open_base(own, self.adapter, base_revision)
         with opening(self.base.name, self.base.flag):
-            self.config: PreTrainedConfig = AutoConfig.from_pretrained(
-                self.base.folder, trust_remote_code=False
-            )
+            self.config: PreTrainedConfig = read_config(self.base.folder)
             gather_quantization(self.config, self.base.folder)
         if self.adapter and (method := stored_format(self.config)) not in (None, "fp8", "mxfp4"):
             raise Refusal(

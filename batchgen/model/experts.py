@@ -4,12 +4,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from batchgen.distributed.group import Ranks
+from batchgen.model.families import GEMMA_4, experts_per_token
 from batchgen_kernels import Kernels
 from batchgen_kernels.fp8 import Quantized
+from batchgen_kernels.layers import GELU
 from batchgen_kernels.matmul import MatmulShape, Matrix
 from batchgen_kernels.routing import Mixture, Routing, combine, route
 
-EXPERT_TYPES = {"mixtral", "qwen3_moe", "gpt_oss"}
 # Older releases of transformers have these in their code rather than in the config.
 GPT_OSS_LIMIT, GPT_OSS_SLOPE = 7.0, 1.702
 
@@ -27,14 +28,15 @@ class Experts(nn.Module):
     ) -> None:
         super().__init__()
         self.matrices = (gate_up, down)
-        self.active_fraction: float = config.num_experts_per_tok / len(down.weight)
+        choices = experts_per_token(config)
+        self.active_fraction = choices / len(down.weight)
         self.shapes = tuple(
-            MatmulShape.of(matrix, split, config.num_experts_per_tok)
+            MatmulShape.of(matrix, split, choices)
             for matrix, split in ((gate_up, False), (down, True))
         )
         self._kernels, self._ranks = kernels, ranks
         self._activation = kernels.silu_mul_fp8 if down.quantizes_inputs else kernels.silu_mul
-        self._gate: tuple[float, ...] = ()
+        self._gate: tuple[float, ...] = GELU if config.model_type in GEMMA_4 else ()
         if config.model_type == "gpt_oss":
             limit = getattr(config, "swiglu_limit", GPT_OSS_LIMIT)
             self._gate = (float(limit), getattr(config, "swiglu_alpha", GPT_OSS_SLOPE))

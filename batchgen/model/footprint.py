@@ -8,11 +8,11 @@ from transformers.pytorch_utils import Conv1D
 
 from batchgen.distributed.sharding import Sharding
 from batchgen.engine.cache_layout import CacheSpec
-from batchgen.model.attention import LayerShape
-from batchgen.model.cache import CACHE_KINDS, KVCache, layer_types
-from batchgen.model.experts import EXPERT_TYPES, Experts
+from batchgen.model.cache import KVCache, caches_by_config
+from batchgen.model.experts import Experts
+from batchgen.model.families import EXPERT_TYPES, experts_per_token
 from batchgen.model.linear import Projection
-from batchgen.model.loader.formats import stored_format
+from batchgen.model.loader.formats import is_quantized_on_load, stored_format
 from batchgen.settings import Precision
 from batchgen_kernels import REFERENCE, mxfp4
 from batchgen_kernels.matmul import MatmulShape, Matrix
@@ -41,7 +41,11 @@ def count_weights(module: PreTrainedModel) -> Weights:
     layers = [m for m in module.modules() if isinstance(m, Experts)]
     stacked = [matrix for layer in layers for matrix in layer.matrices]
     fraction = layers[0].active_fraction if layers else 0.0
-    head = module.get_output_embeddings().weight.numel()
+    head = (
+        0
+        if module.get_output_embeddings() is None
+        else module.get_output_embeddings().weight.numel()
+    )
     used = sum(map(_count, dense)) + fraction * sum(map(_count, stacked))
     return Weights(
         body=int(used) - head,
@@ -97,8 +101,9 @@ def measure_footprint(
     packed = on_gpu and not fp8 and stored_format(skeleton.config) == "mxfp4"
     embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
 
-    def matrix_bytes(rows: int, weights: int, has_bias: bool) -> int:
-        return (weights + SCALE_BYTES * rows if fp8 else weights * size) + size * rows * has_bias
+    def matrix_bytes(name: str, rows: int, weights: int, has_bias: bool) -> int:
+        narrow = fp8 and is_quantized_on_load(skeleton.config, name)
+        return (weights + SCALE_BYTES * rows if narrow else weights * size) + size * rows * has_bias
 
     for name, child in skeleton.named_modules():
         own = sum(weight.numel() for weight in child.parameters(recurse=False))
@@ -106,10 +111,14 @@ def measure_footprint(
             weight_bytes += size * own // (1 if whole_embedding else ranks)
         elif child is head:
             used += (own := -(-head.out_features // ranks) * head.in_features)
-            weight_bytes += 0 if head.weight is embedding.weight and ranks == 1 else size * own
+            weight_bytes += (
+                0
+                if head.weight is getattr(embedding, "weight", None) and ranks == 1
+                else size * own
+            )
         elif type(child) is nn.Linear:
-            rows, columns = child.weight[sharding.shard(name, *child.weight.shape)].shape
-            weight_bytes += matrix_bytes(rows, rows * columns, child.bias is not None)
+            rows, columns = sharding.shard(name, *child.weight.shape).size(*child.weight.shape)
+            weight_bytes += matrix_bytes(name, rows, rows * columns, child.bias is not None)
             used += rows * columns
         elif name.endswith(".experts") and text.model_type in EXPERT_TYPES:
             experts, width = len(child.down_proj), text.hidden_size
@@ -119,18 +128,12 @@ def measure_footprint(
             if packed:
                 weight_bytes += weights // 2 + weights // block + size * rows
             else:
-                weight_bytes += matrix_bytes(rows, weights, hasattr(child, "down_proj_bias"))
-            used += weights * text.num_experts_per_tok / experts
+                weight_bytes += matrix_bytes(name, rows, weights, hasattr(child, "down_proj_bias"))
+            used += weights * experts_per_token(text) / experts
         else:
-            weight_bytes += size * own
+            weight_bytes += size * own // (ranks if name.endswith("linear_attn.conv1d") else 1)
 
-    head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    window, layers = getattr(text, "sliding_window", None) or 0, []
-    for kind in layer_types(skeleton.config):
-        sizes = (sharding.heads, sharding.kv_heads, head_dim)
-        shape = LayerShape(*sizes, window * (kind == "sliding_attention"))
-        layers.append(CACHE_KINDS[kind](shape, REFERENCE, skeleton.dtype, skeleton.device))
-    cache = KVCache(layers)
+    cache = KVCache(caches_by_config(text, ranks, REFERENCE, skeleton.dtype, skeleton.device))
     if precision.fp8_cache:
         cache.use_fp8()
     return Footprint(weight_bytes, fp8, int(used), cache.specs)

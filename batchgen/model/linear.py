@@ -86,6 +86,8 @@ class Matmul:
         )
 
     def __call__(self, x: Tensor | Quantized) -> Tensor:  # [rows, inputs] to [rows, outputs]
+        if isinstance(x, Quantized) and not self.quantizes_inputs:
+            return self._multiply(x.plain)
         return self._multiply(x)
 
 
@@ -113,11 +115,28 @@ def _with_equal_blocks(matrices: Sequence[Matrix]) -> Iterator[Matrix]:
         yield matrix
 
 
+def take_rows(matrix: Matrix, ranges: Sequence[range]) -> Matrix:
+    """The matrix that has these ranges of rows, in this order."""
+    weight, scale, bias = matrix
+    height = 1 if scale is None else len(weight) // len(scale)
+    block = math.gcd(height, *(edge for rows in ranges for edge in (rows.start, rows.stop)))
+    rows = torch.tensor([row for rows in ranges for row in rows], device=weight.device)
+    return Matrix(
+        weight.view(torch.uint8)[rows].view(weight.dtype),
+        None if scale is None else scale[rows[::block] // height],
+        None if bias is None else bias[rows],
+    )
+
+
+def matrix_named(weights: Mapping[str, Tensor], name: str) -> Matrix:
+    return Matrix._make(weights.get(f"{name}.{field}") for field in Matrix._fields)
+
+
 def merged(
     weights: Mapping[str, Tensor], kernels: Kernels, *names: str, split: bool = False
 ) -> Matmul:
     """Build one matmul for the named layers, such as Q, K and V, with outputs concatenated."""
-    parts = [Matrix._make(weights.get(f"{n}.{field}") for field in Matrix._fields) for n in names]
+    parts = [matrix_named(weights, name) for name in names]
     return Matmul(combine(parts, torch.cat) if len(parts) > 1 else parts[0], kernels, split)
 
 

@@ -1,40 +1,102 @@
 """Which models batchgen would get wrong, found from the config and from a trial pass."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from torch.distributed import DistError
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from batchgen.errors import Refusal
 from batchgen.model.attention import AttentionCall, LayerShape
 from batchgen.model.cache import CACHE_KINDS
+from batchgen.model.families import (
+    FUSED_ONLY,
+    FUSED_TYPES,
+    GEMMA_4,
+    KNOWN_TO_WORK,
+    QWEN3_5,
+    has_usual_activation,
+)
 from batchgen.model.loader.formats import stored_format
 from batchgen.model.repository import read_object
 
+log = logging.getLogger(__name__)
+
 LENGTH_DEPENDENT_ROPE = {"dynamic", "longrope"}
+MACHINE_ERRORS = (OSError, MemoryError, torch.OutOfMemoryError, torch.AcceleratorError, DistError)
 
 
 def unsupported(config: PreTrainedConfig, reason: str) -> Refusal:
-    name = (config.architectures or [config.model_type])[0]
+    return _cannot_run(config.architectures, config.model_type, reason)
+
+
+def _cannot_run(architectures: list[str] | None, model_type: str, reason: str) -> Refusal:
     return Refusal(
-        f"batchgen can't run {name} (model type {config.model_type}): {reason}. Choose another "
-        "model: Llama, Qwen2, Qwen3, Qwen3-MoE, Mistral, Mixtral, gpt-oss, Gemma 2, Gemma 3 and "
-        "GPT-2 are known to work."
+        f"batchgen can't run {(architectures or [model_type])[0]} (model type {model_type}): "
+        f"{reason}. Choose another model: {KNOWN_TO_WORK} are known to work."
     )
+
+
+def read_config(folder: Path) -> PreTrainedConfig:
+    stated = read_object(path := folder / "config.json")
+    if isinstance(model_type := stated.get("model_type"), str) and model_type not in CONFIG_MAPPING:
+        reason = f"transformers {transformers.__version__} does not know it"
+        reason += ", and a repository's own code is never run" * ("auto_map" in stated)
+        raise _cannot_run(stated.get("architectures"), model_type, reason)
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except StrictDataclassError as error:
+        raise Refusal(f"{path} is not a valid config: {' '.join(str(error).split())}") from error
+
+
+@contextmanager
+def trying_out(config: PreTrainedConfig) -> Iterator[None]:
+    """For code that meets a model class first. transformers has hundreds, and any may surprise."""
+    try:
+        yield
+    except (Refusal, *MACHINE_ERRORS):
+        raise
+    except Exception as error:
+        if config.model_type in FUSED_TYPES or "allocate memory" in str(error):
+            raise
+        log.debug("The trial of %s failed", config.model_type, exc_info=True)
+        reason = f"a trial run of its code in transformers failed with {type(error).__name__}"
+        raise unsupported(config, reason) from error
 
 
 def check_config(config: PreTrainedConfig) -> None:
     """Refuse a model if its config alone shows that batchgen can't run it."""
     if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise unsupported(config, "it is not a decoder-only language model")
-    types = getattr(config.get_text_config(), "layer_types", None) or ()
-    if others := set(types) - CACHE_KINDS.keys():
+    if config.model_type.endswith("_assistant"):
+        raise unsupported(config, "it is a drafter, to be given as --draft-model")
+    text = config.get_text_config()
+    known = CACHE_KINDS.keys() | ({"linear_attention"} if config.model_type in QWEN3_5 else set())
+    if others := set(getattr(text, "layer_types", None) or ()) - known:
         raise unsupported(config, f"it has {' and '.join(sorted(others))} layers")
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        raise unsupported(config, "its attention is not causal")
+    if config.model_type in GEMMA_4 and text is not config and text.pad_token_id is None:
+        raise unsupported(config, "its config has no pad_token_id")
+    if config.model_type in FUSED_ONLY and not has_usual_activation(config):
+        raise unsupported(config, "its activation function is not the usual one of its family")
     if stored_format(config) not in (None, "fp8", "mxfp4"):
         raise unsupported(config, f"its weights are quantised by {stored_format(config)}, not FP8")
-    if not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].is_backend_compatible():
+    replaceable = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].is_backend_compatible()
+    if not (replaceable or config.model_type in FUSED_ONLY):
         raise unsupported(config, "its attention can't be replaced")
 
 
@@ -105,7 +167,7 @@ def survey_layers(module: PreTrainedModel) -> list[LayerShape]:
     try:
         module(input_ids=positions, position_ids=positions, use_cache=False, attend=attend)
     except TypeError as error:
-        raise unsupported(config, f"its attention can't be replaced ({error})") from error
+        raise unsupported(config, "its attention can't be replaced") from error
 
     if [call.layer for call in calls] != list(range(text.num_hidden_layers)):
         raise unsupported(config, "not every layer attends exactly once")

@@ -1,12 +1,22 @@
 """Whether a model fits a GPU, and the number of ranks that gets the most from each GPU."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
 from batchgen.cluster.gpus import GIB, GPUS, Gpu
-from batchgen.device.memory import GPU_BATCH, batch_bytes, check_sizes, plan_capacity
+from batchgen.device.memory import (
+    GPU_BATCH,
+    WORKING_BYTES,
+    WORKING_SHARE,
+    batch_bytes,
+    check_sizes,
+    count_snapshots,
+    plan_capacity,
+    with_recurrent_slots,
+)
 from batchgen.distributed.sharding import drafter_ranks, why_not_sharded
 from batchgen.drafters.registry import open_drafters, weightless_bytes
 from batchgen.engine.cache_layout import plan_layout
@@ -17,8 +27,9 @@ from batchgen.model.loader.skeleton import build_skeleton
 from batchgen.settings import Precision, SpeedSettings
 
 SIZES = (1, 2, 4, 8)
-# Memory for activations, logits and graphs: this much, or this share of a small GPU.
-WORKING_BYTES, WORKING_SHARE = 4 * GIB, 1 / 8
+# The prompt length that the advice on -tp and the number of recurrent states assume. Only `plan`
+# measures the real ones.
+USUAL_PROMPT = 512
 # The shares of a data sheet's figures that kernels are taken to reach.
 BANDWIDTH_SHARE, FLOPS_SHARE = 0.75, 0.5
 EXCHANGE_SECONDS = 20e-6  # the latency of an all-reduce
@@ -71,6 +82,8 @@ class Planner:
         self._whole_embedding = any(drafter.reads_embedding for drafter in drafters)
         configs = (drafter.decoder_config for drafter in drafters)
         self._drafters = [build_skeleton(config, dtype) for config in configs if config is not None]
+        heads = (drafter.head for drafter in drafters if drafter.head is not None)
+        self._heads = [(head.skeleton(dtype), head.precision(precision)) for head in heads]
         self._speed, self._precision, self._gpu, self._samples = speed, precision, gpu, samples
 
     def check(self) -> Fit:
@@ -108,7 +121,8 @@ class Planner:
     @cached_property
     def options(self) -> list[Fit]:
         """The numbers of ranks that fit."""
-        sizes = [size for size in SIZES if not why_not_sharded(self._target.config, size)]
+        configs = [self._target.config, *(head.config for head, _ in self._heads)]
+        sizes = [n for n in SIZES if not any(why_not_sharded(config, n) for config in configs)]
         return [fit for fit in map(self.fit, sizes) if fit.requests]
 
     def advice(self) -> str:
@@ -135,6 +149,9 @@ class Planner:
             footprints.append(
                 measure_footprint(drafter, shards, precision.for_drafter, on_gpu=True)
             )
+        footprints += [
+            measure_footprint(head, ranks, own, on_gpu=True) for head, own in self._heads
+        ]
         weights = sum(footprint.weight_bytes for footprint in footprints)
         working = min(WORKING_BYTES, gpu.memory * WORKING_SHARE)
         pool = max(gpu.memory * speed.gpu_memory_utilization - weights - working, 0)
@@ -142,20 +159,26 @@ class Planner:
             pool = max(min(speed.kv_cache_memory_bytes, gpu.memory - weights), 0)
         others = [spec for footprint in footprints[1:] for spec in footprint.caches]
         layout = plan_layout(target.caches, context, others)
-        tokens = int(max(pool - layout.slot_bytes, 0) // layout.request_bytes(1))
-        if tokens < longest:
+        assumed = min(USUAL_PROMPT + completion / 2, context)
+        speed = with_recurrent_slots(speed, layout, pool, assumed, GPU_BATCH[0])
+        batch = plan_capacity(speed, torch.device("cuda"), context, False, layout.groups)
+        snapshots = count_snapshots(layout, batch.slots)
+        pool = max(pool - (batch.slots + snapshots) * layout.slot_bytes, 0)
+        tokens = int(pool // layout.request_bytes(1))
+        pages = int(pool // (layout.token_bytes * batch.page_size))
+        if max(tokens, replace(batch, pages=pages, snapshots=snapshots).longest_request) < longest:
             return Fit(ranks, weights, tokens, 0, 0)
 
         # On average a running request is half done, and each step also reads some new prompts.
         length = prompt + completion / 2
-        each = layout.request_bytes(length) + layout.slot_bytes
-        requests = min(pool / each, speed.max_num_seqs or GPU_BATCH[0])
+        requests = min(pool / layout.request_bytes(length), batch.slots)
         fed, bandwidth = requests * (1 + prompt / completion), gpu.bandwidth * BANDWIDTH_SHARE
         flops = gpu.flops * FLOPS_SHARE * (2 if target.fp8_weights and gpu.has_fp8 else 1)
         seconds = max(target.weight_bytes / bandwidth, 2 * target.used_weights * fed / flops)
         read = sum(c.token_bytes * min(length, c.window or length) for c in target.caches)
-        seconds += requests * read / bandwidth
-        seconds += 2 * len(target.caches) * self._all_reduce_seconds(ranks, fed)
+        seconds += requests * (read + layout.slot_bytes) / bandwidth
+        layers = self._target.config.get_text_config().num_hidden_layers
+        seconds += 2 * layers * self._all_reduce_seconds(ranks, fed)
         return Fit(ranks, weights, tokens, requests, requests / seconds / ranks)
 
     def _all_reduce_seconds(self, ranks: int, tokens: float) -> float:

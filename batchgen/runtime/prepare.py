@@ -25,7 +25,7 @@ from batchgen.model.checkpoint import Checkpoint
 from batchgen.process.child import Assignment, Link
 from batchgen.prompts.requests import RequestBuilder
 from batchgen.runtime.builder import build_engine, load_models
-from batchgen.runtime.fit import Planner, Samples, local_gpu
+from batchgen.runtime.fit import USUAL_PROMPT, Planner, Samples, local_gpu
 from batchgen.runtime.job_input import is_listed, open_input
 from batchgen.runtime.model_settings import can_continue_samples, identify, sampling_rules
 from batchgen.runtime.recipe import resolve_recipe, stop_rules
@@ -35,10 +35,6 @@ from batchgen.store.manifest import Manifest, choose_rows_per_part, count_rows, 
 from batchgen.store.resume import check_new_output, check_same_job, join_job
 
 log = logging.getLogger(__name__)
-
-
-# The prompt length that the advice on -tp assumes. Only `plan` measures the real ones.
-USUAL_PROMPT = 512
 
 
 class Prepared(NamedTuple):
@@ -147,7 +143,9 @@ def run_job(assignment: Assignment, link: Link) -> None:
     speed, stops = replace(job.speed, device=worker.device), stop_rules(wanted.recipe, target)
     with start_ranks(speed, link.abandon) as backend, warn_if_shared(backend.uuid, os.environ):
         models = load_models(target, drafters, backend, wanted.recipe)
-        engine = build_engine(models, speed, wanted.recipe.max_model_len, rules, stops)
+        context = wanted.recipe.max_model_len
+        length = min(USUAL_PROMPT + wanted.recipe.max_tokens / 2, context)
+        engine = build_engine(models, speed, context, rules, stops, length=length)
         if listed and not is_listed(job):
             prepare(job, worker.workers)  # This refuses the change that worker 0 has found.
         link.stop.defer()

@@ -38,6 +38,8 @@ TextOrPath = Setting[PathLike, str | None]
 JsonOrPath = Setting[PathLike | dict[str, Any], str | None]
 Size = Setting[int | str, int | None]
 
+# The values of --speculate that need a --draft-model.
+NAMED_DRAFTERS = ("draft", "eagle3", "assistant", "dflash", "dspark")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # The rules by which a new job reads its rows and its model. A job keeps the edition that it began
 # with, so that a correction never changes the prompts or the weights under half-written samples.
@@ -201,11 +203,11 @@ class SpeedSettings(BackendSettings):
 
     speculate: Plain[str] = Setting(
         "auto",
-        one_of("auto", "off", "ngram", "draft", "eagle3"),
-        "auto uses n-grams, and --draft-model too if one is given.",
+        one_of("auto", "off", "ngram", "mtp", *NAMED_DRAFTERS),
+        "auto uses n-grams, the model's own MTP head if it has one, and any --draft-model.",
     )
     draft_model: TextOrPath = Setting(
-        None, text, "A small model with the same tokenizer, or an EAGLE-3 head."
+        None, text, "An EAGLE-3, DFlash or DSpark head, a Gemma 4 assistant, or a small model."
     )
     num_speculative_tokens: Maybe[int] = Setting(
         None, IntRange(0, 64), "Fix the draft length. Default: as many drafts as pay.", "N"
@@ -237,7 +239,7 @@ class SpeedSettings(BackendSettings):
     @classmethod
     def select(cls, keywords: Mapping[str, Any]) -> Self:
         speed = super().select(keywords)
-        if speed.speculate in ("draft", "eagle3") and speed.draft_model is None:
+        if speed.speculate in NAMED_DRAFTERS and speed.draft_model is None:
             raise Refusal(f"--speculate {speed.speculate} needs --draft-model.")
         return speed
 

@@ -12,6 +12,7 @@ import torch
 import batchgen
 import batchgen_kernels
 from batchgen.engine.capacity import Capacity
+from batchgen.model.attention import LayerShape
 from batchgen.model.paged import PagedModel
 from batchgen.settings import SpeedSettings
 from batchgen.tuning import tunable_op
@@ -74,16 +75,27 @@ def open_cache(speed: SpeedSettings, device: torch.device) -> TuningCache:
 
 @torch.inference_mode()
 def tune_kernels(
-    models: Sequence[PagedModel], capacity: Capacity, speed: SpeedSettings, thorough: bool = False
+    models: Sequence[PagedModel],
+    capacity: Capacity,
+    speed: SpeedSettings,
+    thorough: bool = False,
+    shapes: Sequence[LayerShape] = (),
 ) -> Tuning:
-    """Tune the models, of which the target is the first, and apply the result on this rank."""
+    """Tune the models, of which the target is the first, and apply the result on this rank.
+
+    `shapes` are those of the attention in drafters' heads.
+    """
     target = models[0]
     milliseconds = THOROUGH_MILLISECONDS if thorough else QUICK_MILLISECONDS
     clock = device_clock(target.kernels, target.device, milliseconds)
     if clock is None or not speed.tune_seconds:
         return Tuning()
     table, cache = target.kernels.launch_table, open_cache(speed, target.device)
-    trials = {trial.name: trial for model in models for trial in list_trials(model, capacity)}
+    trials = {
+        trial.name: trial
+        for model in models
+        for trial in list_trials(model, capacity, shapes if model is target else ())
+    }
     tuner = Tuner(table, cache, clock, speed.tune_seconds)
     outcomes = tuner.tune(list(trials.values()), again=thorough)
     table.summary |= {name: str(outcome) for name, outcome in outcomes.items()}

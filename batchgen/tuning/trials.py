@@ -1,15 +1,18 @@
 """The workloads on which a model's kernels are tuned and checked at start-up, at its own shapes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
 from batchgen.engine.capacity import Capacity
 from batchgen.errors import Failure
+from batchgen.model.attention import LayerShape
 from batchgen.model.paged import PagedModel
 from batchgen.tuning.search import Launch, Trial
 from batchgen_kernels.checks import Checks
+from batchgen_kernels.delta_rule import DeltaShape
 from batchgen_kernels.matmul_configs import tuning_tokens
 from batchgen_kernels.sampling import SamplingTable
 
@@ -18,31 +21,19 @@ MOST_KV_BYTES = 2**31
 SAMPLER_ROWS = 64  # logit rows on which a candidate is checked
 
 
-def list_trials(model: PagedModel, capacity: Capacity) -> Iterator[Trial]:
+def list_trials(
+    model: PagedModel, capacity: Capacity, head_shapes: Sequence[LayerShape] = ()
+) -> Iterator[Trial]:
     """The kernels to tune, with those that take most of a step's time first."""
     checks = Checks(model.kernels, model.device, model.dtype, model.cache.is_fp8)
     dtype = str(model.dtype).removeprefix("torch.")
-    requests, prefills = min(capacity.slots, MOST_REQUESTS), []
-    for shape in dict.fromkeys(model.cache.shapes):
-        sizes = (shape.heads, shape.kv_heads, shape.head_dim)
-        features = (shape.window, shape.softcap, shape.has_sinks)
-        name = "{}/{} heads of {}, ".format(*sizes) + dtype + ", FP8 KV" * model.cache.is_fp8
-        name += f", window {shape.window}" * bool(shape.window)
-        check = partial(checks.attention_paths, *sizes, *features)
-
-        token_bytes = next(c.spec.token_bytes for c in model.cache.layers if c.shape == shape)
-        count = min(requests, MOST_KV_BYTES // (token_bytes * MEAN_CONTEXT))
-        # Contexts vary, and one request in four has four drafts.
-        contexts = torch.linspace(0.5 * MEAN_CONTEXT, 1.5 * MEAN_CONTEXT, count).int().tolist()
-        batch = [(1 if i % 4 else 5, context) for i, context in enumerate(contexts)]
-        build = partial(checks.attention_launcher, *sizes, batch, *features)
-        yield Trial(f"decode attention, {name}, {count} requests", "decode", build, check)
-
-        prompt = min(PROMPT, capacity.step_tokens)
-        batch = [(prompt, prompt)] * min(capacity.step_tokens // prompt, 4)
-        build = partial(checks.attention_launcher, *sizes, batch, *features)
-        title = f"prefill attention, {name}, {len(batch)} prompts of {prompt}"
-        prefills.append(Trial(title, "prefill", build, check))
+    requests = min(capacity.slots, MOST_REQUESTS)
+    pairs = [
+        _delta_trials(checks, delta, capacity) for delta in dict.fromkeys(model.cache.delta_shapes)
+    ]
+    for shape in dict.fromkeys([*model.cache.shapes, *head_shapes]):
+        pairs.append(_attention_trials(checks, shape, capacity))
+    yield from (decode for decode, _ in pairs)
 
     matmuls = [
         (abs(tokens - requests), shape, tokens)
@@ -60,7 +51,7 @@ def list_trials(model: PagedModel, capacity: Capacity) -> Iterator[Trial]:
         for _, shape, tokens in sorted(matmuls, key=lambda matmul: matmul[0])
     ]
     # Each matmul has up to three token counts. The third nearest a full batch are tuned first.
-    yield from (*trials[: len(trials) // 3], *prefills)
+    yield from (*trials[: len(trials) // 3], *(prefill for _, prefill in pairs))
     yield Trial(
         f"sampler, vocabulary {model.vocab}, {dtype}, {requests} rows",
         "sampler",
@@ -68,6 +59,48 @@ def list_trials(model: PagedModel, capacity: Capacity) -> Iterator[Trial]:
         partial(checks.sampling, SAMPLER_ROWS, model.vocab),
     )
     yield from trials[len(trials) // 3 :]
+
+
+def _attention_trials(checks: Checks, shape: LayerShape, capacity: Capacity) -> tuple[Trial, Trial]:
+    """For decoding, and for prompts."""
+    sizes, dtype = (shape.heads, shape.kv_heads, shape.head_dim), checks.dtype
+    features = _features(shape)
+    name = "{}/{} heads of {}, ".format(*sizes) + str(dtype).removeprefix("torch.")
+    name += ", FP8 KV" * checks.fp8_cache + f", window {shape.window}" * bool(shape.window)
+    name += ", blocks" * bool(shape.mask)
+    check = partial(checks.attention_paths, *sizes, **features)
+
+    token_bytes = 2 * shape.kv_heads * shape.head_dim * (1 if checks.fp8_cache else dtype.itemsize)
+    count = min(capacity.slots, MOST_REQUESTS, MOST_KV_BYTES // (token_bytes * MEAN_CONTEXT))
+    # Contexts vary, and one request in four has four drafts.
+    contexts = torch.linspace(0.5 * MEAN_CONTEXT, 1.5 * MEAN_CONTEXT, count).int().tolist()
+    batch = [(1 if i % 4 else 5, context) for i, context in enumerate(contexts)]
+    build = partial(checks.attention_launcher, *sizes, batch, **features)
+    decode = Trial(f"decode attention, {name}, {count} requests", "decode", build, check)
+
+    prompt = min(PROMPT, capacity.step_tokens)
+    batch = [(prompt, prompt)] * min(capacity.step_tokens // prompt, 4)
+    build = partial(checks.attention_launcher, *sizes, batch, **features)
+    title = f"prefill attention, {name}, {len(batch)} prompts of {prompt}"
+    return decode, Trial(title, "prefill", build, check)
+
+
+def _features(shape: LayerShape) -> dict[str, Any]:
+    return {name: getattr(shape, name) for name in ("window", "softcap", "has_sinks", "mask")}
+
+
+def _delta_trials(checks: Checks, shape: DeltaShape, capacity: Capacity) -> tuple[Trial, Trial]:
+    """For decoding with up to three drafts, and for a long prompt beside shorter ones."""
+    name = f"delta rule, {shape}, {str(checks.dtype).removeprefix('torch.')}"
+    state_bytes = shape.value_heads * shape.key_dim * shape.value_dim * torch.float32.itemsize
+    count = min(capacity.slots, MOST_REQUESTS, MOST_KV_BYTES // state_bytes)
+    prompt, check = min(PROMPT, capacity.step_tokens), partial(checks.delta_rule, shape)
+    decode = partial(checks.delta_launcher, shape, [1 + i % 4 for i in range(count)])
+    prefill = partial(checks.delta_launcher, shape, [prompt] + [prompt // 4] * 4)
+    return (
+        Trial(f"decode {name}, {count} requests", "decode", decode, check),
+        Trial(f"prefill {name}, {prompt} tokens", "prefill", prefill, check),
+    )
 
 
 def _sampler_launcher(model: PagedModel, rows: int) -> Launch:
@@ -87,15 +120,22 @@ def _sampler_launcher(model: PagedModel, rows: int) -> Launch:
     return partial(model.kernels.sample, logits[:, : model.vocab], slots, slots, table)
 
 
-def check_kernels(model: PagedModel, capacity: Capacity, with_processors: bool = True) -> None:
+def check_kernels(
+    model: PagedModel,
+    capacity: Capacity,
+    with_processors: bool = True,
+    head_shapes: Sequence[LayerShape] = (),
+) -> None:
     """Compare the job's kernels with their references. The logits processors' are optional."""
     checks = Checks(model.kernels, model.device, model.dtype, model.cache.is_fp8)
     try:
-        for shape in dict.fromkeys(model.cache.shapes):
+        width = model.config.get_text_config().hidden_size
+        for shape in dict.fromkeys([*model.cache.shapes, *head_shapes]):
             sizes = (shape.heads, shape.kv_heads, shape.head_dim)
-            features = (shape.window, shape.softcap, shape.has_sinks)
-            checks.attention_paths(*sizes, *features, slots=capacity.slots)
-        checks.layers(20, model.decoder.widths[-1], 1000, *sizes)
+            checks.attention_paths(*sizes, **_features(shape), slots=capacity.slots)
+            checks.layers(20, width, 1000, *sizes)
+        for delta in dict.fromkeys(model.cache.delta_shapes):
+            checks.delta_rule(delta)
         for matmul in (shape for shape in model.matmuls if not shape.is_library):
             # The number of tokens decides the tile.
             for tokens in tuning_tokens(matmul, capacity.step_tokens):

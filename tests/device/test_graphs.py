@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from batchgen.device.graphs import size_classes
+from batchgen.drafters.chained import chained_spec
 from batchgen.drafters.draft_model import draft_model_spec
-from batchgen.drafters.eagle3 import Eagle3Head, eagle3_spec
+from batchgen.drafters.eagle3 import Eagle3Head
 from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.runtime.builder import Models
@@ -43,7 +44,7 @@ def test_every_phase_replays_as_it_runs_on_other_inputs_of_its_size(
     if drafter == "draft":
         second = draft_model_spec(paged(module, kernels))
     else:
-        second = eagle3_spec(eagle3_head(module, model, tmp_path))
+        second = chained_spec(eagle3_head(module, model, tmp_path))
 
     def record(function):
         tapes.append(tape := Tape(function))

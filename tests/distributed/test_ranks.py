@@ -31,6 +31,7 @@ from engines import (
     slightly_different,
     tokens_of,
 )
+from families import FAMILIES, save_family
 from random_models import LLAMA_3_70B, save_model, vision_model
 from saved_models import save_adapter, save_somehow
 from tape import Tape, fails_on_rank_1
@@ -100,6 +101,24 @@ class TestTwoRanks:
         with pytest.raises(Refusal, match="Can't load the weights"):
             load(tmp_path, pair)
         assert load(tiny, pair).target.ranks.size == 2
+
+    @pytest.mark.parametrize("name", FAMILIES)
+    def test_gemma_4_qwen3_5_and_glm_match_transformers(self, pair, name, tmp_path):
+        folder, module = save_family(tmp_path, name)
+        # The last two share a prefix, so every rank must copy its recurrent state.
+        assert_generates_as(module, load(folder, pair), PROMPTS[1:], **SPEED, overlap=len(name) % 2)
+
+    @pytest.mark.parametrize("name", ["mtp of qwen3_next", "assistant", "dflash", "gated dspark"])
+    def test_a_sharded_head_drafts_as_on_one_rank_also_in_fp8(self, pair, name, tmp_path):
+        from head_oracles import load_pair, save_pair
+
+        saved, fp8 = save_pair(tmp_path, name), {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+        for overlap, precision in ((False, fp8), (True, {})):
+            models, kind = load_pair(*saved, pair, **precision)
+            speed = SPEED | {"overlap": overlap, "speculate": kind}
+            tokens, engine = sampled(models, **speed)
+            expected, alone = sampled(load_pair(*saved, **precision)[0], **speed)
+            assert tokens == expected and engine.counts == alone.counts and engine.counts.accepted
 
     def test_a_vision_tower_is_left_out(self, pair, tmp_path):
         module = vision_model()

@@ -6,13 +6,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from batchgen.drafters.eagle3 import Eagle3Head, eagle3_spec
+from batchgen.drafters.chained import chained_spec
+from batchgen.drafters.eagle3 import Eagle3Head
 from batchgen.drafters.eagle3_checkpoint import HeadCheckpoint
 from batchgen.model.attention import Batch
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.loader.load import make_paged
 from batchgen.runtime.builder import Models
 from batchgen_kernels.cpu import CPU_KERNELS
+from checkpoints import load
 from command import ids, refused, run, status
 from engines import (
     complete,
@@ -128,7 +130,7 @@ def test_every_draft_is_the_one_that_speculators_would_make(tmp_path, name, over
     target = save_model(tmp_path / "target", module)
     reference = save_head(tmp_path / "head", target, draft_vocab_size=2)
     model = paged(module)
-    models = Models(model, [eagle3_spec(load_head(tmp_path / "head", target, model))])
+    models = Models(model, [chained_spec(load_head(tmp_path / "head", target, model))])
     settings = {"speculate": "eagle3", "num_speculative_tokens": 3, "max_num_batched_tokens": 24}
     runner = real_runner(models, overlap=overlap, max_num_seqs=3, **settings)
     launch, state, seen = runner.launch, runner.ctx.slots, set()
@@ -157,7 +159,7 @@ def test_a_head_never_changes_the_tokens(target, head, speculate, drafts, temper
     prompts, model = random_prompts(1, 15, 16, 17, 33, 60, 21, 5, 9), paged(target_module())
     plain = real_engine(target_module(), speculate="off")
     runner = real_runner(
-        Models(model, [eagle3_spec(load_head(head, target, model))]),
+        Models(model, [chained_spec(load_head(head, target, model))]),
         overlap=overlap,
         speculate=speculate,
         num_speculative_tokens=drafts,
@@ -212,7 +214,7 @@ def test_a_head_made_for_another_target_is_refused(head, prompts, tmp_path, sett
 @pytest.mark.parametrize(
     ("config", "weights", "message"),
     [
-        ({"speculators_model_type": "dflash"}, {}, "a dflash drafter"),
+        ({"speculators_model_type": "peagle"}, {}, "a peagle drafter"),
         ({"fc_norm": True}, {}, "fc_norm.0.weight is absent"),
         ({}, {"layers.1.mlp.up_proj.weight": torch.ones(2)}, "should be absent"),
         ({}, {"d2t": torch.full((2,), VOCAB)}, "outside the vocabulary"),
@@ -229,3 +231,39 @@ def test_the_kind_of_drafter_must_be_the_one_asked_for(target, head, prompts, tm
     for kind, drafter, advice in (("draft", head, "eagle3"), ("eagle3", target, "draft")):
         error = refused(target, prompts, tmp_path, "--speculate", kind, "--draft-model", drafter)
         assert f"Use --speculate {advice}" in error
+
+
+def test_a_head_from_speculators_0_3_fits_a_model_that_is_no_llama(head, tmp_path):
+    qwen = Checkpoint(save_model(tmp_path, target_module("qwen3")))
+    config = json.loads((head / "config.json").read_text()) | {"speculators_version": "0.3.0"}
+    assert config["speculators_config"]["verifier"]["architectures"] == ["LlamaForCausalLM"]
+    assert HeadCheckpoint(str(head), config, qwen).aux_layers == (2, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("stated", "inputs_of"),
+    [([1, 2, 4], (2, 3, 5)), ([2, 3, 5], (2, 3, 5)), ([4, 5, 6], (4, 5, 6))],
+)
+def test_specforge_s_layers_are_named_for_their_outputs(head, target, stated, inputs_of):
+    layer = json.loads((head / "config.json").read_text())["transformer_layer_config"]
+    config = layer | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": stated}}
+    assert HeadCheckpoint(str(head), config, Checkpoint(target)).aux_layers == inputs_of
+
+
+@pytest.mark.parametrize("name", ["llama", "olmo"], ids=["fused", "stock"])
+@torch.inference_mode()
+def test_a_head_may_read_the_last_layer_s_output_before_the_final_norm(name, tmp_path):
+    module, outputs, tokens = target_module(name), [], torch.arange(3, 13)
+    folder = save_model(tmp_path / "target", module)
+    save_head(tmp_path / "head", folder, eagle_aux_hidden_state_layer_ids=[4, 5, LAYERS])
+    models = load(folder, drafter=tmp_path / "head")
+    module.model.layers[-1].register_forward_hook(lambda _, inputs, output: outputs.append(output))
+    expected = module(tokens[None]).logits[0]
+
+    model, sizes = models.target, torch.tensor([0, 10, 10]).int()
+    model.cache.allocate(2, slots=1)
+    places, table = torch.arange(10), torch.tensor([[1]]).int()
+    batch = Batch(tokens, places, [places + 16], [table], sizes[:2], sizes[2:])
+    hidden, (last,) = model.body(batch, [LAYERS])
+    torch.testing.assert_close(last, outputs[0][0], rtol=0, atol=1e-4)
+    torch.testing.assert_close(model.head(hidden), expected, rtol=1e-4, atol=1e-3)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from batchgen.engine.capacity import Capacity
+from batchgen.engine.load import Demand, Load, Schedule
 from batchgen.engine.plan import DrafterInfo, PassTiming, Plan, StepResult, Timing
-from batchgen.engine.scheduler import Demand, Load, Schedule
 from batchgen.engine.speculation.budget import Budget
 from batchgen.engine.speculation.cost_model import CostModel
 from batchgen.engine.speculation.depth import DepthController

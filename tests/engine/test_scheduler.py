@@ -33,7 +33,7 @@ def scripted(script, prompt_length=1):
     return lambda key, tokens: script[len(tokens) - prompt_length]
 
 
-@pytest.mark.parametrize("seed", range(250))
+@pytest.mark.parametrize("seed", range(350))
 def test_any_schedule_gives_each_request_its_own_tokens_once(seed):
     rng = random.Random(seed)
     prefixes = [rng.choices(range(1, 27), k=rng.randint(1, 20)) for _ in range(3)]
@@ -43,7 +43,7 @@ def test_any_schedule_gives_each_request_its_own_tokens_once(seed):
     ]
     slots, strings = rng.randint(1, 8), rng.choice([(), ("q", "ab", "ba", "cd")])
     groups = Groups()
-    if seed >= 150:
+    if 150 <= seed < 270:
         groups = Groups(rng.randint(0, 2), rng.randint(1, 3), rng.choice([1, 2, 5, 8, 30]))
     engine, _ = fake_engine(
         groups=groups,
@@ -55,6 +55,7 @@ def test_any_schedule_gives_each_request_its_own_tokens_once(seed):
         steps_ahead=seed % 2,
         seed=seed,
         fixed=seed % 4 < 2,
+        snapshots=rng.choice([1, 2, 6]) if seed >= 250 else 0,
         memory=rng.choice([2, 12, 100, 100]),
     )
     if seed % 3:
@@ -230,3 +231,34 @@ def test_a_prefix_longer_than_the_window_is_shared_after_its_first_user_has_move
     engine, _ = fake_engine(slots=1, groups=Groups(1, 1, window=8), model=lambda *_: 1)
     finished = drain(engine, [request(row, [5] * 40 + [row], 30) for row in range(3)])
     assert [item.sample.cached_tokens for item in finished] == [0, 40, 40]
+
+
+@pytest.mark.parametrize("steps_ahead", [0, 1])
+def test_a_prompt_that_outgrows_the_pool_takes_its_sliding_pages_chunk_by_chunk(steps_ahead):
+    groups = Groups(1, 5, window=8)
+    engine, _ = fake_engine(2, 12, 110, 2, groups=groups, steps_ahead=steps_ahead)
+    assert engine.capacity.pool_tokens == 72
+    requests = [request(row, [row + 1] * 200, 30) for row in range(3)]
+    for item in drain(engine, requests):
+        assert item.sample.tokens == one_token_at_a_time(item, ())[0]
+
+
+@pytest.mark.parametrize("steps_ahead", [0, 1])
+def test_with_recurrent_state_each_shared_page_is_computed_once(steps_ahead):
+    """Instructions of 3 pages, 4 documents of 5, 3 questions of 2 on each, and 2 samples."""
+    prompts = [
+        [1] * 12 + [document + 2] * 20 + [question + 9] * 9
+        for document in range(4)
+        for question in range(3)
+        for _ in range(2)
+    ]
+    engine, _ = fake_engine(16, 64, 900, snapshots=8, steps_ahead=steps_ahead)
+    finished = drain(engine, [request(row, prompt, 1) for row, prompt in enumerate(prompts)])
+    computed = sum(len(item.prompt) - item.sample.cached_tokens for item in finished)
+    assert computed == 12 + 4 * 20 + 12 * 8 + 24
+
+
+def test_samples_that_wait_for_a_snapshot_hold_up_no_other_row():
+    engine, runner = fake_engine(16, 200, 900, snapshots=9, model=lambda *_: 1)
+    drain(engine, [request(number, [number // 2 + 1] * 9, 5) for number in range(16)])
+    assert [len(plan.admissions.slots) for plan in runner.plans[:2]] == [8, 8]

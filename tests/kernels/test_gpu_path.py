@@ -19,6 +19,17 @@ from compile_kernels import compile_for, kernel_names
 from random_models import VOCAB, random_model
 
 SHARED_MEMORY = {"gfx90a": 65536, "gfx942": 65536, "gfx950": 163840, "sm_90": 232448}
+WITH_MATMULS = {
+    f"{name}_kernel"
+    for name in (
+        "paged_attention",
+        "matmul",
+        "fold_log",
+        "delta_decode",
+        "delta_solve",
+        "delta_scan",
+    )
+}
 
 
 def python(*arguments, folders=(), **environment):
@@ -39,7 +50,7 @@ def test_a_step_never_waits_on_the_host_and_its_kernels_compile(child, target):
     for kernel in kernels:
         assert kernel.shared_bytes <= SHARED_MEMORY[target], kernel
         has_matrix = "v_mfma" in kernel.assembly or "mma." in kernel.assembly
-        assert has_matrix == (kernel.name in ("paged_attention_kernel", "matmul_kernel")), kernel
+        assert has_matrix == (kernel.name in WITH_MATMULS), kernel
         assert kernel.spills == 0, kernel
 
 

@@ -1,24 +1,15 @@
 """Llama 3 70B's and gpt-oss-120b's real sizes, on the meta device."""
 
-from types import SimpleNamespace
-
 import pytest
-import torch
 import yaml
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from transformers import AutoConfig
-from triton.runtime.interpreter import InterpretedFunction
 
-from batchgen.cluster.gpus import GIB, GPUS
-from batchgen.distributed.group import Ranks
-from batchgen.model.experts import Experts
+from batchgen.cluster.gpus import GIB
 from batchgen.model.footprint import count_weights
 from batchgen.runtime.builder import Models
-from batchgen.runtime.fit import Planner, Samples
-from batchgen.settings import Precision, SpeedSettings
 from command import ROOT
-from meta_steps import META, launch_steps, meta_model, meta_weights
-from random_models import GPT_OSS_120B, LLAMA_3_8B, LLAMA_3_70B
+from large_models import loaded_bytes, planner
+from meta_steps import launch_steps, meta_model, meta_weights
+from random_models import GEMMA_4_31B, GPT_OSS_120B, LLAMA_3_8B, LLAMA_3_70B, QWEN3_6_27B
 
 QWEN3_32B = {
     "hidden_size": 5120,
@@ -33,33 +24,9 @@ RECIPES = {
     "llama-8b": ("llama", LLAMA_3_8B),
     "llama-70b": ("llama", LLAMA_3_70B),
     "qwen3-32b": ("qwen3", QWEN3_32B),
+    "gemma4-31b": ("gemma4_text", GEMMA_4_31B),
+    "qwen3.6-27b": ("qwen3_5_text", QWEN3_6_27B),
 }
-
-
-@pytest.fixture
-def ranks(request, monkeypatch):
-    """Rank 0 of a group whose collectives, like the kernels, do nothing."""
-    monkeypatch.setattr(InterpretedFunction, "run", lambda *arguments, **options: None)
-    monkeypatch.setattr("batchgen_kernels.chips.chip_name", lambda: "gfx942")
-    torch.distributed.init_process_group(
-        "fake", rank=0, world_size=request.param, store=FakeStore()
-    )
-    yield Ranks(0, request.param, META)
-    torch.distributed.destroy_process_group()
-
-
-def planner(name, shape, gpu="mi300x", completion=1024, **precision):
-    target = SimpleNamespace(config=AutoConfig.for_model(name, **shape))
-    samples = Samples(512, completion, 512 + completion, 2**17)
-    return Planner(target, SpeedSettings(), Precision(**precision), GPUS[gpu], samples)
-
-
-def loaded_bytes(module):
-    tensors = list(module.state_dict().values())
-    tensors += [
-        t for m in module.modules() if isinstance(m, Experts) for x in m.matrices for t in x
-    ]
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4, 8], indirect=True)

@@ -8,7 +8,7 @@ import torch
 
 from batchgen.model.attention import Batch
 from batchgen.model.experts import Experts
-from batchgen.model.fused import rotation
+from batchgen.model.fused.decoder import rotation
 from batchgen.model.linear import Projection
 from batchgen_kernels import triton_kernels
 from checkpoints import EXPERTS

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from transformers import AutoConfig
@@ -11,7 +13,10 @@ from batchgen.model.loader.load import (
 from batchgen.model.support import check_config, context_limit
 from batchgen_kernels import REFERENCE, Kernels, triton_kernels
 from batchgen_kernels.cpu import CPU_KERNELS
+from command import refused
 from engines import complete, greedy, random_prompts, real_engine, tokens_of
+from families import edit_config
+from meta_steps import ASSISTANT_LAYERS
 from random_models import VOCAB, random_model, vision_model
 
 MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
@@ -66,7 +71,9 @@ def test_gemma_3_with_a_vision_tower_generates_text():
     ("name", "settings", "reason"),
     [
         ("lfm2", {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, "conv"),
-        ("qwen3_5_text", {}, "linear_attention"),
+        ("minimax", {}, "linear_attention"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "not causal"),
+        ("gemma4_assistant", {"text_config": ASSISTANT_LAYERS}, "it is a drafter"),
         ("llama4_text", {}, "chunked_attention"),
         ("bloom", {}, "attention can't be replaced"),
         ("t5", {}, "not a decoder-only"),
@@ -74,7 +81,7 @@ def test_gemma_3_with_a_vision_tower_generates_text():
     ],
 )
 def test_an_architecture_that_would_be_wrong_is_refused_by_name(name, settings, reason):
-    with pytest.raises(Refusal, match=f"{name}.*{reason}"):
+    with pytest.raises(Refusal, match=f"{name}.*{reason}.*Gemma 4, Qwen3.5.*GLM"):
         check_config(AutoConfig.for_model(name, **settings))
 
 
@@ -101,3 +108,20 @@ def test_longrope_is_limited_to_its_original_context_and_right_within_it():
     expected = [greedy(module, prompt, 14) for prompt in prompts]
     engine = real_engine(module, context=64)
     assert tokens_of(complete(engine, prompts, 14, temperature=0)) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, "it has conv layers"),
+        ({"model_type": "llama4_text"}, "it has chunked_attention layers"),
+        ({"model_type": "unheard_of", "auto_map": {}}, "own code is never run"),
+        ({"model_type": "roberta", "is_decoder": True}, "a trial run of its code"),
+    ],
+)
+def test_the_command_refuses_an_unsupported_model_with_the_list(
+    tiny, prompts, tmp_path, settings, reason
+):
+    edit_config(folder := shutil.copytree(tiny, tmp_path / "model"), **settings)
+    error = refused(folder, prompts, tmp_path / "out", "--load-format=dummy")
+    assert reason in error and "Gemma 4, Qwen3.5, Qwen3.6, Qwen3-Next, GLM-4.5" in error

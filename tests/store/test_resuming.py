@@ -16,7 +16,9 @@ from batchgen.store.folder import OutputFolder
 from batchgen.store.journal import replay
 from batchgen.store.manifest import read_manifest
 from command import PROMPTS, ids, invoke, refused, run, run_arguments, spawn, status, wait_for
-from random_models import random_model, save_model
+from engines import greedy
+from families import save_family
+from random_models import byte_tokenizer, random_model, save_model
 
 LONG = ("--n=40", "--max-tokens=150", "--ignore-eos", "--temperature=0.8", "--rows-per-part=4")
 
@@ -154,3 +156,28 @@ def test_a_later_format_is_refused(tiny, prompts, tmp_path):
     path = OutputFolder(tmp_path).manifest
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
     assert "later batchgen" in refused(tiny, prompts, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["gemma4", "gemma4 with experts", "qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe"]
+)
+def test_each_family_resumes_after_a_kill_to_transformers_tokens(name, prompts, tmp_path):
+    (folder, module), output = save_family(tmp_path / "model", name), tmp_path / "out"
+    flags = (
+        "--n=40",
+        "--max-tokens=60",
+        "--temperature=0",
+        "--rows-per-part=6",
+        "--no-chat-template",
+    )
+    with spawn(*run_arguments(folder, prompts, output, *flags, "--max-num-seqs=3")) as process:
+        try:
+            wait_for(lambda: saved_samples(output), process)
+        finally:
+            process.kill()
+    wait_for(lambda: status(output)["live_workers"] == 0)
+    assert any(sample.finish_reason is None and sample.tokens for sample in saved_samples(output))
+    expected = [greedy(module, byte_tokenizer().encode(prompt), 60) for prompt in PROMPTS]
+    found = ids(run(folder, prompts, output, *flags))
+    assert found == [tokens for tokens in expected for _ in range(40)]

@@ -3,11 +3,16 @@
 from dataclasses import replace
 
 from amd_counts import attention_work, checks_for
+from batchgen_kernels.attention import Mask
+from batchgen_kernels.delta_rule import DeltaShape
 from batchgen_kernels.emulator import Emulator, without_barriers
+from batchgen_kernels.layers import HeadLayout
 from batchgen_kernels.matmul import MatmulShape
 
 # (fed, context) of each slot: decoding, an idle slot, verification, and a prompt chunk.
 REQUESTS = [(1, 1), (0, 7), (1, 70), (5, 100), (36, 50)]
+# (fed, kept) of each slot: a prompt across tiles, rejected drafts, and a log that is folded.
+DELTA_STEPS = (((3, 3), (34, 34)), ((9, 6), (1, 1)), ((8, 8), (0, 0)))
 ROUTED = {"has_bias": True, "experts": 3, "choices": 2}
 # The edges cut tiles, and the loop over inputs ends in a partial round.
 MATMULS = (
@@ -25,6 +30,15 @@ def check_attention(target, fp8_cache):
         replace(checks_for(target, units), fp8_cache=fp8_cache).attention(4, 1, 128, requests)
 
 
+def check_current_layers(checks):
+    """Those of Gemma 4, Qwen3.5 and block drafters."""
+    checks.delta_rule(DeltaShape(1, 1, 32, 64, 4), DELTA_STEPS)
+    checks.gates_and_sandwiches(2, 72, 2, 32)
+    checks.head_layout(2, 2, 1, 64, 16, HeadLayout(gated=True))
+    checks.head_layout(2, 2, 1, 32, 32, HeadLayout(values_are_keys=True, norms_values=True))
+    replace(checks, page_spacing=2).attention(2, 1, 32, [(5, 70)], window=40, mask=Mask.BLOCK)
+
+
 def check_every_kernel(target):
     """Returns the names of the kernels that ran. A mismatch is an AssertionError."""
     checks = checks_for(target)
@@ -33,6 +47,7 @@ def check_every_kernel(target):
             check_attention(target, fp8_cache)
             replace(checks, fp8_cache=fp8_cache).layers(3, 72, 200, 4, 2, 32)
         checks.attention(2, 1, 64, [(1, 70), (20, 60)], window=40, softcap=5.0, has_sinks=True)
+        check_current_layers(checks)
         for shape in MATMULS:
             checks.matmul(shape, 5)
             checks.around_matmul(shape, 8 if shape.format == "mxfp4" else 2)

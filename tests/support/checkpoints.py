@@ -70,11 +70,15 @@ def load(folder, backend=BACKEND, drafter=None, dummy=False, **precision):
 
 def save_fp8(folder, module, form):
     """Return transformers' model with the weights that the checkpoint stands for."""
+    return rewrite_in_fp8(save_model(folder, module), form)
+
+
+def rewrite_in_fp8(folder, form):
     settings, scale_name, (height, width), dimensions = FP8_FORMATS[form]
-    file = Path(save_model(folder, module), "model.safetensors")
+    file = Path(folder, "model.safetensors")
     plain, stored = load_file(file), {}
     for name, weight in plain.items():
-        if re.search(r"(_proj|\.w\d)\.weight", name):
+        if re.search(r"(_proj|_qkvz?|_proj_z|\.w\d)\.weight", name) and "vis" not in name:
             blocks = [
                 [b.abs().max() for b in rows.split(width, 1)] for rows in weight.split(height)
             ]

@@ -47,6 +47,8 @@ class FakeRunner:
         self.memory = memory
         self.random = random.Random(seed)
         self.slots, self.table, self.cache = {}, {}, {}
+        # Each row of recurrent state, as the hashes of the prefixes that it can go on from.
+        self.states = {}
         self.results = deque()
         self.plans = []
 
@@ -56,6 +58,7 @@ class FakeRunner:
         self.plans.append(plan)
         if plan.tokens > self.memory:
             self.cache.clear()
+            self.states.clear()
             raise OutOfMemory("No room.")
         self.apply(plan)
         live = {
@@ -72,6 +75,10 @@ class FakeRunner:
             assert end <= len(slot.tokens)
             fed = slot.tokens[:end] + slot.drafts
             prefixes[number] = list(accumulate(fed, lambda *pair: hash(pair), initial=-2))[1:]
+            if self.capacity.snapshots:
+                before = prefixes[number][slot.computed - 1]
+                assert slot.computed == 0 or before in self.states[number]
+                self.states[number] = prefixes[number][end - 1 :]
             for position in range(slot.computed, len(fed)):
                 for group in range(groups.size):
                     kv_slot = self.kv_slot(number, position, group)
@@ -105,6 +112,9 @@ class FakeRunner:
         return self.results.popleft()
 
     def apply(self, plan):
+        for source, target in plan.state_copies:
+            assert max(source, target) in range(self.capacity.slots + self.capacity.snapshots)
+            self.states[target] = self.states[source]
         if (new := plan.admissions) is not None:
             for i, tokens in enumerate(np.split(new.tokens, new.length.cumsum()[:-1])):
                 self.slots[new.slots[i]] = Slot(
@@ -150,6 +160,7 @@ def fake_engine(
     strings=(),
     groups=ONE_GROUP,
     fixed=True,
+    snapshots=0,
     **options,
 ):
     """An engine and its runner."""
@@ -162,6 +173,7 @@ def fake_engine(
         drafts=drafts,
         groups=groups,
         fixed_drafts=fixed,
+        snapshots=snapshots,
     )
     runner = FakeRunner(capacity, **options)
     return Engine(runner, capacity, StopRules((END,), strings, decode)), runner

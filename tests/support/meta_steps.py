@@ -4,6 +4,7 @@ That device holds no values, so a step fails if it reads a tensor on the host or
 depends on data.
 """
 
+import json
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -12,11 +13,13 @@ import torch
 from transformers import AutoConfig
 
 from batchgen.device.context import Launching
-from batchgen.device.memory import plan_capacity
+from batchgen.device.memory import fit_layout, plan_capacity
 from batchgen.device.sampler import SamplingRules
 from batchgen.distributed.group import SINGLE_RANK
 from batchgen.distributed.orders import Allocate
-from batchgen.drafters.eagle3 import Eagle3Head, eagle3_spec
+from batchgen.drafters.chained import chained_spec
+from batchgen.drafters.eagle3 import Eagle3Head
+from batchgen.drafters.registry import open_drafters
 from batchgen.engine.cache_layout import plan_layout
 from batchgen.engine.completions import Completions
 from batchgen.engine.request import Request
@@ -26,20 +29,60 @@ from batchgen.engine.stops import NO_STOPS
 from batchgen.model.attention import ATTENTION_NAME
 from batchgen.model.loader.load import load_weights
 from batchgen.model.paged import PagedModel
-from batchgen.runtime.builder import build_runner
-from batchgen.settings import Penalties, Sampling, SpeedSettings
+from batchgen.runtime.builder import Models, build_runner
+from batchgen.settings import Penalties, Precision, Sampling, SpeedSettings
 from batchgen_kernels import triton_kernels
 
 META = torch.device("meta")
 RULES = SamplingRules(
     (1, 2), 4, Penalties(repetition_penalty=1.1, frequency_penalty=0.1), logprobs=True
 )
+ASSISTANT_LAYERS = {
+    "hidden_size": 1024,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+    "hidden_size_per_layer_input": 0,
+    "vocab_size_per_layer_input": 0,
+}
+DFLASH = {
+    "block_size": 16,
+    "dflash_config": {"mask_token_id": 5, "target_layer_ids": [0]},
+    "intermediate_size": 17408,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
 
 
 def meta_weights(name, settings, ranks=SINGLE_RANK, fp8=False, kernels=None):
     checkpoint = SimpleNamespace(config=AutoConfig.for_model(name, **settings), dummy=True)
     kernels = kernels or triton_kernels()
     return load_weights(checkpoint, torch.bfloat16, META, kernels, ranks, fp8).eval()
+
+
+def meta_with_head(name, settings, kind, folder, ranks=SINGLE_RANK, fp8=False, kernels=None):
+    """A model with its "mtp" head, or an "assistant" or "dflash" head of a published size."""
+    config = AutoConfig.for_model(name, **settings)
+    target = SimpleNamespace(config=config, dummy=True, name=name)
+    if kind == "assistant":
+        heads = {key: value for key, value in settings.items() if "heads" in key or "_eq_" in key}
+        text = ASSISTANT_LAYERS | heads | {"model_type": "gemma4_text"}
+        own = {"text_config": text, "backbone_hidden_size": config.hidden_size}
+        AutoConfig.for_model("gemma4_assistant", **own).save_pretrained(folder)
+    elif kind == "dflash":
+        own = {"hidden_size": config.hidden_size, "vocab_size": config.vocab_size}
+        (folder / "config.json").write_text(json.dumps(DFLASH | own))
+    speed = SpeedSettings(speculate=kind, draft_model=None if kind == "mtp" else str(folder))
+    (drafter,) = open_drafters(speed, target, weights=False)
+    module = meta_weights(name, settings, ranks, fp8, kernels)
+    model = meta_model(module, ranks, fp8, kernels)
+    if kind != "dflash":
+        model.decoder.finish_in_body()
+    precision = Precision(quantization="fp8" if fp8 else None)
+    loader = SimpleNamespace(head=lambda source: source.load(model, source.precision(precision)))
+    return Models(model, [drafter.load(model, loader)])
 
 
 def meta_model(module, ranks=SINGLE_RANK, fp8_cache=False, kernels=None):
@@ -76,13 +119,15 @@ def meta_head(target, draft_vocab=32000):
         read_weights=lambda device: weights | {"d2t": torch.arange(draft_vocab)},
         **dict.fromkeys(("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")),
     )
-    return eagle3_spec(Eagle3Head(checkpoint, target))
+    return chained_spec(Eagle3Head(checkpoint, target))
 
 
 def first_step(models, rules=RULES, pages=24000, **speed):
     """A runner, and a plan that admits a request and has every drafter at work."""
-    speed, groups = SpeedSettings(**speed), plan_layout(models.target.cache.specs, 8192).groups
-    capacity = plan_capacity(speed, torch.device("cuda"), 8192, True, groups)
+    speed, layout = SpeedSettings(**speed), plan_layout(models.target.cache.specs, 8192)
+    capacity = fit_layout(
+        plan_capacity(speed, torch.device("cuda"), 8192, True, layout.groups), layout
+    )
     capacity = replace(capacity, pages=pages, fixed_drafts=True)
     runner = build_runner(models, speed, rules, Allocate(capacity, pages, Launching(overlap=True)))
     budget = Budget(capacity, runner.drafters, steps_ahead=1)

@@ -15,9 +15,11 @@ from batchgen.tuning import startup, tunable_op
 from batchgen.tuning.cache import TuningCache
 from batchgen.tuning.search import Clock, Trial, Tuner
 from batchgen_kernels import REFERENCE
+from batchgen_kernels.checks import Checks
 from batchgen_kernels.launch_table import LaunchTable
 from command import ids, invoke, run, wait_for
 from engines import paged
+from families import save_family
 from random_models import random_model, save_model
 
 PLATFORM = {"gpu": "MI300X", "triton": "3.6"}
@@ -171,7 +173,7 @@ def later_is_faster(monkeypatch):
     monkeypatch.setattr("batchgen.tuning.trials.SAMPLER_ROWS", 12)
     monkeypatch.setattr(
         "batchgen_kernels.checks.Checks.attention_paths",
-        lambda checks, *shape: checks.attention(*shape[:3], [(1, 40), (20, 20)]),
+        lambda checks, *shape, **features: checks.attention(*shape[:3], [(1, 40), (20, 20)]),
     )
     return timings
 
@@ -207,6 +209,23 @@ def test_runs_use_what_the_tune_command_chose_and_give_the_same_text(
     monkeypatch.setattr("batchgen.measure.doctor.list_checks", lambda backend: [])
     assert set(lines[:-1]) < set(invoke("doctor", *cache).stdout.splitlines())
     assert next(later_is_faster) == timed + 1
+
+
+@pytest.mark.slow
+def test_every_candidate_of_the_delta_rule_is_checked_and_timed(
+    later_is_faster, tmp_path, monkeypatch
+):
+    steps, check = (((70, 70), (3, 2)), ((2, 2), (1, 1))), Checks.delta_rule
+    monkeypatch.setattr(Checks, "delta_rule", lambda checks, shape: check(checks, shape, steps))
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    model, _ = save_family(tmp_path / "model", "qwen3_5", **heads)
+    flags = ("--kernels=triton", "--dtype=float32", f"--tune-cache={tmp_path / 'cache'}")
+    output = invoke(
+        "tune", "--model", model, *flags, "--max-num-seqs=2", "--max-num-batched-tokens=32"
+    )
+    decode, prefill = (line for line in output.stdout.splitlines() if "delta rule" in line)
+    assert "Blocks(columns=128" in decode and "Blocks(columns=16" in prefill
+    assert "dropped" not in output.stdout and "untried" not in output.stdout
 
 
 def test_tuning_without_a_gpu_is_refused(tiny):

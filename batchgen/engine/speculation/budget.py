@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchgen.engine.capacity import Capacity
+from batchgen.engine.load import Demand, DraftRoom, Load, Progress, Schedule
 from batchgen.engine.plan import DrafterInfo, Passes, PassTiming, Plan, StepResult
-from batchgen.engine.scheduler import Demand, DraftRoom, Load, Progress, Schedule
 from batchgen.engine.speculation.cost_model import CostModel
 from batchgen.engine.speculation.depth import DepthController
 from batchgen.engine.speculation.pricing import AcceptanceEstimate, DraftPrices, best_proposals
@@ -55,7 +55,9 @@ class Budget:
         self._costs = CostModel(capacity.step_tokens, capacity.expert_share)
         self._baseline = BaselineTime(self._costs)
         self._controllers = {
-            index: DepthController(capacity, self._costs, drafter.relative_cost, index)
+            index: DepthController(
+                capacity, self._costs, drafter.relative_cost, index, drafter.max_depth
+            )
             for index, drafter in enumerate(drafters)
             if drafter.relative_cost is not None
         }
@@ -160,7 +162,8 @@ class Budget:
                 passes = Passes(plan.max_draft_len, capacity.slots, int(behind.sum()))
             else:
                 passes = controller.choose(schedule.demand, prices, behind)
-            if depth := min(passes.depth, plan.max_draft_len):
+            most = min(plan.max_draft_len, self._drafters[index].max_depth or capacity.drafts)
+            if depth := min(passes.depth, most):
                 tokens = min(passes.backlog + _new_tokens(plan, passes.slots), capacity.step_tokens)
                 planned[index] = passes._replace(depth=depth, tokens=tokens)
         return planned

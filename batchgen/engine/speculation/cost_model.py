@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from batchgen.engine.scheduler import Load
+from batchgen.engine.load import Load
 
 Floats = NDArray[np.float64]
 

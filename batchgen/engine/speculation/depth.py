@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchgen.engine.capacity import Capacity
+from batchgen.engine.load import Demand, Load, Progress
 from batchgen.engine.plan import Passes, PassTiming
-from batchgen.engine.scheduler import Demand, Load, Progress
 from batchgen.engine.speculation.cost_model import CostModel
 from batchgen.engine.speculation.pricing import AcceptanceEstimate, DraftPrices, best_proposals
 
@@ -38,8 +38,15 @@ class DepthController:
     """
 
     def __init__(
-        self, capacity: Capacity, costs: CostModel, relative_cost: float, index: int
+        self,
+        capacity: Capacity,
+        costs: CostModel,
+        relative_cost: float,
+        index: int,
+        max_depth: int | None = None,
     ) -> None:
+        most = min(max_depth or capacity.drafts, capacity.drafts)
+        self._depths = sorted({min(depth, most) for depth in DEPTHS})
         self._capacity, self._costs, self._index = capacity, costs, index
         self._first_guess = self._relative_cost = relative_cost
         self._depth = self._steps = 0
@@ -157,7 +164,7 @@ class DepthController:
         each_token = relative_cost * self._prefill_ratio * float(self._costs.of_tokens(most)) / most
         steps, confidence = np.arange(self._capacity.drafts), seen.copy()
         acceptance, seconds = AcceptanceEstimate(1, len(seen) * len(steps)), {}
-        for depth in (0, *(depth for depth in DEPTHS if depth <= len(steps))):
+        for depth in (0, *self._depths):
             confidence[:, self._index] = first * later**steps * (steps < depth)
             acceptance.add(best_proposals(confidence))
             seconds[depth] = prices.per_token(acceptance, depth * each_pass).min()

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from batchgen.engine.scheduler import Demand
+from batchgen.engine.load import Demand
 from batchgen.engine.speculation.cost_model import CostModel, Floats
 
 # The totals of drafts that are compared: every one up to 16, and then steps of a tenth.
@@ -77,7 +77,7 @@ class DraftPrices:
                 decoding += costs.of_experts(slots)
                 curve += costs.of_experts(tokens + totals)
         self.token_seconds = float(decoding) / slots  # in the layers alone
-        self.plain = float(decoding) + costs.of_rest(slots, context, context)
+        self.plain = float(decoding) + costs.of_rest(slots, context + demand.state_context, context)
         extra = curve - curve[0] + (logits_with[totals] - logits_with[0]) * costs.of_rest(1, 0, 0)
         extra += totals * costs.of_rest(0, 0, context / slots)
         self.extra = np.maximum(extra, (totals - totals[0]) * (LEAST_CHANCE * self.plain / slots))

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from batchgen.engine.scheduler import Demand, Load
+from batchgen.engine.load import Demand, Load
 from batchgen.engine.speculation.cost_model import MEMORY_STEPS, CostModel
 
 

@@ -20,6 +20,7 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key, re
 
 from batchgen.distributed.group import Ranks
 from batchgen.errors import Refusal
+from batchgen.model.cache import delta_shape
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.experts import Experts
 from batchgen.model.linear import Projection
@@ -199,8 +200,20 @@ class Comparison:
         if (stored := self._reference.weight(name)) is None:
             return not self._streamed
         held = matrix._replace(weight=torch.atleast_1d(matrix.weight))
+        if name.endswith(("linear_attn.in_proj_qkv.weight", "linear_attn.conv1d.weight")):
+            return self._sections_match(held, stored)
         starts = list(map(self._start, stored.shape, held.weight.shape))
         return self._matches(held, stored, starts[0], sum(starts[1:2]))
+
+    def _sections_match(self, held: Matrix, stored: Stored) -> bool:
+        """A rank has its share of a Gated DeltaNet's queries, then of its keys and its values."""
+        rank, size, first = self._ranks.rank, self._ranks.size, 0
+        for length in delta_shape(self._module.config).sections:
+            among = range(first // size, (first + length) // size)
+            if not self._matches(held, stored, first + rank * len(among), 0, among):
+                return False
+            first += length
+        return True
 
     def _start(self, whole: int, held: int) -> int:
         """Where this rank's `held` of `whole` rows or columns begin."""

@@ -11,10 +11,12 @@ import torch
 from batchgen.errors import Refusal
 from batchgen.model.adapter import ADAPTER_CONFIG
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.experts import EXPERT_TYPES
-from batchgen.model.fused import FUSED_TYPES
 from batchgen.model.loader.files import Location, list_tensors, open_tensors
 from batchgen.model.loader.formats import stored_format
+
+# As they were in that release.
+EXPERT_TYPES = {"mixtral", "qwen3_moe", "gpt_oss"}
+FUSED_TYPES = {"llama", "mistral", "qwen2", "qwen3", *EXPERT_TYPES}
 
 
 def reads_every_file(checkpoint: Checkpoint, quantize: bool) -> bool:

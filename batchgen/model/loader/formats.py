@@ -1,6 +1,7 @@
 """How a checkpoint's weights are stored, by its config."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,10 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from batchgen.errors import Refusal
+from batchgen.model.families import FUSED_ONLY
+
+# Routers, gates and the like are small, and published FP8 checkpoints leave them alone too.
+SMALL_MATRICES = re.compile(r"router\.proj|expert_gate|in_proj_(a|b|ba)$|per_layer_|\bfc$")
 
 
 def gather_quantization(config: PreTrainedConfig, folder: Path) -> None:
@@ -27,6 +32,11 @@ def gather_quantization(config: PreTrainedConfig, folder: Path) -> None:
 def drop_quantization(config: PreTrainedConfig) -> None:
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
+
+
+def is_quantized_on_load(config: PreTrainedConfig, name: str) -> bool:
+    """Whether --quantization applies to the linear layer of this name."""
+    return not (config.model_type in FUSED_ONLY and SMALL_MATRICES.search(name))
 
 
 def stored_format(config: PreTrainedConfig) -> str | None:

@@ -7,12 +7,13 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.utils import logging as transformers_logging
 
 from batchgen.distributed.group import SINGLE_RANK, Ranks
 from batchgen.errors import Refusal
 from batchgen.model.attention import ATTENTION_NAME, Batch
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.experts import EXPERT_TYPES
+from batchgen.model.families import EXPERT_TYPES, FUSED_ONLY
 from batchgen.model.linear import Projection
 from batchgen.model.loader.check import check_weights
 from batchgen.model.loader.edition_one import reads_every_file
@@ -22,7 +23,7 @@ from batchgen.model.loader.skeleton import build_skeleton
 from batchgen.model.loader.streaming import fill
 from batchgen.model.loader.tensors import RandomTensors, StoredTensors, Tensors
 from batchgen.model.paged import PagedModel
-from batchgen.model.support import check_config, freeze_rotary, unsupported
+from batchgen.model.support import check_config, freeze_rotary, trying_out, unsupported
 from batchgen_kernels import Kernels
 from batchgen_kernels.attention import PAGE_SIZE
 
@@ -59,7 +60,9 @@ def load_checked(
 ) -> PreTrainedModel:
     """Load this rank's weights and compare them with the files. If one rank refuses, all do."""
     try:
-        module = load_weights(checkpoint, dtype, device, kernels, ranks, quantize, whole_embedding)
+        with trying_out(checkpoint.config):
+            where = (dtype, device, kernels, ranks)
+            module = load_weights(checkpoint, *where, quantize, whole_embedding)
         if not (checkpoint.dummy or reads_every_file(checkpoint, quantize)):
             check_weights(module, checkpoint, ranks)
     except Refusal as refusal:
@@ -80,7 +83,7 @@ def load_weights(
     quantize: bool = False,
     whole_embedding: bool = False,
 ) -> PreTrainedModel:
-    """transformers fills a whole dense model, and `fill` a shard, FP8 or experts.
+    """transformers fills a whole dense model. `fill` does shards, FP8, and `EXPERT_TYPES`.
 
     Both take their tensors from `StoredTensors`.
     """
@@ -102,10 +105,6 @@ def load_weights(
     fill(module, reader, kernels, ranks, whole_embedding)
     if quantize and not any(isinstance(m, Projection) for m in module.base_model.modules()):
         raise unsupported(config, "it has no layers that --quantization applies to")
-    for child in module.modules():
-        if not isinstance(child, Projection):
-            for name, buffer in child.named_buffers(recurse=False):
-                setattr(child, name, buffer.to(device))
     return module
 
 
@@ -146,12 +145,13 @@ def make_paged(
     rows = min(vocab, module.get_input_embeddings().num_embeddings)
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(rows, (2, COMPARED_TOKENS), generator=generator).to(module.device)
-    expected = stock_logits(module, tokens)
-
-    module.set_attn_implementation(ATTENTION_NAME)
-    freeze_rotary(module)
-    model = PagedModel(module, kernels, vocab, ranks)
-    error = disagreement(paged_logits(model, tokens), expected)
+    with trying_out(module.config):
+        expected = stock_logits(module, tokens)
+        if module.config.model_type not in FUSED_ONLY:
+            module.set_attn_implementation(ATTENTION_NAME)
+        freeze_rotary(module)
+        model = PagedModel(module, kernels, vocab, ranks)
+        error = disagreement(paged_logits(model, tokens), expected)
     log.debug("Paged logits differ from the stock ones by %.2g of their spread", error)
     if not error <= tolerance(model):
         raise unsupported(
@@ -167,8 +167,13 @@ def stock_logits(
     module: PreTrainedModel,
     tokens: Tensor,  # [2, COMPARED_TOKENS]
 ) -> Tensor:  # [2, COMPARED_TOKENS, vocab]
-    mask = torch.ones_like(tokens)
-    return module(input_ids=tokens, attention_mask=mask, use_cache=False).logits.float()
+    mask, verbosity = torch.ones_like(tokens), transformers_logging.get_verbosity()
+    # It would advise installing faster kernels, for code that runs only here.
+    transformers_logging.set_verbosity_error()
+    try:
+        return module(input_ids=tokens, attention_mask=mask, use_cache=False).logits.float()
+    finally:
+        transformers_logging.set_verbosity(verbosity)
 
 
 @torch.inference_mode()

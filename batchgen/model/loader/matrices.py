@@ -18,6 +18,8 @@ from batchgen_kernels.matmul import Matrix
 LEAST_GROUP = 32  # the fewest inputs per scale that the GPUs' FP8 matmuls can use
 # Gate, up and down: Mixtral's names, and Qwen's.
 EXPERT_NAMES = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))
+# These are stored in float32, and 16 bits would change a decay or the choice of an expert.
+IN_FLOAT32 = ("linear_attn.A_log", "linear_attn.dt_bias", "gate.e_score_correction_bias")
 # Random 4-bit numbers times 2**-7 have about the spread of the other random weights.
 RANDOM_EXPONENT = mxfp4.EXPONENT_BIAS - 7
 
@@ -36,27 +38,37 @@ class MatrixReader:
         fp8_dtype: torch.dtype,
         quantize: bool,
     ) -> None:
-        self._tensors, self._device, self._dtype = tensors, device, dtype
+        self._tensors, self.device, self._dtype = tensors, device, dtype
         self._fp8_dtype, self._quantize = fp8_dtype, quantize
 
     def has(self, name: str) -> bool:
         return name in self._tensors
 
     def plain(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = ()) -> Tensor:
-        """Read the slices `part` of an unquantised tensor, in the model's dtype."""
+        """Read the slices `part` of an unquantised tensor, usually in the model's dtype."""
         tensor = self._tensors.read(name, *shape)
         if tensor.element_size() == 1:
             raise Refusal(f"{name} is in {tensor.dtype}, and only a layer's matrices may be.")
-        return self._copy(tensor[part], self._dtype)
+        return self._copy(tensor[part], torch.float32 if name.endswith(IN_FLOAT32) else self._dtype)
 
     def linear(
-        self, name: str, shape: tuple[int, ...], has_bias: bool, shard: WeightShard
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        has_bias: bool,
+        shard: WeightShard,
+        may_quantize: bool = True,
     ) -> Matrix:
         weight = self._tensors.read(f"{name}.weight", *shape)
         bias = self._tensors.read(f"{name}.bias", shape[0]) if has_bias else None
         scales = [key for end in SCALE_ENDINGS if (key := f"{name}.weight{end}") in self._tensors]
         scale = self._tensors.read(scales[0]) if scales else None
-        return self._load_shard(name, Matrix(weight, scale, bias), shard)
+        whole = Matrix(weight, scale, bias)
+        parts = [
+            self._load_shard(name, whole, shard._replace(rows=rows), may_quantize=may_quantize)
+            for rows in (shard.rows, *shard.more_rows)
+        ]
+        return combine(parts, torch.cat) if shard.more_rows else parts[0]
 
     def experts(
         self, name: str, sizes: tuple[int, int, int], own: slice, gpt_oss: bool
@@ -104,7 +116,7 @@ class MatrixReader:
         count, gate_up, down = own.stop - own.start, f"{name}.gate_up_proj", f"{name}.down_proj"
 
         def gate_above_up(rows: Tensor, dtype: torch.dtype) -> Tensor:  # stored interleaved
-            halves = rows[:, 2 * block * own.start : 2 * block * own.stop].to(self._device, dtype)
+            halves = rows[:, 2 * block * own.start : 2 * block * own.stop].to(self.device, dtype)
             result = halves.new_zeros((experts, 2, count * block, *rows.shape[2:]))
             for half in range(2):
                 result[:, half, : halves.shape[1] // 2] = halves[:, half::2]
@@ -112,7 +124,7 @@ class MatrixReader:
 
         def own_blocks(blocks: Tensor) -> Tensor:
             part = blocks[:, :, own]
-            result = part.new_zeros((experts, width, count, *part.shape[3:]), device=self._device)
+            result = part.new_zeros((experts, width, count, *part.shape[3:]), device=self.device)
             result[:, :, : part.shape[2]] = part
             return result
 
@@ -135,7 +147,7 @@ class MatrixReader:
         weights: Iterator[Tensor]
         if from_fp4 := f"{name}_blocks" in self._tensors:
             weights = (
-                mxfp4.decode(pairs.to(self._device).flatten(1), exponents.to(self._device))
+                mxfp4.decode(pairs.to(self.device).flatten(1), exponents.to(self.device))
                 for pairs, exponents in zip(*self._read_mxfp4(name, shape), strict=True)
             )
         else:
@@ -162,17 +174,22 @@ class MatrixReader:
         return pairs, exponents
 
     def _load_shard(
-        self, name: str, whole: Matrix, shard: WeightShard, from_fp4: bool = False
+        self,
+        name: str,
+        whole: Matrix,
+        shard: WeightShard,
+        from_fp4: bool = False,
+        may_quantize: bool = True,
     ) -> Matrix:
         weight, bias = whole.weight[shard.rows, shard.columns], None
         if whole.bias is not None:
             # A row-parallel layer's outputs are all-reduced, so only rank 0 adds the bias.
             bias = self._copy(whole.bias[shard.rows], self._dtype) * (not shard.columns.start)
         if weight.element_size() > 1:
-            if not self._quantize:
+            if not (self._quantize and may_quantize):
                 return Matrix(self._copy(weight, self._dtype), None, bias)
             # Quantise whole rows, so that their scales don't depend on the number of ranks.
-            rows = whole.weight[shard.rows].to(self._device)
+            rows = whole.weight[shard.rows].to(self.device)
             bits, scale = fp8.quantize(rows, power_of_two=from_fp4)
             bits = bits[:, shard.columns].contiguous()
         elif weight.dtype == torch.float8_e4m3fn and whole.scale is not None:
@@ -186,7 +203,7 @@ class MatrixReader:
 
     def _copy(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """Copy to the device. The result never shares memory with the mapped file."""
-        return tensor.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
+        return tensor.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _shard_scale(name: str, scale: Tensor, shape: torch.Size, shard: WeightShard) -> Tensor:

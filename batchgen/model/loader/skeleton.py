@@ -12,6 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key
 
 from batchgen.model.loader.files import Location
+from batchgen.model.support import trying_out
 
 
 class EmptyIsMeta(TorchFunctionMode):
@@ -29,10 +30,14 @@ def build_skeleton(
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
         return None if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)
 
-    with EmptyIsMeta(), register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+    hook = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
+    with hook, trying_out(config), EmptyIsMeta():
         module = AutoModelForCausalLM.from_config(
             deepcopy(config), dtype=dtype, attn_implementation="eager"
         )
+    if settings := getattr(config, "quantization_config", None):
+        # Qwen3.5's class keeps only the text model's config.
+        module.config.quantization_config = settings
     if config.get_text_config() is not config and not vision:
         decoder = module.get_decoder()
         for name, child in list(module.base_model.named_children()):

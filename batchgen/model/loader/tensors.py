@@ -193,4 +193,5 @@ class RandomTensors:
         if tensor.is_meta:
             return tensor
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        return tensor.normal_(float(name.endswith("norm.weight")), SPREAD, generator=generator)
+        is_factor = name.endswith(("norm.weight", "layer_scalar", ".scale", ".per_expert_scale"))
+        return tensor.normal_(float(is_factor), SPREAD, generator=generator)
