@@ -209,6 +209,9 @@ class KVCache:
         self.pages, self._rows = [], torch.empty(0)
         for layer in self.layers:
             layer.pages = layer.state = ()
+        # The states come first. Pages would be cut from the block that the old ones have just left
+        # in torch's cache, and a GPU has no room for another of that size.
+        self._allocate_state(slots, snapshots)
         columns: dict[int, Sequence[Tensor]] = {}
         largest = max(self.layers, key=lambda layer: layer.spec.token_bytes, default=None)
         for number, (group, column, part) in place_layers(self.specs, groups).items():
@@ -219,7 +222,6 @@ class KVCache:
                 )
             layer.group, layer.pages = group, layer.part_of(columns[column], part)
         self.pages = [tensor for tensors in columns.values() for tensor in tensors]
-        self._allocate_state(slots, snapshots)
 
     def _allocate_state(self, slots: int, snapshots: int) -> None:
         def aligned(tensor: Tensor) -> int:

@@ -16,8 +16,11 @@ from batchgen.engine.request import Request
 from batchgen.engine.stops import NO_STOPS
 from batchgen.errors import Refusal
 from batchgen.settings import Sampling
+from batchgen_kernels.delta_rule import LOG
 
 PROMPTS = ((5, 6, 7, 5, 6), (8, 9, 8))
+# A recurrent layer has other kernels for a prompt that is longer than its log.
+LONG_PROMPTS = (PROMPTS[0] * (LOG // len(PROMPTS[0]) + 1), PROMPTS[1])
 NEW_TOKENS, DRAFTS = 8, 2
 
 
@@ -72,7 +75,8 @@ def _run_steps(runner: DeviceRunner, size: int, steps: int, capture: bool = Fals
     ctx = runner.ctx
     capacity = replace(ctx.capacity, pages=warm_up_pages(ctx.capacity), fixed_drafts=True)
     engine = Engine(WarmUpRunner(runner), capacity, NO_STOPS)
-    for row, tokens in enumerate(PROMPTS):
+    long = capacity.state_positions and size >= sum(map(len, LONG_PROMPTS))
+    for row, tokens in enumerate(LONG_PROMPTS if long else PROMPTS):
         if prompt := tokens[: capacity.width - 1]:
             most = min(NEW_TOKENS, capacity.width - len(prompt))
             engine.add(Request(row, 0, np.array(prompt, np.int32), most, Sampling(), key=row))

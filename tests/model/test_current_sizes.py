@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig
 
 from batchgen.cluster.gpus import GIB
+from batchgen.device.backend import Backend
 from batchgen.device.memory import plan_capacity
 from batchgen.engine.cache_layout import plan_layout
 from batchgen.engine.completions import Completions
@@ -16,10 +17,14 @@ from batchgen.engine.plan import StepResult, Timing
 from batchgen.engine.request import Request
 from batchgen.engine.scheduler import Scheduler
 from batchgen.engine.stops import NO_STOPS
+from batchgen.errors import Refusal
 from batchgen.model.cache import caches_by_config
+from batchgen.model.loader.load import COMPARED_TOKENS, disagreement, paged_logits
 from batchgen.runtime.builder import Models
 from batchgen.settings import Sampling, SpeedSettings
 from batchgen_kernels import REFERENCE
+from batchgen_kernels.cpu import CPU_KERNELS
+from checkpoints import CPU, load
 from large_models import loaded_bytes, planner
 from meta_steps import META, first_step, launch_steps, meta_model, meta_weights, meta_with_head
 from random_models import GEMMA_4_26B_A4B, GEMMA_4_31B, QWEN3_5_122B_A10B, QWEN3_6_27B
@@ -104,3 +109,33 @@ def test_a_long_request_to_gemma_4_31b_holds_little_more_than_a_count_by_hand(si
     # Keys and values of two bytes: 50 layers keep a window, and 10 keep everything.
     by_hand = 2 * 2 * (50 * 1024 * 16 // size * 256 + 10 * 32200 * max(4 // size, 1) * 512)
     assert by_hand <= held <= 1.1 * by_hand
+
+
+def save_narrow(folder, name, config):
+    narrow = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+    AutoConfig.for_model(name, **config | narrow | {"vocab_size": 2000}).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.slow
+def test_rounding_through_all_64_layers_is_no_reason_to_refuse_but_a_wrong_kernel_is(tmp_path):
+    heads = {"num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    save_narrow(tmp_path, "qwen3_5_text", QWEN3_6_27B | heads | {"mtp_num_hidden_layers": 0})
+    backend = Backend(CPU, torch.bfloat16, CPU_KERNELS)
+    assert load(tmp_path, backend, dummy=True).target.config.num_hidden_layers == 64
+
+    wrong = replace(CPU_KERNELS, delta_rule=lambda *a, **k: -CPU_KERNELS.delta_rule(*a, **k))
+    with pytest.raises(Refusal, match="differ from its stock forward pass"):
+        load(tmp_path, Backend(CPU, torch.bfloat16, wrong), dummy=True)
+
+
+@pytest.mark.slow
+def test_random_weights_for_all_60_layers_of_gemma_4_do_not_amplify_rounding(tmp_path):
+    heads = {"num_key_value_heads": 2, "num_global_key_value_heads": 1}
+    save_narrow(tmp_path, "gemma4_text", GEMMA_4_31B | heads)
+    tokens = torch.randint(2000, (2, COMPARED_TOKENS), generator=torch.Generator().manual_seed(0))
+    models = [
+        load(tmp_path, Backend(CPU, torch.bfloat16, kernels), dummy=True).target
+        for kernels in (CPU_KERNELS, REFERENCE)
+    ]
+    assert disagreement(*(paged_logits(model, tokens) for model in models)) < 0.1

@@ -6,11 +6,13 @@ import torch
 from safetensors.torch import save_file
 
 from batchgen.device.backend import Backend
+from batchgen.device.graphs import Graphs
 from batchgen.engine.cache_layout import Groups
 from batchgen.errors import Refusal
 from batchgen.model.fused.decoder import FusedDecoder
 from batchgen_kernels import REFERENCE, triton_kernels
 from batchgen_kernels.cpu import CPU_KERNELS
+from batchgen_kernels.delta_rule import LOG
 from checkpoints import CPU, load, rewrite_in_fp8
 from engines import (
     assert_generates_as,
@@ -123,3 +125,17 @@ def test_qwen_s_experts_may_be_stored_stacked(tmp_path):
     assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in weights
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     assert_logits_as(module, load(folder).target)
+
+
+def test_the_warm_up_checks_the_graphs_on_a_prompt_that_bypasses_the_log(tmp_path, monkeypatch):
+    fed, check = [], Graphs._check
+
+    def watch(graphs, replay, function, agree):
+        check(graphs, replay, function, agree)
+        if function.func.__name__ == "_feed":
+            fed.append(int(function.func.__self__.ctx.slots.work.fed.max()))
+
+    monkeypatch.setattr(Graphs, "_check", watch)
+    models = load(save_family(tmp_path, "qwen3_5")[0])
+    runner = real_runner(models, 96, True, Tape, max_num_batched_tokens=32)
+    assert max(fed) > LOG and runner.ctx.graphs.failure is None

@@ -33,14 +33,18 @@ def saved_samples(output):
     return list(replay(manifest.bind(folder), 0, [0]).values()) if manifest else []
 
 
-@pytest.mark.slow
-def test_a_killed_run_resumes_to_the_same_tokens(tiny, prompts, undisturbed, tmp_path):
-    with spawn(*run_arguments(tiny, prompts, tmp_path, *LONG, "--max-num-seqs=2")) as process:
+def kill_after_a_save(model, source, output, *flags):
+    with spawn(*run_arguments(model, source, output, *flags)) as process:
         try:
-            wait_for(lambda: saved_samples(tmp_path), process)
+            wait_for(lambda: saved_samples(output), process)
         finally:
             process.kill()
-    wait_for(lambda: status(tmp_path)["live_workers"] == 0)
+    wait_for(lambda: status(output)["live_workers"] == 0)
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_to_the_same_tokens(tiny, prompts, undisturbed, tmp_path):
+    kill_after_a_save(tiny, prompts, tmp_path, *LONG, "--max-num-seqs=2")
     saved = saved_samples(tmp_path)
     assert any(sample.finish_reason is None for sample in saved)
     assert not status(tmp_path)["complete"]
@@ -171,12 +175,7 @@ def test_each_family_resumes_after_a_kill_to_transformers_tokens(name, prompts, 
         "--rows-per-part=6",
         "--no-chat-template",
     )
-    with spawn(*run_arguments(folder, prompts, output, *flags, "--max-num-seqs=3")) as process:
-        try:
-            wait_for(lambda: saved_samples(output), process)
-        finally:
-            process.kill()
-    wait_for(lambda: status(output)["live_workers"] == 0)
+    kill_after_a_save(folder, prompts, output, *flags, "--max-num-seqs=3")
     assert any(sample.finish_reason is None and sample.tokens for sample in saved_samples(output))
     expected = [greedy(module, byte_tokenizer().encode(prompt), 60) for prompt in PROMPTS]
     found = ids(run(folder, prompts, output, *flags))

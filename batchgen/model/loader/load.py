@@ -1,11 +1,12 @@
 """Loads a model, gives it a paged cache, and compares its logits with transformers' own."""
 
 import logging
+from contextlib import ExitStack
 from copy import deepcopy
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
@@ -39,6 +40,10 @@ COMPARED_PAGES = ((3, 1), (2, 4))
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
 # For models in which rounding can pick another expert, or another FP8 number for an activation.
 ROUGH_TOLERANCE = 0.5
+# A deep model can amplify rounding beyond both. It is allowed this many times its own noise.
+NOISE_FACTOR = 2
+# Unrelated logits differ by 1.41, so no model is allowed more than this.
+MAX_TOLERANCE = 1.0
 
 
 def check_quantization(checkpoint: Checkpoint, quantize: bool) -> None:
@@ -63,7 +68,9 @@ def load_checked(
         with trying_out(checkpoint.config):
             where = (dtype, device, kernels, ranks)
             module = load_weights(checkpoint, *where, quantize, whole_embedding)
-        if not (checkpoint.dummy or reads_every_file(checkpoint, quantize)):
+        if checkpoint.dummy:
+            soften_attention(module)
+        elif not reads_every_file(checkpoint, quantize):
             check_weights(module, checkpoint, ranks)
     except Refusal as refusal:
         if ranks.least(ranks.rank) == ranks.rank > 0:
@@ -72,6 +79,18 @@ def load_checked(
     if (failed := ranks.least(ranks.size)) < ranks.size:
         raise Refusal(f"Rank {failed} can't load {checkpoint.name}, and has logged the cause.")
     return module
+
+
+@torch.no_grad()
+def soften_attention(module: PreTrainedModel) -> None:
+    """Scale the scores of random weights in a model that leaves that to its key norms.
+
+    Otherwise each token attends to one key, and rounding decides which.
+    """
+    for layer in module.modules():
+        norm = getattr(layer, "k_norm", None)
+        if norm is not None and getattr(layer, "scaling", None) == 1:
+            norm.weight.mul_(len(norm.weight) ** -0.5)
 
 
 def load_weights(
@@ -147,13 +166,15 @@ def make_paged(
     tokens = torch.randint(rows, (2, COMPARED_TOKENS), generator=generator).to(module.device)
     with trying_out(module.config):
         expected = stock_logits(module, tokens)
+        noise = disagreement(jittered_logits(module, tokens), expected)
         if module.config.model_type not in FUSED_ONLY:
             module.set_attn_implementation(ATTENTION_NAME)
         freeze_rotary(module)
         model = PagedModel(module, kernels, vocab, ranks)
         error = disagreement(paged_logits(model, tokens), expected)
     log.debug("Paged logits differ from the stock ones by %.2g of their spread", error)
-    if not error <= tolerance(model):
+    log.debug("Rounding moves the stock logits by %.2g of their spread", noise)
+    if not error <= max(tolerance(model), min(NOISE_FACTOR * noise, MAX_TOLERANCE)):
         raise unsupported(
             module.config,
             f"in {model.dtype} with the {kernels.name} kernels, its logits differ from its stock "
@@ -174,6 +195,23 @@ def stock_logits(
         return module(input_ids=tokens, attention_mask=mask, use_cache=False).logits.float()
     finally:
         transformers_logging.set_verbosity(verbosity)
+
+
+def jittered_logits(module: PreTrainedModel, tokens: Tensor) -> Tensor:
+    """As `stock_logits`, with the output of every norm off by about one rounding."""
+    generator = torch.Generator(module.device).manual_seed(0)
+
+    def jitter(norm: nn.Module, inputs: object, output: object) -> object:
+        if not isinstance(output, Tensor):
+            return output
+        error = torch.empty_like(output).uniform_(-1, 1, generator=generator)
+        return output.addcmul(output, error, value=torch.finfo(output.dtype).eps)
+
+    with ExitStack() as hooks:
+        for norm in module.modules():
+            if type(norm).__name__.endswith("Norm"):
+                hooks.enter_context(norm.register_forward_hook(jitter))
+        return stock_logits(module, tokens)
 
 
 @torch.inference_mode()
