@@ -159,11 +159,11 @@ def rewrite_keeping_size_and_time(path):
     ids=["edit", "remove", "add"],
 )
 def test_a_change_that_one_worker_finds_stops_the_others(change, tiny, unfinished, monkeypatch):
-    def meanwhile(*arguments):
+    def meanwhile(*arguments, **options):
         with monkeypatch.context() as patch:
             be_task(patch, 0)
             messages.append(refused(tiny, "in", "out", *FLAGS))
-        return build(*arguments)
+        return build(*arguments, **options)
 
     change(Path("in/3.txt"))
     messages, build = [], prepare.build_engine

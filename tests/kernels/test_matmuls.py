@@ -142,7 +142,7 @@ def test_block_scales_stay_compact_where_shards_and_merges_cut_blocks(cuts, scal
     matrix = combine([reader.linear("w", (288, 256), False, cut) for cut in cuts], torch.cat)
     assert matrix.scale.shape == scales
     x = torch.randn(2, matrix.inputs)
-    expected = x @ torch.cat([whole[cut] for cut in cuts]).T
+    expected = x @ torch.cat([whole[cut.rows, cut.columns] for cut in cuts]).T
     for kernels in (REFERENCE, triton_kernels()):
         assert_close(kernels.matmul(x, matrix), expected, rtol=1e-4, atol=1e-4)
 
