@@ -79,7 +79,7 @@ def paged_attention(
     assert page_table.dtype == query_start.dtype == context.dtype == torch.int32
     output = query.new_zeros(query.shape)
     sizes = (len(context), kv_heads, *query.stride()[:2], page_table.stride(0), key_cache.stride(0))
-    settings = (float(scale), window, float(softcap), sinks, int(mask))
+    settings = (float(scale), window, float(softcap), sinks, int(mask), torch.get_num_threads())
     call(library, "paged_attention", output, *tensors, *sizes, *settings)
     return output
 

@@ -2,18 +2,40 @@
  *
  * A page of keys is stored [HEAD_DIM][PAGE_SIZE], so one vector holds one dimension of many
  * positions and a score needs no sum across lanes. Values are stored [PAGE_SIZE][HEAD_DIM].
+ *
+ * Tiles that read the same pages go through them together, a block at a time, so a shared prefix
+ * comes from memory once. Each tile still follows its own page table and adds in the same order.
+ * So the company that it keeps changes only the speed, and no bit of its result.
  */
 #include "vectors.h"
 
 #define PAGE_ITEMS (PAGE_SIZE * HEAD_DIM)
 #define PAGE_VECTORS (PAGE_SIZE / LANES)
-/* The (query, head) pairs that share a pass over the keys. Their sums must fit in registers. */
+/* The (query, head) pairs of a tile. Their sums must fit in registers. */
 #define ROWS (GROUP % 3 == 0 ? 3 : 4)
 #define SPAN (LANES == 16 && HEAD_DIM % 64 == 0 ? 4 : HEAD_DIM % (2 * LANES) == 0 ? 2 : 1)
+/* The pages that are scored at once: enough sums to hide the latency of a multiply-add. */
+#define KEY_PAGES (LANES == 16 ? 4 : 1)
+/* The positions of a block of values, which stays in the first-level cache. */
+#define VALUE_BLOCK (HEAD_DIM > 128 ? PAGE_SIZE : 4 * PAGE_SIZE)
+#define LINE_DIMS (int)(64 / (PAGE_SIZE * sizeof(stored))) /* of a page, in one cache line */
+#define MAX_TILES 16 /* in one task */
+#define TASKS_PER_THREAD 2
 
 enum { CAUSAL, BLOCK }; /* as in `Mask` */
 
-/* One KV head of one slot, and the positions [begin, end) that a tile of rows reads. */
+typedef struct {
+    const int32_t *pages;
+    int index, length, fed;
+} Slot;
+
+/* A slot's (query, head) pairs of one KV head, from `first_pair` on. */
+typedef struct {
+    const Slot *slot;
+    int first_pair;
+} TilePlace;
+
+/* The positions [begin, end) of one KV head that a tile reads. */
 typedef struct {
     const stored *keys, *values;
     const int32_t *pages;
@@ -21,29 +43,51 @@ typedef struct {
     int begin, end;
 } Context;
 
-static inline void score(Context c, float q[ROWS][HEAD_DIM], float *scores, int64_t width) {
-    int last = (c.end - 1) / PAGE_SIZE;
-    for (int page = c.begin / PAGE_SIZE; page <= last; page++) {
-        const stored *k = c.keys + c.pages[page] * c.page_stride;
-        const stored *v = c.values + c.pages[page] * c.page_stride;
-        const stored *next = c.keys + c.pages[page < last ? page + 1 : page] * c.page_stride;
-        floats sums[ROWS][PAGE_VECTORS] = {0};
-#pragma GCC unroll 4
-        for (int d = 0; d < HEAD_DIM; d++) {
-            /* Pages are scattered, so the hardware prefetcher can't predict the next one. */
-            if (d * PAGE_SIZE * sizeof(stored) % 64 == 0) {
-                __builtin_prefetch(next + d * PAGE_SIZE);
-                __builtin_prefetch(v + d * PAGE_SIZE, 0, 2);
-            }
-            for (int i = 0; i < PAGE_VECTORS; i++) {
-                floats column = load(k + d * PAGE_SIZE + i * LANES);
-                for (int r = 0; r < ROWS; r++) sums[r][i] += q[r][d] * column;
-            }
-        }
-        for (int r = 0; r < ROWS; r++)
-            for (int i = 0; i < PAGE_VECTORS; i++)
-                *(floats *)(scores + r * width + page * PAGE_SIZE + i * LANES) = sums[r][i];
+typedef struct {
+    float q[ROWS][HEAD_DIM], sums[ROWS][HEAD_DIM], totals[ROWS], sink[ROWS];
+    int first[ROWS], last[ROWS]; /* the positions that each row sees */
+    stored *out[ROWS];
+    float *scores; /* [ROWS][width] */
+    Context context;
+} Tile;
+
+static inline int least(int a, int b) { return a < b ? a : b; }
+static inline int most(int a, int b) { return a > b ? a : b; }
+
+/* Score KEY_PAGES pages from `start` on. Any outside the tile's context repeat one inside it.
+ * Of each page it prefetches cache line `turn`, and every `turns`-th one after that. */
+static inline void score(Tile *tile, int start, int64_t width, int turn, int turns) {
+    Context c = tile->context;
+    int first = c.begin / PAGE_SIZE, last = (c.end - 1) / PAGE_SIZE, page[KEY_PAGES];
+    if (start > last || start + KEY_PAGES <= first) return;
+    const stored *k[KEY_PAGES], *v[KEY_PAGES], *next[KEY_PAGES];
+    for (int p = 0; p < KEY_PAGES; p++) {
+        page[p] = most(least(start + p, last), first);
+        k[p] = c.keys + c.pages[page[p]] * c.page_stride;
+        v[p] = c.values + c.pages[page[p]] * c.page_stride;
+        next[p] = c.keys + c.pages[least(page[p] + KEY_PAGES, last)] * c.page_stride;
     }
+    floats sums[ROWS][KEY_PAGES][PAGE_VECTORS] = {0};
+    for (int d = 0; d < HEAD_DIM; d++) {
+        /* Pages are scattered, so the hardware prefetcher can't predict the next ones. */
+        if (d == turn * LINE_DIMS) {
+            for (int p = 0; p < KEY_PAGES; p++) {
+                __builtin_prefetch(next[p] + d * PAGE_SIZE, 0, 2);
+                __builtin_prefetch(v[p] + d * PAGE_SIZE, 0, 2);
+            }
+            turn += turns;
+        }
+        for (int p = 0; p < KEY_PAGES; p++)
+            for (int i = 0; i < PAGE_VECTORS; i++) {
+                floats column = load(k[p] + d * PAGE_SIZE + i * LANES);
+                for (int r = 0; r < ROWS; r++) sums[r][p][i] += tile->q[r][d] * column;
+            }
+    }
+    for (int r = 0; r < ROWS; r++)
+        for (int p = 0; p < KEY_PAGES; p++)
+            for (int i = 0; i < PAGE_VECTORS; i++)
+                *(floats *)(tile->scores + r * width + page[p] * PAGE_SIZE + i * LANES) =
+                    sums[r][p][i];
 }
 
 /* Turn one row's scores into unnormalised softmax weights, which are 0 outside [first, last].
@@ -68,74 +112,152 @@ static inline float weigh(Context c, float *scores, int first, int last, float s
     return sum_lanes(totals) + expf(sink - row_max);
 }
 
-static inline void sum_values(Context c, const float *weights, int64_t width,
-                              float out[ROWS][HEAD_DIM]) {
-    for (int d = 0; d < HEAD_DIM; d += SPAN * LANES) {
-        floats sums[ROWS][SPAN] = {0};
-        for (unsigned position = c.begin; position < (unsigned)c.end; position++) {
-            const stored *v = c.values + c.pages[position / PAGE_SIZE] * c.page_stride +
-                              position % PAGE_SIZE * HEAD_DIM + d;
-            for (int i = 0; i < SPAN; i++) {
-                floats x = load(v + i * LANES);
-                for (int r = 0; r < ROWS; r++) sums[r][i] += weights[r * width + position] * x;
-            }
+/* Add the weighted values of the block that begins at `start` to the tile's sums. */
+static inline void add_values(Tile *tile, int start, int64_t width) {
+    Context c = tile->context;
+    int begin = most(start, c.begin), end = least(start + VALUE_BLOCK, c.end);
+    const float *weights = tile->scores;
+    for (int d = 0; d < HEAD_DIM && begin < end; d += SPAN * LANES) {
+        floats sums[ROWS][SPAN];
+        for (int r = 0; r < ROWS; r++)
+            for (int i = 0; i < SPAN; i++) sums[r][i] = *(floats *)(tile->sums[r] + d + i * LANES);
+        for (int position = begin; position < end;) {
+            int page = position / PAGE_SIZE, stop = least((page + 1) * PAGE_SIZE, end);
+            const stored *v = c.values + c.pages[page] * c.page_stride + d;
+            for (v += position % PAGE_SIZE * HEAD_DIM; position < stop; position++, v += HEAD_DIM)
+                for (int i = 0; i < SPAN; i++) {
+                    floats x = load(v + i * LANES);
+                    for (int r = 0; r < ROWS; r++) sums[r][i] += weights[r * width + position] * x;
+                }
         }
         for (int r = 0; r < ROWS; r++)
-            for (int i = 0; i < SPAN; i++) *(floats *)(out[r] + d + i * LANES) = sums[r][i];
+            for (int i = 0; i < SPAN; i++) *(floats *)(tile->sums[r] + d + i * LANES) = sums[r][i];
     }
 }
 
-/* One task attends from ROWS (query, head) pairs of one slot, to one KV head. */
-void paged_attention(stored *output, const stored *query, const stored *keys, const stored *values,
-                     const int32_t *page_table, const int32_t *query_start, const int32_t *context,
-                     int64_t slots, int64_t kv_heads, int64_t token_stride, int64_t head_stride,
-                     int64_t table_stride, int64_t page_stride, double scale, int64_t window,
-                     double softcap, const float *sinks, int64_t mask) {
-    int64_t first_task[slots + 1], width = 0;
-    first_task[0] = 0;
-    for (int64_t s = 0; s < slots; s++) {
-        int64_t pairs = (int64_t)(query_start[s + 1] - query_start[s]) * GROUP;
-        first_task[s + 1] = first_task[s] + (pairs + ROWS - 1) / ROWS * kv_heads;
-        if (pairs && context[s] + PAGE_SIZE > width) width = context[s] + PAGE_SIZE;
+static void attend(Tile *tiles, int count, int64_t width, float softcap) {
+    int begin = INT32_MAX, end = 0;
+    for (int t = 0; t < count; t++) {
+        begin = least(begin, tiles[t].context.begin);
+        end = most(end, tiles[t].context.end);
     }
+    for (int page = begin / PAGE_SIZE; page * PAGE_SIZE < end; page += KEY_PAGES)
+        /* The tiles that read the same page take turns to prefetch, which hides it best. */
+        for (int from = 0, to = 1; from < count; from = to++) {
+            int32_t common = tiles[from].context.pages[page];
+            while (to < count && tiles[to].context.pages[page] == common) to++;
+            for (int t = from; t < to; t++) score(tiles + t, page, width, t - from, to - from);
+        }
+    for (Tile *tile = tiles; tile < tiles + count; tile++)
+        for (int r = 0; r < ROWS; r++)
+            tile->totals[r] = weigh(tile->context, tile->scores + r * width, tile->first[r],
+                                    tile->last[r], softcap, tile->sink[r]);
+    for (int start = begin / PAGE_SIZE * PAGE_SIZE; start < end; start += VALUE_BLOCK)
+        for (int t = 0; t < count; t++) add_values(tiles + t, start, width);
+    for (Tile *tile = tiles; tile < tiles + count; tile++)
+        for (int r = 0; r < ROWS; r++)
+            for (int d = 0; d < HEAD_DIM; d++)
+                tile->out[r][d] = narrow(tile->sums[r][d] / tile->totals[r]);
+}
+
+static int shared_pages(const Slot *a, const Slot *b) {
+    int page = 0, limit = least(a->length, b->length) / PAGE_SIZE;
+    while (page < limit && a->pages[page] == b->pages[page]) page++;
+    return page;
+}
+
+/* The order of the page tables, which puts slots with a common prefix side by side. */
+static int compare_slots(const void *left, const void *right) {
+    const Slot *a = left, *b = right;
+    int page = shared_pages(a, b);
+    if (page < least(a->length, b->length) / PAGE_SIZE) return a->pages[page] - b->pages[page];
+    return a->length - b->length;
+}
+
+/* Whether at least half of both contexts is the same pages. A window reads no common prefix. */
+static int go_together(const Slot *a, const Slot *b, int64_t window) {
+    int longest = most(a->length, b->length);
+    if (a == b || (window && window < longest)) return a == b;
+    return 2 * PAGE_SIZE * shared_pages(a, b) >= longest;
+}
+
+/* Cut the tiles into tasks of about equal size within each run that goes together. Write each
+ * task's first tile, and then `count`, to `starts`. Return the number of tasks. */
+static int cut_tasks(const TilePlace *places, int count, int limit, int64_t window, int *starts) {
+    int tasks = 0;
+    for (int begin = 0, end = 1; begin < count; begin = end++) {
+        while (end < count && go_together(places[end - 1].slot, places[end].slot, window)) end++;
+        int64_t run = end - begin, parts = (run + limit - 1) / limit;
+        for (int part = 0; part < parts; part++) starts[tasks++] = begin + part * run / parts;
+    }
+    starts[tasks] = count;
+    return tasks;
+}
+
+/* A task attends from a few tiles to one KV head. Returns the tasks for each head. */
+int paged_attention(stored *output, const stored *query, const stored *keys, const stored *values,
+                    const int32_t *page_table, const int32_t *query_start, const int32_t *context,
+                    int64_t slots, int64_t kv_heads, int64_t token_stride, int64_t head_stride,
+                    int64_t table_stride, int64_t page_stride, double scale, int64_t window,
+                    double softcap, const float *sinks, int64_t mask, int64_t threads) {
+    Slot active[slots];
+    int count = 0, tiles = 0, longest = 0;
+    for (int s = 0; s < slots; s++) {
+        int fed = query_start[s + 1] - query_start[s];
+        if (!fed) continue;
+        active[count++] = (Slot){page_table + s * table_stride, s, context[s], fed};
+        tiles += (fed * GROUP + ROWS - 1) / ROWS;
+        longest = most(longest, context[s]);
+    }
+    qsort(active, count, sizeof(Slot), compare_slots);
+    TilePlace *places = malloc(tiles * sizeof(TilePlace)), *place = places;
+    for (const Slot *slot = active; slot < active + count; slot++)
+        for (int pair = 0; pair < slot->fed * GROUP; pair += ROWS)
+            *place++ = (TilePlace){slot, pair};
+    int limit = most(least(tiles * kv_heads / (TASKS_PER_THREAD * threads), MAX_TILES), 1);
+    int *starts = malloc((tiles + 1) * sizeof(int));
+    int tasks = cut_tasks(places, tiles, limit, window, starts);
+    /* An odd number of cache lines, so that the rows fall into different sets of the cache. */
+    int64_t width = ((longest + PAGE_SIZE - 1) / PAGE_SIZE | 1) * PAGE_SIZE;
+
 #pragma omp parallel
     {
-        float *scores = malloc(ROWS * width * sizeof(float));
-        int64_t slot = 0;
-#pragma omp for schedule(monotonic : dynamic, 2)
-        for (int64_t task = 0; task < first_task[slots]; task++) {
-            while (task >= first_task[slot + 1]) slot++;
-            int fed = query_start[slot + 1] - query_start[slot], pairs = fed * GROUP;
-            int tiles = (pairs + ROWS - 1) / ROWS, tile = (task - first_task[slot]) % tiles;
-            int64_t kv_head = (task - first_task[slot]) / tiles;
-
-            float q[ROWS][HEAD_DIM], acc[ROWS][HEAD_DIM], totals[ROWS], sink[ROWS];
-            int first[ROWS], last[ROWS];
-            stored *out[ROWS];
-            for (int r = 0; r < ROWS; r++) {
-                /* A short tile repeats its last pair. */
-                int pair = tile * ROWS + r < pairs ? tile * ROWS + r : pairs - 1;
-                int64_t token = query_start[slot] + pair / GROUP;
-                int64_t head = kv_head * GROUP + pair % GROUP;
-                const stored *from = query + token * token_stride + head * head_stride;
-                for (int d = 0; d < HEAD_DIM; d++) q[r][d] = widen(from[d]) * (float)scale;
-                out[r] = output + (token * kv_heads * GROUP + head) * HEAD_DIM;
-                sink[r] = sinks ? sinks[head] : -INFINITY;
-                int position = context[slot] - fed + pair / GROUP;
-                int window_end = mask == CAUSAL ? position + 1 : context[slot] - fed;
-                last[r] = mask == BLOCK ? context[slot] - 1 : position;
-                first[r] = window && window_end > window ? window_end - window : 0;
+        float *scores = aligned_alloc(64, limit * ROWS * width * sizeof(float));
+        Tile *own = malloc(limit * sizeof(Tile));
+#pragma omp for schedule(dynamic)
+        for (int64_t task = 0; task < tasks * kv_heads; task++) {
+            int64_t kv_head = task % kv_heads;
+            int start = starts[task / kv_heads], size = starts[task / kv_heads + 1] - start;
+            for (int t = 0; t < size; t++) {
+                Tile *tile = own + t;
+                Slot slot = *places[start + t].slot;
+                for (int r = 0; r < ROWS; r++) {
+                    /* A short tile repeats its last pair. */
+                    int pair = least(places[start + t].first_pair + r, slot.fed * GROUP - 1);
+                    int64_t token = query_start[slot.index] + pair / GROUP;
+                    int64_t head = kv_head * GROUP + pair % GROUP;
+                    const stored *from = query + token * token_stride + head * head_stride;
+                    for (int d = 0; d < HEAD_DIM; d++)
+                        tile->q[r][d] = widen(from[d]) * (float)scale;
+                    tile->out[r] = output + (token * kv_heads * GROUP + head) * HEAD_DIM;
+                    tile->sink[r] = sinks ? sinks[head] : -INFINITY;
+                    int position = slot.length - slot.fed + pair / GROUP;
+                    int window_end = mask == CAUSAL ? position + 1 : slot.length - slot.fed;
+                    tile->last[r] = mask == BLOCK ? slot.length - 1 : position;
+                    tile->first[r] = window && window_end > window ? window_end - window : 0;
+                }
+                memset(tile->sums, 0, sizeof tile->sums);
+                tile->scores = scores + t * ROWS * width;
+                tile->context = (Context){
+                    keys + kv_head * PAGE_ITEMS, values + kv_head * PAGE_ITEMS, slot.pages,
+                    page_stride, tile->first[0], tile->last[ROWS - 1] + 1};
             }
-            Context c = {keys + kv_head * PAGE_ITEMS, values + kv_head * PAGE_ITEMS,
-                         page_table + slot * table_stride, page_stride,
-                         first[0], last[ROWS - 1] + 1};
-            score(c, q, scores, width);
-            for (int r = 0; r < ROWS; r++)
-                totals[r] = weigh(c, scores + r * width, first[r], last[r], softcap, sink[r]);
-            sum_values(c, scores, width, acc);
-            for (int r = 0; r < ROWS; r++)
-                for (int d = 0; d < HEAD_DIM; d++) out[r][d] = narrow(acc[r][d] / totals[r]);
+            attend(own, size, width, softcap);
         }
+        free(own);
         free(scores);
     }
+    free(starts);
+    free(places);
+    return tasks;
 }
