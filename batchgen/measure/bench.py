@@ -28,7 +28,7 @@ from batchgen.engine.request import Request, Sample
 from batchgen.engine.stops import NO_STOPS, StopRules
 from batchgen.errors import Refusal
 from batchgen.inputs.shards import RowReader
-from batchgen.measure.limit import count_work, measure_machine, wait_for
+from batchgen.measure.limit import count_work, find_bound, measure_machine, wait_for
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.support import context_limit
 from batchgen.process.child import Crash
@@ -177,7 +177,8 @@ def _bench(
     seconds, steps, profile = _drain(engine, requests, backend.device)
 
     tokens = sum(len(request.sample.tokens) for request in requests)
-    limit = sum(w.seconds(machine) for w in count_work(models.target, engine.capacity, requests))
+    work = count_work(models.target, engine.capacity, requests)
+    limit, bound = sum(phase.seconds(machine) for phase in work), find_bound(*work, machine)
     busy = engine.target_seconds + engine.drafting_seconds
     return {
         "model": text.model,
@@ -197,6 +198,9 @@ def _bench(
         "output_tokens_per_s": tokens / seconds,
         "limit_tokens_per_s": tokens / limit,
         "share_of_limit": limit / seconds,
+        "bound": max(bound.shares, key=bound.shares.__getitem__),
+        "bound_shares": bound.shares,
+        "speculation_ceiling": bound.speculation_ceiling,
         "busy_share": busy / seconds,
         "drafting_share": engine.drafting_seconds / seconds,
         "kernel_shares": profile.shares(),
@@ -226,8 +230,12 @@ def _drain(
     return seconds, step, profile
 
 
+def _percentages(shares: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
+
+
 def describe(result: dict[str, Any]) -> str:
-    kernels = ", ".join(f"{kind} {share:.0%}" for kind, share in result["kernel_shares"].items())
+    kernels = _percentages(result["kernel_shares"])
     lines = [
         "{model} on {device}",
         "The device: {bandwidth_gb_per_s:,.0f} GB/s, {matrix_tflops:,.2f} TFLOP/s",
@@ -239,6 +247,10 @@ def describe(result: dict[str, Any]) -> str:
         "Time: the device works for {busy_share:.1%} of it, and drafts for {drafting_share:.1%}",
     ]
     lines = [line.format(**result) for line in lines]
+    lines.append(
+        f"Bound by {result['bound']}: {_percentages(result['bound_shares'])}. With perfect drafts, "
+        f"speculation could give {result['speculation_ceiling']:.2f} times the speed"
+    )
     lines.append(f"Kernels: {kernels or 'too few steps to profile'}")
     lines += [f"Tuned {name}: {chosen}" for name, chosen in result["tuning"].items()]
     if summary := result["speculation"]:

@@ -68,9 +68,37 @@ def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
 class Work(NamedTuple):
     bytes: float
     flops: float
+    # The parts of those that are attention's, with any recurrent state.
+    cache_bytes: float = 0.0
+    attention_flops: float = 0.0
 
     def seconds(self, machine: Machine) -> float:
         return max(self.bytes / machine.bytes_per_second, self.flops / machine.flops)
+
+
+class Bound(NamedTuple):
+    shares: dict[str, float]  # of the least time, by what sets it: weights, KV or arithmetic
+    speculation_ceiling: float  # the speed-up if drafts were free and always right
+
+
+def find_bound(prefill: Work, decode: Work, machine: Machine) -> Bound:
+    """Matmuls and attention run in turns, so each is bound by its own bytes or FLOPs.
+
+    Speculation saves reads in decoding. It saves no arithmetic, and nothing in prefill.
+    """
+    seconds = dict.fromkeys(("weights", "KV", "arithmetic"), 0.0)
+    saved = 0.0
+    for work in (prefill, decode):
+        matmuls = Work(work.bytes - work.cache_bytes, work.flops - work.attention_flops)
+        for read, part in (
+            ("weights", matmuls),
+            ("KV", Work(work.cache_bytes, work.attention_flops)),
+        ):
+            waiting = part.seconds(machine) - part.flops / machine.flops
+            seconds[read if waiting else "arithmetic"] += part.seconds(machine)
+            saved += waiting * (work is decode)
+    total = sum(seconds.values())
+    return Bound({name: part / total for name, part in seconds.items()}, total / (total - saved))
 
 
 def count_work(
@@ -93,16 +121,23 @@ def count_work(
     prefill_bytes = read_bytes(read, np.ceil(read / capacity.step_tokens))
     prefill_flops = 2 * (body * read + head * len(requests))
     decode_bytes, decode_flops = read_bytes(decoded, steps), 2 * (body + head) * decoded
+    written = read_back = prefill_attention = decode_attention = 0.0
     for layer in model.cache.layers:
         shape, token = layer.shape, layer.spec.token_bytes
-        decode_bytes += layer.spec.slot_bytes * decoded
         pair = 4 * shape.heads * shape.head_dim * bool(token)
         before, during, after = (_pairs(end, shape.window) for end in (cached, prompt, last))
-        prefill_bytes += token * read
-        prefill_flops += pair * (during - before)
-        decode_bytes += token * (after - during)
-        decode_flops += pair * (after - during)
-    return Work(prefill_bytes, prefill_flops), Work(decode_bytes, decode_flops)
+        written += token * read
+        prefill_attention += pair * (during - before)
+        read_back += token * (after - during) + layer.spec.slot_bytes * decoded
+        decode_attention += pair * (after - during)
+    return (
+        Work(
+            prefill_bytes + written, prefill_flops + prefill_attention, written, prefill_attention
+        ),
+        Work(
+            decode_bytes + read_back, decode_flops + decode_attention, read_back, decode_attention
+        ),
+    )
 
 
 def _pairs(lengths: Floats, window: int) -> float:

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.request import Request, Sample
-from batchgen.measure.limit import count_work
+from batchgen.measure.limit import Machine, Work, count_work, find_bound
 from batchgen.settings import Sampling
 from batchgen_kernels.cpu import CPU_KERNELS
 from command import ids, invoke, refused, run
@@ -44,6 +44,7 @@ def test_bench_needs_only_a_config(tiny, tmp_path):
     flags = ("--model", tmp_path, "--load-format=dummy", "--max-examples=3", "--max-tokens=9")
     report = invoke("bench", *flags, "--input-len=20").stdout
     assert "3 samples, 60 prompt tokens, 27 output tokens" in report and "of the limit" in report
+    assert "Bound by " in report and "speculation could give" in report
     assert "at most 256" in invoke("bench", *flags, code=2).stderr
 
 
@@ -71,6 +72,31 @@ def test_the_limit_counts_the_flops_that_torch_counts_and_the_bytes_by_hand():
     assert prefill.flops + decode.flops == pytest.approx(counter.get_total_flops() - masked, 1e-3)
     weights = 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 96) + 64 * 259
     assert decode.bytes == 10 * 4 * weights + sum(range(31, 41)) * 2 * 2 * 32 * 4
+    assert decode.cache_bytes == sum(range(31, 41)) * 2 * 2 * 32 * 4
+    assert decode.attention_flops == sum(range(31, 41)) * 2 * 4 * 64
+
+
+@pytest.mark.parametrize(
+    ("requests", "context", "prompt_seconds", "shares", "ceiling"),
+    [
+        # A step takes 4 ms for the weights. A request takes 0.025 ms in the matmuls, and for each
+        # 1,000 tokens of context 0.025 ms to read KV, beside 0.001 ms of arithmetic.
+        (1, 1000, 0, [4, 0.025, 0], 4.025 / 0.026),
+        (1000, 200, 0, [0, 5, 25], 30 / 25.2),
+        (200, 8000, 0, [0, 40, 5], 45 / 6.6),
+        (200, 8000, 0.055, [0, 40, 60], 100 / 61.6),
+    ],
+)
+def test_the_bound_and_the_ceiling_are_those_worked_out_by_hand(
+    requests, context, prompt_seconds, shares, ceiling
+):
+    machine, pairs = Machine(bytes_per_second=4e12, flops=640e12), requests * context
+    cache, attention = 100e3 * pairs, 640e3 * pairs
+    decode = Work(16e9 + cache, 16e9 * requests + attention, cache, attention)
+    bound = find_bound(Work(0, prompt_seconds * machine.flops), decode, machine)
+    assert list(bound.shares) == ["weights", "KV", "arithmetic"]
+    assert list(bound.shares.values()) == pytest.approx(np.array(shares) / sum(shares))
+    assert bound.speculation_ceiling == pytest.approx(ceiling)
 
 
 @pytest.mark.slow
