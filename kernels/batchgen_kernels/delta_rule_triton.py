@@ -206,11 +206,12 @@ def delta_solve_kernel(
         lower = tl.where(sees & (after > 0) & (lower == lower), lower, 0.0)
         own = (tile * VALUE_HEADS + head).to(tl.int64) * TILE + lanes
         targets = own[:, None] * TILE + lanes[None, :]
+        tl.store(readings + targets, tl.where(sees, between * dot(q, tl.trans(k)), 0.0))
+        tl.store(decay_sums + own, sums)
+        # This comes last, when q and k no longer take registers.
         tl.store(
             solvers + targets, tl.where(sees, invert(lower, PRECISION) * strength[None, :], 0.0)
         )
-        tl.store(readings + targets, tl.where(sees, between * dot(q, tl.trans(k)), 0.0))
-        tl.store(decay_sums + own, sums)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
