@@ -5,6 +5,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
+# The tests that `test-all` adds.
+SLOW ?= slow
+
 # The oldest Triton that clusters have. It is installed beside the environment's own.
 OLD_TRITON := $(VENV)/triton-3.6
 # So are the oldest versions that pyproject.toml allows of all but torch.
@@ -20,7 +23,7 @@ test: $(VENV)/.installed-dev
 
 # Three processes fill two cores, since the Slurm tests mostly wait.
 test-all: test $(OLD_TRITON)/.installed $(OLDEST)/.installed
-	$(PYTEST) --numprocesses 3 -m slow
+	$(PYTEST) --numprocesses 3 -m '$(SLOW)'
 
 test-oldest: $(VENV)/.installed-dev $(OLDEST)/.installed
 	$(PYTEST) tests/test_oldest_versions.py

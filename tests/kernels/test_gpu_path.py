@@ -40,7 +40,14 @@ def python(*arguments, folders=(), **environment):
     return done.stdout.decode()
 
 
-@pytest.mark.parametrize("target", SHARED_MEMORY)
+@pytest.mark.parametrize(
+    "target",
+    [
+        "gfx90a",
+        "gfx942",
+        *(pytest.param(t, marks=pytest.mark.exhaustive) for t in ("gfx950", "sm_90")),
+    ],
+)
 @pytest.mark.slow
 def test_a_step_never_waits_on_the_host_and_its_kernels_compile(child, target):
     kernels = child(compile_for, target)

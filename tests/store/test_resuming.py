@@ -164,7 +164,9 @@ def test_a_later_format_is_refused(tiny, prompts, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["gemma4", "gemma4 with experts", "qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe"]
+    "name",
+    ["gemma4 with experts", "qwen3_5_moe", "glm4_moe"]
+    + [pytest.param(n, marks=pytest.mark.exhaustive) for n in ("gemma4", "qwen3_5", "qwen3_next")],
 )
 def test_each_family_resumes_after_a_kill_to_transformers_tokens(name, prompts, tmp_path):
     (folder, module), output = save_family(tmp_path / "model", name), tmp_path / "out"
