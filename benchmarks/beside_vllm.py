@@ -34,6 +34,7 @@ def figures_from(command: list[str]) -> dict[str, Any]:
 @click.option("--model", required=True)
 @click.option("--rows", default=128, show_default=True)
 @click.option("--max-tokens", default=128, show_default=True)
+@click.option("--n", default=1, help="Samples of each row. vLLM gets each row that many times.")
 @click.option("--temperature", "temperatures", multiple=True, default=[0.0], show_default=True)
 @click.option("--rounds", default=3, show_default=True)
 @click.option("--batchgen-flags", default="", help="More flags for `batchgen bench`.")
@@ -50,6 +51,7 @@ def main(
     model: str,
     rows: int,
     max_tokens: int,
+    n: int,
     temperatures: list[float],
     rounds: int,
     batchgen_flags: str,
@@ -58,7 +60,7 @@ def main(
 ) -> None:
     ratios = []
     for path, temperature in ((path, t) for t in temperatures for path in workloads):
-        text = TextSettings(max_examples=rows, max_tokens=max_tokens, temperature=temperature)
+        text = TextSettings(max_examples=rows, max_tokens=max_tokens, temperature=temperature, n=n)
         workload = read_workload((path,), text, Checkpoint(model))
         task = {
             "model": model,
@@ -67,7 +69,7 @@ def main(
         }
         bench = [sys.executable, "-m", "batchgen", "bench", "--json", f"--input={path}"]
         bench += [f"--model={model}", f"--max-examples={rows}", f"--max-tokens={max_tokens}"]
-        bench += [f"--temperature={temperature}", *shlex.split(batchgen_flags)]
+        bench += [f"--temperature={temperature}", f"--n={n}", *shlex.split(batchgen_flags)]
         with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
             json.dump(task, file)
             file.flush()

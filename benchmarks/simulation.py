@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
@@ -18,21 +18,28 @@ from batchgen.device.sampler import SamplingRules
 from batchgen.distributed.group import SINGLE_RANK
 from batchgen.drafters.base import Drafter, Proposal
 from batchgen.drafters.ngram import NgramDrafter
+from batchgen.drafters.registry import MOST_KEPT_PAGES
 from batchgen.engine.engine import Engine
 from batchgen.engine.plan import Passes, PassTiming, Plan, StepResult, Timing
 from batchgen.engine.request import Request, Tokens
+from batchgen.engine.speculation.sparsity import PERCENTS
 from batchgen.engine.stops import NO_STOPS
 from batchgen.model.paged import PagedModel
 from batchgen.settings import Sampling, SpeedSettings
 from batchgen_kernels.cpu import CPU_KERNELS
+from batchgen_kernels.sparse_kv import count_kept
 
 CPU = torch.device("cpu")
 # Llama 3 8B in bfloat16, at 75% of the chip's bandwidth and half of its matrix rate.
 BANDWIDTH, FLOPS = 0.75 * 5.3e12, 0.5 * 1307e12
 BODY, HEAD, KV_BYTES, PAIR_FLOPS = 6.98e9, 0.525e9, 131072, 4 * 4096 * 32
 LAUNCH_SECONDS, NGRAM_SECONDS, JITTER = 1e-3, 1e-4, 0.03
+# A position's share of the page scores, which are written once and read three times.
+SCORE_BYTES = 4 * (32 * 32 * 4) // 16
 # Qwen3-30B-A3B's weights outside its experts and in them, and the share that a token uses.
 TRUNK, EXPERTS, EXPERT_SHARE = 0.92e9, 29e9, 8 / 128
+
+Chances = Mapping[int, Sequence[float]]
 
 
 class Recording(NamedTuple):
@@ -75,15 +82,42 @@ class Guesser(Drafter):
         return [(rows, rows)] * depth
 
 
+class SparseGuesser(Guesser):
+    """Stands in for self-drafting. It is right as often as was measured at each depth.
+
+    `chances` has, for each percent of the KV, how often a draft is right if those before it are.
+    """
+
+    name, sparse = "self", True
+
+    def __init__(self, ctx: StepContext, script: Tensor, chances: Chances) -> None:
+        self.proposal = Proposal(ctx, torch.tensor([0] + [0.9] * ctx.capacity.drafts), 2.0)
+        self._ctx, self._guesses, self._chances = ctx, script, chances
+        self._random = torch.Generator().manual_seed(0)
+
+    def run_passes(self, passes: Passes, slots: int) -> list[tuple[int, int]]:
+        sizes, depth = super().run_passes(passes, slots), passes.depth
+        chances = torch.tensor(self._chances[passes.kv_percent][:depth])
+        draws = torch.rand((self._ctx.capacity.slots, depth), generator=self._random)
+        self.proposal.tokens[:, :depth] += draws >= chances
+        self.proposal.buckets[:, :depth] *= 1 + torch.arange(depth)
+        return sizes
+
+
 class SimulatedRunner:
     """The budget learns the costs only from the timings in the results, as on a device."""
 
     def __init__(self, runner: DeviceRunner) -> None:
         self.drafters, self.steps_ahead = runner.drafters, runner.steps_ahead
-        self.seconds = 0.0
+        self.seconds = self._decoding_seconds = self._decoded = 0.0
         self.plans: list[Plan] = []
         self._runner, self._random = runner, np.random.default_rng(0)
-        self._steps: deque[tuple[float, float]] = deque()
+        self._steps: deque[tuple[float, float, Plan]] = deque()
+
+    @property
+    def decoding_speed(self) -> float:
+        """Tokens a second, in the steps that read no prompt."""
+        return self._decoded / self._decoding_seconds
 
     def launch(self, plan: Plan) -> None:
         self.plans.append(plan)
@@ -95,18 +129,26 @@ class SimulatedRunner:
         # Padding is one token over and over, and so wakes next to no experts.
         routed = max(fed.sum(), 1) if ctx.capacity.expert_share else 0
         seconds = step_seconds(tokens, rows, context.sum(), fed @ (context - fed // 2), routed)
-        self._steps.append((seconds, context.sum() / max(np.count_nonzero(fed), 1)))
+        self._steps.append((seconds, context.sum() / max(np.count_nonzero(fed), 1), plan))
 
     def collect(self) -> StepResult:
-        result, (target, context) = self._runner.collect(), self._steps.popleft()
+        result, (target, context, plan) = self._runner.collect(), self._steps.popleft()
         jitter, passes = self._random.lognormal(0, JITTER), {}
         for index, (_, sizes) in result.timing.passes.items():
-            full = sum(step_seconds(n, n, int(n * context), int(n * context)) for n, _ in sizes)
-            share = self.drafters[index].relative_cost or 0
-            passes[index] = PassTiming(jitter * share * full, sizes)
+            read, share, choosing = context, self.drafters[index].relative_cost or 1, 0.0
+            if percent := plan.passes[index].kv_percent:
+                capacity = self._runner.ctx.capacity
+                pages = int(context) // capacity.page_size
+                read = (count_kept(pages, percent, capacity.kept_pages) + 1) * capacity.page_size
+                choosing = SCORE_BYTES * context * plan.sampling_slots / BANDWIDTH
+            full = sum(step_seconds(n, n, int(n * read), int(n * read)) for n, _ in sizes)
+            passes[index] = PassTiming(jitter * (share * full + choosing), sizes)
         upkeep = NGRAM_SECONDS * any(drafter.name == "ngram" for drafter in self.drafters)
         timing = Timing(jitter * target, jitter * upkeep, passes)
         self.seconds += timing.target + timing.drafting
+        if plan.feed.max() <= 1:
+            self._decoding_seconds += timing.target + timing.drafting
+            self._decoded += int(result.counts.sum())
         return result._replace(timing=timing)
 
 
@@ -115,6 +157,7 @@ def simulate(
     speed: SpeedSettings,
     *guessers: tuple[float, float] | None,  # each one's relative cost and accuracy
     experts: bool = False,
+    sparse: Chances | None = None,
 ) -> tuple[Engine, SimulatedRunner]:
     longest = max(len(recording.completion) for recording in recordings)
     script = torch.zeros((len(recordings), longest + 65), dtype=torch.int32)
@@ -136,11 +179,15 @@ def simulate(
     context = max(len(prompt) + len(completion) for prompt, completion in recordings)
     capacity = plan_capacity(replace(speed, max_num_batched_tokens=8192), CPU, context, True)
     capacity = replace(capacity, expert_share=EXPERT_SHARE * experts)
+    if sparse:
+        kept = count_kept(capacity.slot_pages, max(PERCENTS), MOST_KEPT_PAGES)
+        capacity = replace(capacity, kept_pages=kept)
     ctx = StepContext(capacity, replace(CPU_KERNELS, sample=recite), CPU, Launching(overlap=True))
     drafters: list[Drafter] = []
-    if capacity.drafts and speed.speculate != "draft":
+    if capacity.drafts and speed.speculate not in ("draft", "self"):
         drafters.append(NgramDrafter(ctx, speed.ngram_table_bytes))
     drafters += [Guesser(ctx, script, *each) for each in guessers if each and capacity.drafts]
+    drafters += [SparseGuesser(ctx, script, sparse)] if sparse else []
     runner = SimulatedRunner(DeviceRunner(ctx, cast(PagedModel, model), drafters, SamplingRules()))
     engine = Engine(runner, capacity, NO_STOPS)
     for row, (prompt, completion) in enumerate(recordings):

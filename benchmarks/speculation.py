@@ -3,7 +3,8 @@
     python benchmarks/speculation.py chat.parquet --setting speculate=auto
 
 The first side is always speculate=off. All sides share one copy of the weights and take turns of
-a fraction of a second, so that a machine whose speed drifts slows them alike.
+a fraction of a second, so that a machine whose speed drifts slows them alike. With --prefilled the
+prompts are in the prefix cache from the start, so that only decoding is timed.
 """
 
 import copy
@@ -54,6 +55,7 @@ class Side:
             shared.layers = [copy.copy(layer) for layer in shared.layers]
         self.engine = build_engine(models, speed, workload.context, workload.rules, workload.stops)
         self._caches = [(shared, dict(vars(shared))) for shared in models.caches]
+        self.pages, self.progress_before = models.target.cache.pages, 0
         self.requests = copy.deepcopy(workload.requests)
         self.seconds = self.prompt_seconds = 0.0
         self._waiting, self._device = deque(self.requests), models.target.device
@@ -73,11 +75,14 @@ class Side:
 
     @property
     def progress(self) -> int:
-        return self._prompt_tokens + self.engine.counts.tokens
+        return self._prompt_tokens + self.engine.counts.tokens - self.progress_before
 
-    def take_turn(self) -> None:
+    def use_own_caches(self) -> None:
         for shared, own in self._caches:
             vars(shared).update(own)
+
+    def take_turn(self) -> None:
+        self.use_own_caches()
         started = now = time.perf_counter()
         while now - started < TURN_SECONDS and not self.done:
             while self._waiting and self.engine.has_room:
@@ -101,8 +106,25 @@ class Side:
             "decoding_ratio": tokens / decoding * plain_decoding / plain_tokens,
             "different_samples": sum(a.sample.tokens != b.sample.tokens for a, b in pairs),
             **{key: summary.get(key) for key in ("tokens_per_step", "estimated_gain")},
+            "drafting_share": self.engine.drafting_seconds / self.seconds,
+            "by_position": [list(counts.values()) for counts in summary.get("by_position", ())],
             "drafts": {k: list(v.values()) for k, v in summary.get("by_drafter", {}).items()},
         }
+
+
+def prefill(first: Side, *others: Side) -> None:
+    """Read the prompts once, on a side that learns nothing from it, and copy its prefix cache."""
+    first.use_own_caches()
+    for request in first.requests:
+        first.engine.add(replace(copy.deepcopy(request), max_tokens=1))
+    while not first.engine.idle:
+        first.engine.step()
+    first.progress_before = first.progress
+    for side in others:
+        side.engine._scheduler.tables = copy.deepcopy(first.engine._scheduler.tables)
+        for ours, theirs in zip(side.pages, first.pages, strict=True):
+            written = theirs.any((1, 2, 3))
+            ours[written] = theirs[written]
 
 
 def race(sides: list[Side]) -> None:
@@ -123,6 +145,9 @@ def parse(setting: str, base: SpeedSettings) -> SpeedSettings:
 @click.option("--max-tokens", default=128, show_default=True)
 @click.option("--temperature", default=0.0, show_default=True)
 @click.option("--max-num-seqs", type=int)
+@click.option("--n", default=1, help="Samples of each row.")
+@click.option("--ignore-eos", is_flag=True)
+@click.option("--prefilled", is_flag=True, help="Not for drafters that have a cache.")
 @click.option(
     "--setting",
     "settings",
@@ -137,10 +162,14 @@ def main(
     max_tokens: int,
     temperature: float,
     max_num_seqs: int | None,
+    n: int,
+    ignore_eos: bool,
+    prefilled: bool,
     settings: list[str],
 ) -> None:
-    base = SpeedSettings(max_num_seqs=max_num_seqs, kv_cache_memory_bytes=2**32)
+    base = SpeedSettings(max_num_seqs=max_num_seqs, kv_cache_memory_bytes=2**33)
     text = TextSettings(max_examples=rows, max_tokens=max_tokens, temperature=temperature)
+    text = replace(text, n=n, ignore_eos=ignore_eos)
     backend, target = choose_backend(base), Checkpoint(model)
     plain = load_models(target, (), backend)
     if target.config.model_type in FUSED_ONLY:
@@ -161,6 +190,8 @@ def main(
     for path in workloads:
         workload = read_workload((path,), text, target)
         sides = {k: Side(models_with(s.draft_model), s, workload) for k, s in speeds.items()}
+        if prefilled:
+            prefill(*sides.values())
         race(list(sides.values()))
         for setting, side in sides.items():
             figures = side.figures(sides["speculate=off"])

@@ -15,6 +15,7 @@ from batchgen.engine.capacity import Capacity
 from batchgen.engine.plan import Admissions, Passes, Plan
 from batchgen.model.cache import KVCache
 from batchgen_kernels import Kernels
+from batchgen_kernels.attention import PageScores
 from batchgen_kernels.sampling import SamplingTable
 from batchgen_kernels.step_state import Chosen, Sequences, StepPlan, Work
 
@@ -150,6 +151,7 @@ class StepContext:
         self.graphs = Graphs(self.buffers.watched, recorder)
         self.slots = Slots(capacity, self.buffers)
         self.buffers.watched.append(self.slots.tokens[:, : WARM_UP_PAGES * capacity.page_size])
+        self.page_scores: dict[object, PageScores] = {}  # as in a `Batch`
         self.least_size = 0  # The warm-up raises it, to pad its few tokens to each size in turn.
         self._plan = self.buffers.zeros(4 + capacity.slots)
         pass_slots, pass_tokens, drafts, max_draft_len = self._plan[:4]

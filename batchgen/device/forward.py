@@ -105,6 +105,7 @@ class Forward(Phases):
         ctx, broadcast = self._ctx, self._ranks.broadcast
         batch = pack(ctx, broadcast(first), lay_out(ctx, broadcast(fed), size))
         broadcast(batch.tokens)
+        batch = batch._replace(page_scores=ctx.page_scores)
         hidden, aux_states = self._model.body(batch, aux_layers)
         for buffer, tensor in zip(self._hidden, hidden, strict=True):
             buffer[: len(tensor)] = tensor

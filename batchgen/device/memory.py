@@ -134,6 +134,7 @@ def count_logical_pages(
     slots: int,  # and snapshots
     trial: Callable[[], object],
     ranks: Ranks = SINGLE_RANK,
+    beside_page: int = 0,  # bytes that a physical page needs outside the pool
 ) -> int:
     """How many logical pages fit. Each takes a physical page for every group of layers.
 
@@ -147,6 +148,7 @@ def count_logical_pages(
     else:
         free, total = _left_after(trial, device, ranks)
         budget = free - int((1 - speed.gpu_memory_utilization) * total)
+        page_bytes += beside_page * layout.groups.size
     if budget < 2 * page_bytes:
         raise Refusal(
             f"{max(budget, 0):,} bytes are left for the KV cache, and each page of {PAGE_SIZE} "

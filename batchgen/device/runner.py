@@ -65,7 +65,8 @@ class DeviceRunner:
     ) -> None:
         self.ctx, self.ranks, self.steps_ahead = ctx, model.ranks, int(ctx.overlap)
         self.drafters = [
-            DrafterInfo(d.name, d.relative_cost, d.catches_up, d.max_depth) for d in drafters
+            DrafterInfo(d.name, d.relative_cost, d.catches_up, d.max_depth, d.sparse)
+            for d in drafters
         ]
         self._forward, self._sampler = Forward(ctx, model), Sampler(ctx, rules)
         self._drafters, self._cache = drafters, model.cache
@@ -91,6 +92,13 @@ class DeviceRunner:
         target, upkeep, *seconds, choosing = stopwatch.laps()
         passes = dict(zip(pass_sizes, map(PassTiming, seconds, pass_sizes.values()), strict=True))
         return self._results.read(block, Timing(target, upkeep + choosing, passes), grammar_errors)
+
+    def learned(self) -> dict[str, torch.Tensor]:
+        return {
+            f"{name} of {index} {drafter.name}": buffer
+            for index, drafter in enumerate(self._drafters)
+            for name, buffer in drafter.learned().items()
+        }
 
     def _launch(self, plan: Plan) -> None:
         ctx, capacity = self.ctx, self.ctx.capacity
@@ -139,6 +147,8 @@ class DeviceRunner:
             self.ranks.send(AddPages(plan.new_pages))
             for drafter in self._drafters:
                 drafter.admit(arrivals)
+        for index, drafter in enumerate(self._drafters):
+            drafter.before_step(plan.passes.get(index))
 
     def _allot_drafts(self) -> None:
         ctx, state, report = self.ctx, self.ctx.slots, self._results.report

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from typing import assert_never, cast
+from typing import assert_never, cast, get_args
 
 import torch
 from torch import distributed
@@ -18,6 +18,7 @@ from batchgen.device.backend import Backend, choose_backend
 from batchgen.device.context import StepContext
 from batchgen.device.forward import Forward, Phases
 from batchgen.device.memory import least_free
+from batchgen.device.sparse import SparsePhases
 from batchgen.device.transfer import upload
 from batchgen.distributed import orders
 from batchgen.distributed.group import Ranks
@@ -82,6 +83,7 @@ class Follower:
     """A rank other than 0. It holds shards of the models, and does what rank 0 orders."""
 
     _ctx: StepContext
+    _sparse: SparsePhases  # if the target drafts for itself
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -114,9 +116,12 @@ class Follower:
                 self._ctx.slots.add_pages(upload(order.new_pages, backend.device).long())
             case orders.CopyState():
                 self._target.cache.copy_state(order.copies)
+            case orders.KeepPercent():
+                self._sparse.keep(order.percent)
             case orders.RunPhase():
+                sparse = order.part in get_args(orders.SparsePart)
                 with torch.inference_mode():
-                    self._forwards[order.model].follow(order)
+                    (self._sparse if sparse else self._forwards[order.model]).follow(order)
             case _:
                 assert_never(order)
 
@@ -124,6 +129,7 @@ class Follower:
         if self._forwards:
             # The earlier graphs must be gone before the pool takes their memory.
             del self._ctx, self._forwards[:]
+            vars(self).pop("_sparse", None)
             gc.collect()
         torch.cuda.empty_cache()
         self._ctx = allocate(self._target, [model.cache for model in self._models[1:]], order)
@@ -133,3 +139,5 @@ class Follower:
             else Forward(self._ctx, m)
             for m in self._models
         ]
+        if order.capacity.kept_pages:
+            self._sparse = SparsePhases(self._ctx, self._target, order.pages)

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from batchgen.settings import Precision
     from batchgen.tuning.startup import Tuning
 
-# A model has a body and a head. The others are those of a drafter's head.
-Part = Literal["body", "head", "store", "draw", "block", "logits"]
+# The parts of a model, those of a drafter's head, and those of the target's sparse passes.
+SparsePart = Literal["choose_pages", "sparse_pass"]
+Part = Literal["body", "head"] | Literal["store", "draw", "block", "logits"] | SparsePart
 
 
 class LoadModel(NamedTuple):
@@ -67,6 +68,10 @@ class CopyState(NamedTuple):
     copies: "Sequence[tuple[int, int]]"  # as in a Plan
 
 
+class KeepPercent(NamedTuple):
+    percent: int  # of the KV, for the sparse passes after the coming steps
+
+
 class RunPhase(NamedTuple):
     """Run a part of a model at a padded size. The inputs then come by broadcast."""
 
@@ -86,5 +91,6 @@ Order = (
     | SwitchGraphs
     | AddPages
     | CopyState
+    | KeepPercent
     | RunPhase
 )

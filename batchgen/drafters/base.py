@@ -43,6 +43,9 @@ class Proposal:
         """How often a draft of each bucket is right when those before it are."""
         return self._tallies.chance
 
+    def tallies(self) -> dict[str, Tensor]:
+        return {name: getattr(self._tallies, name) for name in ("tries", "hits", "chance")}
+
     def calibrate(self, report: Report) -> None:
         """Count the drafts' hits against a step's new tokens, and clear the drafts."""
         self._ctx.kernels.calibrate(self.proposed, self._tallies, report)
@@ -71,11 +74,16 @@ class Drafter:
     catches_up: bool = False
     # The most drafts that its passes can give a slot, if there is a limit.
     max_depth: int | None = None
+    # Whether its passes are the target's own, on a share of the KV. It needs no `relative_cost`.
+    sparse: bool = False
 
     def admit(self, arrivals: Arrivals) -> None:
         """Reset its state for new slots and pages. A running request's new page counts too."""
         if arrivals.slots is not None:
             self.proposal.buckets.index_fill_(0, arrivals.slots, 0)
+
+    def before_step(self, passes: Passes | None) -> None:
+        """Get ready for the passes that will follow this step, if it has any."""
 
     def read_aux_states(self, states: Sequence[Tensor]) -> None:  # each [tokens, width]
         """Copy what it needs. This runs inside the target's graph, whose tensors don't last."""
@@ -89,6 +97,10 @@ class Drafter:
 
     def report_behind(self, behind: Tensor) -> None:  # [slots] int32
         """If it catches up: write how many of each slot's tokens it has yet to read."""
+
+    def learned(self) -> dict[str, Tensor]:
+        """The buffers that are saved when a run ends, and filled again when the next one starts."""
+        return self.proposal.tallies()
 
 
 class DrafterSpec(NamedTuple):

@@ -52,12 +52,6 @@ class HeadDrafter(Drafter):
             self._chain.state, state.sequences, state.work, ctx.plan, ctx.capacity.context
         )
 
-    def _count_rows(self, slots: int) -> int:
-        """The size of the next pass. Without overlap, the host can see how many slots go on."""
-        if not self._ctx.overlap:
-            return int(self._chain.state.going.sum())
-        return self._ctx.size(slots, self._ctx.capacity.slots) if slots else 0
-
 
 class ChainedDrafter(HeadDrafter):
     """A head without a cache reads the target's, and so stays at its position while it drafts."""
@@ -70,7 +64,7 @@ class ChainedDrafter(HeadDrafter):
     def run_passes(self, passes: Passes, slots: int) -> list[tuple[int, int]]:
         self._ctx.run(self._choose_slots)
         sizes: list[tuple[int, int]] = []
-        while len(sizes) < passes.depth and (rows := self._count_rows(slots)):
+        while len(sizes) < passes.depth and (rows := self._chain.count_rows(slots)):
             self._phases.run(self._draw, "draw", rows)
             sizes.append((rows, rows))
         return sizes

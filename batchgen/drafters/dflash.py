@@ -167,7 +167,7 @@ class BlockDrafter(HeadDrafter):
         ctx.upload_passes(passes._replace(slots=slots, tokens=block))
         ctx.run(self._choose_slots)
         sizes: list[tuple[int, int]] = []
-        while len(sizes) < passes.depth and (rows := self._count_rows(slots)):
+        while len(sizes) < passes.depth and (rows := self._chain.count_rows(slots)):
             if not sizes:
                 tokens = ctx.size(slots * block, ctx.capacity.step_tokens)
                 self._phases.run(self._read_block, "block", tokens)

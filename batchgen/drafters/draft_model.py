@@ -25,10 +25,17 @@ PRIOR_WEIGHT = 2.0
 class Chain:
     """`context` is the longest sequence that the model can read, and `shift` is as in `pack`."""
 
-    def __init__(self, ctx: StepContext, context: int, shift: int = 0) -> None:
-        prior = 0.3 + 0.65 * (torch.arange(LEVELS) + 0.5) / LEVELS
-        prior = torch.cat([torch.zeros(1), prior.repeat(DEPTHS)])
-        self.proposal = Proposal(ctx, prior, PRIOR_WEIGHT)
+    def __init__(
+        self,
+        ctx: StepContext,
+        context: int,
+        shift: int = 0,
+        prior: tuple[float, float] = (0.3, 0.95),  # hit rates, at probabilities 0 and 1
+    ) -> None:
+        rates = prior[0] + (prior[1] - prior[0]) * (torch.arange(LEVELS) + 0.5) / LEVELS
+        self.proposal = Proposal(
+            ctx, torch.cat([torch.zeros(1), rates.repeat(DEPTHS)]), PRIOR_WEIGHT
+        )
         slots = ctx.capacity.slots
         self.state = ChainState(*(ctx.buffers.zeros(slots) for _ in ChainState._fields))
         self._ctx, self._context, self._shift = ctx, context, shift
@@ -53,6 +60,12 @@ class Chain:
             self._context,
             self._shift,
         )
+
+    def count_rows(self, slots: int) -> int:
+        """The size of the next pass. Without overlap, the host can see how many slots go on."""
+        if not self._ctx.overlap:
+            return int(self.state.going.sum())
+        return self._ctx.size(slots, self._ctx.capacity.slots) if slots else 0
 
     def latest_tokens(self, rows: LogitRows) -> Tensor:  # [rows] int32
         """The token before each draft that is to be drawn: a known one, or the last draft."""

@@ -36,6 +36,9 @@ class NgramDrafter(Drafter):
             self._ctx.kernels.learn(self._table, state.tokens, state.length, state.work.counts)
         self._ctx.run(self._propose)
 
+    def learned(self) -> dict[str, Tensor]:
+        return super().learned() | {"table": self._table}
+
     def _propose(self) -> None:
         state, kernels, proposal = self._ctx.slots, self._ctx.kernels, self.proposal
         known = (state.tokens, state.length * state.work.decoding)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from batchgen.device.sparse import sparse_layers
 from batchgen.distributed.sharding import why_not_sharded
 from batchgen.drafters.assistant import describes_assistant, open_assistant
 from batchgen.drafters.base import FLAG, DraftCheckpoint, DrafterSpec
@@ -17,12 +18,20 @@ from batchgen.drafters.eagle3_checkpoint import describes_head
 from batchgen.drafters.grammar import GrammarDrafter
 from batchgen.drafters.mtp import find_mtp_head
 from batchgen.drafters.ngram import NgramDrafter, table_entries
+from batchgen.engine.capacity import Capacity
+from batchgen.engine.speculation.sparsity import LEAST_CONTEXT, PERCENTS
 from batchgen.errors import Refusal
+from batchgen.model.cache import KVCache
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.repository import Repository, read_object
 from batchgen.settings import SpeedSettings
+from batchgen_kernels.sparse_kv import count_kept
 
 log = logging.getLogger(__name__)
+
+# The most pages that a sparse pass reads of a request. Each takes 4 bytes for every slot, layer and
+# KV head.
+MOST_KEPT_PAGES = 256
 
 
 class Format(NamedTuple):
@@ -47,6 +56,21 @@ def weightless_drafters(speed: SpeedSettings, has_grammar: bool) -> list[Drafter
     if speed.speculate in ("auto", "ngram"):
         specs.append(DrafterSpec(lambda ctx, target: NgramDrafter(ctx, speed.ngram_table_bytes)))
     return specs
+
+
+def count_kept_pages(speed: SpeedSettings, cache: KVCache, batch: Capacity) -> int:
+    """`Capacity.kept_pages`. With fixed drafts nothing can pause, so `auto` leaves it out."""
+    may_pay = speed.speculate == "auto" and batch.context > LEAST_CONTEXT and not batch.fixed_drafts
+    if not batch.drafts or not (may_pay or speed.speculate == "self"):
+        return 0
+    if sparse_layers(cache, batch.context):
+        return count_kept(batch.slot_pages, max(PERCENTS), MOST_KEPT_PAGES)
+    if may_pay:
+        return 0
+    raise Refusal(
+        "--speculate self needs a model with no recurrent layers, and with some layers that read "
+        "the whole context. Use --speculate auto."
+    )
 
 
 def weightless_bytes(speed: SpeedSettings, device: torch.device) -> dict[str, int]:
@@ -85,7 +109,7 @@ def _open_named(speed: SpeedSettings, target: Checkpoint, weights: bool) -> list
     name = speed.draft_model
     if name is None:
         return []
-    if speed.speculate in ("off", "ngram", "mtp") or speed.num_speculative_tokens == 0:
+    if speed.speculate in ("off", "ngram", "self", "mtp") or speed.num_speculative_tokens == 0:
         log.info("--draft-model is not used with these settings")
         return []
     # An adapter has no config.json, and is a whole model with its base.

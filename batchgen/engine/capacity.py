@@ -28,6 +28,7 @@ class Capacity:
     snapshots: int = 0  # of recurrent state, for shared prefixes
     state_positions: int = 0  # a slot's recurrent state is as large as the KV of this many
     draft_margin: int = 0  # positions that a drafter writes past its last draft's input
+    kept_pages: int = 0  # the most that a sparse pass reads of a slot; 0 without self-drafting
 
     @property
     def requests(self) -> int:

@@ -22,12 +22,12 @@ class Engine:
         self.runner, self.capacity, self.stops = runner, capacity, stops
         self.target_seconds = self.drafting_seconds = 0.0  # on the device, by its own clock
         self._completions = Completions(capacity.slots, capacity.drafts, stops)
-        self._budget = Budget(capacity, runner.drafters, runner.steps_ahead)
+        self.budget = Budget(capacity, runner.drafters, runner.steps_ahead)
         self._scheduler = Scheduler(capacity, self._completions)
 
     @property
     def draft_stats(self) -> DraftStats:
-        return self._budget.stats
+        return self.budget.stats
 
     @property
     def counts(self) -> Counts:
@@ -58,7 +58,7 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Advance by one step, and return the requests that have finished."""
-        scheduler, budget = self._scheduler, self._budget
+        scheduler, budget = self._scheduler, self.budget
         schedule = scheduler.schedule(budget.begin_step(scheduler.progress))
         if schedule is not None:
             try:
@@ -82,7 +82,7 @@ class Engine:
         result = self.runner.collect()
         self.target_seconds += result.timing.target
         self.drafting_seconds += result.timing.drafting
-        self._budget.update(result, *self._scheduler.update(result))
+        self.budget.update(result, *self._scheduler.update(result))
 
     def _shrink(self, error: OutOfMemory) -> None:
         """Keep what the earlier steps gave, and run the requests again in smaller steps."""
@@ -96,4 +96,4 @@ class Engine:
         log.warning("A step ran out of memory. Steps now have %d tokens", smaller.step_tokens)
         self.capacity = smaller
         self._scheduler.start_over(smaller)
-        self._budget.start_over(smaller)
+        self.budget.start_over(smaller)

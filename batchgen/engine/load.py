@@ -35,6 +35,7 @@ class Demand(NamedTuple):
     decoding_context: int  # their lengths, summed
     crowded: bool  # prompts fill the step, so each draft delays a prompt token
     state_context: int = 0  # the decoding slots' recurrent state, in positions of KV
+    draining: bool = False  # no request waits, so the job ends with its slowest one
 
 
 class Schedule(NamedTuple):

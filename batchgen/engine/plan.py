@@ -35,6 +35,7 @@ class Passes(NamedTuple):
     slots: int  # the most slots to draft for
     backlog: int  # tokens of earlier steps that it has yet to read, and may read now
     tokens: int = 0  # the most tokens in its first pass: the backlog and this step's new ones
+    kv_percent: int = 0  # of a slot's pages that a sparse pass reads
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class DrafterInfo(NamedTuple):
     relative_cost: float | None = None
     catches_up: bool = False
     max_depth: int | None = None
+    sparse: bool = False
 
 
 class OutOfMemory(Exception):

@@ -131,7 +131,7 @@ class Scheduler:
         crowded, state = not room and load.tokens > count, count * capacity.state_positions
         return Schedule(
             Plan(admissions, changes, feed, load.logits, max_draft_len, state_copies=copies),
-            Demand(load, count, decoding_context, crowded, state),
+            Demand(load, count, decoding_context, crowded, state, draining=not self.waiting),
             decoding,
         )
 

@@ -100,6 +100,10 @@ class Worker:
         self._has_counted = False
         self._next_save = time.monotonic() + SAVE_SECONDS
 
+    @property
+    def complete(self) -> bool:
+        return self._claims.complete
+
     def run(self) -> None:
         """Work until the output is complete, its round has ended, or until told to stop."""
         self._context.report(Membership(self._folder.identity))

@@ -1,12 +1,12 @@
 """batchgen's attention function for transformers' model classes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from batchgen_kernels.attention import Mask
+from batchgen_kernels.attention import Mask, PageScores
 
 ATTENTION_NAME = "batchgen"
 # Among aux layers, whose inputs a drafter reads: the output of the final norm. The number after the
@@ -36,6 +36,10 @@ class Batch(NamedTuple):
     context: Tensor  # [slots] int32: each slot's length, with these tokens
     # The first layer of each shape leaves its attention schedule here for the others.
     schedules: dict[Any, Any] | None = None
+    # Both are by a layer's cache. A step notes the attention that pages get. A sparse pass then has
+    # a shorter page table for the layer, with each slot's length in it.
+    page_scores: Mapping[object, PageScores] = {}
+    kept_pages: Mapping[object, tuple[Tensor, Tensor]] = {}
 
 
 class AttentionCall(NamedTuple):

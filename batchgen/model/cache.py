@@ -99,9 +99,11 @@ class AttentionCache(LayerCache):
         sinks: Tensor | None,  # [heads] float32
     ) -> Tensor:  # [tokens, heads, head_dim]
         """Attention alone. The fused layers write the keys and values as they rotate them."""
-        layout = (batch.page_tables[self.group], batch.query_start, batch.context)
-        settings = (self.shape.scale, self.shape.window, self.shape.softcap, sinks, batch.schedules)
-        return self.kernels.paged_attention(query, *self.pages, *layout, *settings, self.shape.mask)
+        table, context = batch.kept_pages.get(self, (batch.page_tables[self.group], batch.context))
+        layout, shape = (table, batch.query_start, context), self.shape
+        settings = (shape.scale, shape.window, shape.softcap, sinks, batch.schedules, shape.mask)
+        scores = batch.page_scores.get(self)
+        return self.kernels.paged_attention(query, *self.pages, *layout, *settings, scores)
 
 
 class DeltaCache(LayerCache):

@@ -26,12 +26,14 @@ from batchgen.device.memory import (
 )
 from batchgen.device.runner import DeviceRunner
 from batchgen.device.sampler import SamplingRules
+from batchgen.device.sparse import SparsePhases, score_bytes
 from batchgen.distributed.group import SINGLE_RANK
 from batchgen.distributed.orders import Allocate, LoadHead, LoadModel, UseTuning
 from batchgen.distributed.sharding import drafter_ranks
 from batchgen.drafters.base import DraftCheckpoint, DrafterSpec
 from batchgen.drafters.head import Head, HeadSource
-from batchgen.drafters.registry import weightless_bytes, weightless_drafters
+from batchgen.drafters.registry import count_kept_pages, weightless_bytes, weightless_drafters
+from batchgen.drafters.self_draft import SelfDrafter
 from batchgen.engine.cache_layout import plan_layout
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.engine import Engine
@@ -178,6 +180,7 @@ def build_engine(
         draft_margin=max((spec.draft_margin for spec in models.drafters), default=0),
         expert_share=target.weights.expert_share,
     )
+    batch = replace(batch, kept_pages=count_kept_pages(speed, target.cache, batch))
     if batch.fixed_drafts and batch.drafts < (speed.num_speculative_tokens or 0) and batch.drafts:
         log.warning("This model's recurrent layers can take back %d drafts at most", batch.drafts)
     widths = sum(width for model in models.decoders for width in model.decoder.widths)
@@ -203,7 +206,8 @@ def build_engine(
     # On a GPU, a first runner with only a few pages shows how much memory is left for the pool.
     trial = partial(warmed_up, batch, warm_up_pages(batch))
     states = batch.slots + batch.snapshots
-    logical = count_logical_pages(speed, target.device, layout, states, trial, ranks)
+    scores = score_bytes(target.cache, context) if batch.kept_pages else 0
+    logical = count_logical_pages(speed, target.device, layout, states, trial, ranks, scores)
     capacity = replace(batch, pages=min(logical * layout.groups.size, batch.pages))
     log.info(
         "Up to %d requests and %d tokens a step; the KV cache holds %s tokens in %.2f GiB%s",
@@ -233,4 +237,7 @@ def build_runner(
     ctx = allocate(models.target, models.caches[1:], order)
     specs = [*weightless_drafters(speed, rules.grammar is not None), *models.drafters]
     drafters = [spec.build(ctx, models.target) for spec in specs if ctx.capacity.drafts]
+    if ctx.capacity.kept_pages:
+        phases = SparsePhases(ctx, models.target, order.pages)
+        drafters.append(SelfDrafter(ctx, phases, [drafter.proposal for drafter in drafters]))
     return DeviceRunner(ctx, models.target, drafters, rules)

@@ -27,6 +27,7 @@ from batchgen.prompts.requests import RequestBuilder
 from batchgen.runtime.builder import build_engine, load_models
 from batchgen.runtime.fit import USUAL_PROMPT, Planner, Samples, local_gpu
 from batchgen.runtime.job_input import is_listed, open_input
+from batchgen.runtime.learned import Learned
 from batchgen.runtime.model_settings import can_continue_samples, identify, sampling_rules
 from batchgen.runtime.recipe import resolve_recipe, stop_rules
 from batchgen.settings import DEFAULT_MODEL, EDITION, Job, Penalties, TextSettings
@@ -158,4 +159,9 @@ def run_job(assignment: Assignment, link: Link) -> None:
             target.vocab,
             can_continue_samples(manifest.recipe, target),
         )
-        Worker(folder, manifest, paths, request_builder, engine, job.safeguards, worker).run()
+        learned = Learned(manifest.bind(folder), engine, backend, speed)
+        learned.recall()
+        work = Worker(folder, manifest, paths, request_builder, engine, job.safeguards, worker)
+        work.run()
+        if worker.index == 0 and not work.complete:
+            learned.save()

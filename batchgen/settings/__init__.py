@@ -203,8 +203,8 @@ class SpeedSettings(BackendSettings):
 
     speculate: Plain[str] = Setting(
         "auto",
-        one_of("auto", "off", "ngram", "mtp", *NAMED_DRAFTERS),
-        "auto uses n-grams, the model's own MTP head if it has one, and any --draft-model.",
+        one_of("auto", "off", "ngram", "self", "mtp", *NAMED_DRAFTERS),
+        "auto uses n-grams, the model itself on sparse KV, any MTP head, and any --draft-model.",
     )
     draft_model: TextOrPath = Setting(
         None, text, "An EAGLE-3, DFlash or DSpark head, a Gemma 4 assistant, or a small model."

@@ -24,6 +24,7 @@ from batchgen.store.parts import PART_NAME, part_name, read_footer
 
 STATE = ".batchgen"
 STAGING = ".batchgen-input"
+LEARNED = "learned"  # starts the names of runtime/learned.py's files
 MOST_CHUNKS = 10**6  # Parts are read in the order of their names, which have six digits.
 JOURNAL_NAME = re.compile(r"(\d{6})\.(\d+)")
 DONE_NAME = re.compile(r"(\d{6})\.done")
@@ -180,11 +181,12 @@ class RoundFolder(OutputFolder):
             path.unlink()
 
     def clear_work(self, finished: Container[int]) -> None:
-        """Delete the journals and other files of finished chunks."""
+        """Delete the journals and other files of finished chunks, once the job is complete."""
         folders = {self.work, self.scratch}
         with unless_gone():
             paths = [folder / name for folder in folders for name in names_in(folder)]
             self.clear([p for p in paths if p.name[:6].isdigit() and int(p.name[:6]) in finished])
+            self.clear([path for path in paths if path.name.startswith(LEARNED)])
 
     def clear(self, paths: list[Path]) -> None:
         """Delete work files of chunks that have their part."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from batchgen.errors import Failure
 from batchgen.model.attention import LayerShape
 from batchgen.model.paged import PagedModel
 from batchgen.tuning.search import Launch, Trial
+from batchgen_kernels.attention import PAGE_SIZE
 from batchgen_kernels.checks import Checks
 from batchgen_kernels.delta_rule import DeltaShape
 from batchgen_kernels.matmul_configs import tuning_tokens
@@ -18,6 +20,8 @@ from batchgen_kernels.sampling import SamplingTable
 
 MEAN_CONTEXT, PROMPT, MOST_REQUESTS = 1024, 2048, 1024
 MOST_KV_BYTES = 2**31
+# The sizes of the groups in the trial of shared prefixes, repeated to fill a batch.
+GROUPS = (16, 8, 8, 4, 4, 4, 4, 2, 2, 2, 2, 1, 1, 1, 1, 1, 1, 1, 1)
 SAMPLER_ROWS = 64  # logit rows on which a candidate is checked
 
 
@@ -52,6 +56,9 @@ def list_trials(
     ]
     # Each matmul has up to three token counts. The third nearest a full batch are tuned first.
     yield from (*trials[: len(trials) // 3], *(prefill for _, prefill in pairs))
+    if capacity.context > MEAN_CONTEXT:
+        full = (shape for shape in dict.fromkeys(model.cache.shapes) if _reads_all(shape))
+        yield from (_prefix_trial(checks, shape, capacity) for shape in full)
     yield Trial(
         f"sampler, vocabulary {model.vocab}, {dtype}, {requests} rows",
         "sampler",
@@ -63,15 +70,10 @@ def list_trials(
 
 def _attention_trials(checks: Checks, shape: LayerShape, capacity: Capacity) -> tuple[Trial, Trial]:
     """For decoding, and for prompts."""
-    sizes, dtype = (shape.heads, shape.kv_heads, shape.head_dim), checks.dtype
-    features = _features(shape)
-    name = "{}/{} heads of {}, ".format(*sizes) + str(dtype).removeprefix("torch.")
-    name += ", FP8 KV" * checks.fp8_cache + f", window {shape.window}" * bool(shape.window)
-    name += ", blocks" * bool(shape.mask)
+    sizes, features = (shape.heads, shape.kv_heads, shape.head_dim), _features(shape)
+    name, count = _name(checks, shape), _count_requests(checks, shape, capacity)
     check = partial(checks.attention_paths, *sizes, **features)
 
-    token_bytes = 2 * shape.kv_heads * shape.head_dim * (1 if checks.fp8_cache else dtype.itemsize)
-    count = min(capacity.slots, MOST_REQUESTS, MOST_KV_BYTES // (token_bytes * MEAN_CONTEXT))
     # Contexts vary, and one request in four has four drafts.
     contexts = torch.linspace(0.5 * MEAN_CONTEXT, 1.5 * MEAN_CONTEXT, count).int().tolist()
     batch = [(1 if i % 4 else 5, context) for i, context in enumerate(contexts)]
@@ -83,6 +85,38 @@ def _attention_trials(checks: Checks, shape: LayerShape, capacity: Capacity) -> 
     build = partial(checks.attention_launcher, *sizes, batch, **features)
     title = f"prefill attention, {name}, {len(batch)} prompts of {prompt}"
     return decode, Trial(title, "prefill", build, check)
+
+
+def _prefix_trial(checks: Checks, shape: LayerShape, capacity: Capacity) -> Trial:
+    """It finds the smallest group for which reading a prefix once pays, if there is any."""
+    sizes, features = (shape.heads, shape.kv_heads, shape.head_dim), _features(shape)
+    count = _count_requests(checks, shape, capacity)
+    ends = accumulate(GROUPS * count, initial=0)
+    groups = [range(start, min(stop, count)) for start, stop in pairwise(ends) if start < count]
+    prefixes = [(group, MEAN_CONTEXT // PAGE_SIZE) for group in groups]
+    batch = [(1 if i % 4 else 5, MEAN_CONTEXT + 16 + i % 256) for i in range(count)]
+    return Trial(
+        f"prefix attention, {_name(checks, shape)}, {count} requests",
+        "prefix",
+        partial(checks.attention_launcher, *sizes, batch, **features, prefixes=prefixes),
+        partial(checks.shared_prefixes, *sizes, **features),
+    )
+
+
+def _name(checks: Checks, shape: LayerShape) -> str:
+    name = f"{shape.heads}/{shape.kv_heads} heads of {shape.head_dim}, "
+    name += str(checks.dtype).removeprefix("torch.") + ", FP8 KV" * checks.fp8_cache
+    return name + f", window {shape.window}" * bool(shape.window) + ", blocks" * bool(shape.mask)
+
+
+def _count_requests(checks: Checks, shape: LayerShape, capacity: Capacity) -> int:
+    itemsize = 1 if checks.fp8_cache else checks.dtype.itemsize
+    request_bytes = 2 * shape.kv_heads * shape.head_dim * itemsize * MEAN_CONTEXT
+    return min(capacity.slots, MOST_REQUESTS, MOST_KV_BYTES // request_bytes)
+
+
+def _reads_all(shape: LayerShape) -> bool:
+    return not (shape.window or shape.mask)
 
 
 def _features(shape: LayerShape) -> dict[str, Any]:
@@ -132,7 +166,15 @@ def check_kernels(
         width = model.config.get_text_config().hidden_size
         for shape in dict.fromkeys([*model.cache.shapes, *head_shapes]):
             sizes = (shape.heads, shape.kv_heads, shape.head_dim)
-            checks.attention_paths(*sizes, **_features(shape), slots=capacity.slots)
+            scored = capacity.kept_pages > 0 and _reads_all(shape)
+            features = _features(shape)
+            features.update(slots=capacity.slots, scored=scored)
+            checks.attention_paths(*sizes, **features)
+            if not shape.mask and not 0 < shape.window < capacity.context:
+                checks.shared_prefixes(*sizes, **features)
+            if scored:
+                checks.chosen_pages(*sizes[:2])
+                checks.sparse_attention(*sizes)
             checks.layers(20, width, 1000, *sizes)
         for delta in dict.fromkeys(model.cache.delta_shapes):
             checks.delta_rule(delta)

@@ -41,6 +41,7 @@ from batchgen_kernels.matmul import expert_matmul, matmul
 from batchgen_kernels.ngrams import guess, learn, lookup
 from batchgen_kernels.routing import Routing, choose_experts, combine
 from batchgen_kernels.sampling import logprobs, sample, sample_draft
+from batchgen_kernels.sparse_kv import choose_pages
 
 if TYPE_CHECKING:
     from batchgen_kernels.chips import Chip
@@ -92,6 +93,8 @@ class Kernels:
     begin_catch_up: Callable[..., None] = begin_catch_up
     begin_eagle_chains: Callable[..., Tensor] = begin_eagle_chains
     extend_chains: Callable[..., None] = extend_chains
+    # The target's own drafts.
+    choose_pages: Callable[..., None] = choose_pages
     # The dtype in which `matmul` expects FP8 weights on a given device.
     fp8_dtype: Callable[[torch.device], torch.dtype] = lambda device: torch.uint8
     # Whether MXFP4 weights stay packed. On a CPU, unpacking them in every step would be too slow.
@@ -120,6 +123,7 @@ def triton_kernels(chip: "Chip | None" = None) -> Kernels:
         rotary_triton,
         routing_triton,
         sampling_triton,
+        sparse_kv_triton,
     )
 
     table = LaunchTable(chip)
@@ -144,6 +148,7 @@ def triton_kernels(chip: "Chip | None" = None) -> Kernels:
         begin_catch_up=draft_model_triton.begin_catch_up,
         begin_eagle_chains=draft_model_triton.begin_eagle_chains,
         extend_chains=draft_model_triton.extend_chains,
+        choose_pages=sparse_kv_triton.choose_pages,
         **sampling_triton.bind(table),
         add_norm=layers_triton.add_norm,
         add_norm_fp8=layers_triton.add_norm_fp8,

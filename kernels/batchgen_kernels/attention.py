@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,17 @@ class Mask(IntEnum):
     CAUSAL = 0  # each its own position and earlier ones: `window` in all
     BLOCK = 1  # each other's, and the `window` positions before the first of them
     CAUSAL_BLOCK = 2  # as BLOCK, but none sees a later one
+
+
+class PageScores(NamedTuple):
+    """Where attention notes each page's highest score, for the last query of a slot that reads it.
+
+    The scores are taken before any soft cap. They are for layers that read a whole context. A page
+    that several slots read gets those of any of their queries.
+    """
+
+    values: Tensor  # [pages, heads] float32
+    wanted: Tensor  # [] int32: nothing is written if it is 0
 
 
 def allocate_kv(
@@ -53,7 +65,7 @@ def paged_attention(
     query: Tensor,  # [tokens, heads, head_dim]
     key_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]
     value_cache: Tensor,  # [pages, kv_heads, PAGE_SIZE, head_dim]
-    page_table: Tensor,  # [slots, pages per slot] int32
+    page_table: Tensor,  # [slots, pages per slot] int32, or [slots, kv_heads, pages per slot]
     query_start: Tensor,  # [slots + 1] int32: the offset of each slot's queries, then the total
     context: Tensor,  # [slots] int32: each slot's context length, including its queries
     scale: float,
@@ -62,6 +74,7 @@ def paged_attention(
     sinks: Tensor | None = None,  # [heads] float32
     schedules: object = None,  # only the Triton kernel uses it
     mask: Mask = Mask.CAUSAL,
+    page_scores: PageScores | None = None,
 ) -> Tensor:  # [tokens, heads, head_dim]
     """Attend from each slot's queries, which are the last positions of its context.
 
@@ -69,15 +82,20 @@ def paged_attention(
     an extra key whose value is zero. Tokens past `query_start[-1]` are padding, and give zeros.
     """
     output = query.new_zeros(query.shape)
-    kv_heads = key_cache.shape[1]
+    kv_heads, page_table = key_cache.shape[1], by_head(page_table, key_cache)
+    heads = torch.arange(kv_heads, device=query.device)
     for slot, (start, stop) in enumerate(pairwise(query_start.tolist())):
         if start == stop:
             continue
         length = int(context[slot])
         begin = max(length - (stop - start) - window + (mask == Mask.CAUSAL), 0) if window else 0
         positions = torch.arange(begin, length, device=query.device)
-        pages, offsets = page_table[slot, positions // PAGE_SIZE].long(), positions % PAGE_SIZE
-        keys, values = decode(key_cache[pages, :, offsets]), decode(value_cache[pages, :, offsets])
+        pages = page_table[slot, :, positions // PAGE_SIZE].T.long()
+        places = (pages, heads, positions[:, None] % PAGE_SIZE)
+        keys, values = decode(key_cache[places]), decode(value_cache[places])
+        if page_scores is not None and page_scores.wanted:
+            last = query[stop - 1].float().unflatten(0, (kv_heads, -1))
+            _note_pages(page_scores, torch.einsum("hgd,khd->khg", last, keys) * scale, pages)
         for first in range(start, stop, QUERY_BLOCK):
             tokens = torch.arange(first, min(first + QUERY_BLOCK, stop), device=query.device)
             grouped = query[tokens].float().unflatten(1, (kv_heads, -1))
@@ -96,3 +114,20 @@ def paged_attention(
             attended = torch.einsum("hgqk,khd->qhgd", weights, values)
             output[tokens] = attended.flatten(1, 2).to(output.dtype)
     return output
+
+
+def by_head(page_table: Tensor, key_cache: Tensor) -> Tensor:  # [slots, kv_heads, pages per slot]
+    return (
+        page_table
+        if page_table.ndim == 3
+        else page_table[:, None].expand(-1, key_cache.shape[1], -1)
+    )
+
+
+def _note_pages(
+    page_scores: PageScores,
+    scores: Tensor,  # [keys, kv_heads, group] float32
+    pages: Tensor,  # [keys, kv_heads] int64
+) -> None:
+    index = pages[:, :, None].expand_as(scores).flatten(1)
+    page_scores.values.scatter_reduce_(0, index, scores.flatten(1), "amax", include_self=False)

@@ -71,6 +71,21 @@ def prefill_tilings(
     )
 
 
+class Sharing(NamedTuple):
+    """How a shared prefix is read."""
+
+    members: int  # the fewest slots that make a group; 0 has each read its own prefix
+    tiling: Tiling
+
+
+def sharing_configs(prefill: Tiling, group: int) -> list[Sharing]:
+    """`prefill` is the default for prompts. A group's queries seldom fill a tile that large."""
+    rows = max(prefill.rows // 2, triton.next_power_of_2(group), 32)
+    half = prefill._replace(rows=rows)
+    configs = [*(Sharing(members, half) for members in (4, 0, 2, 8)), Sharing(4, prefill)]
+    return list(dict.fromkeys(configs))
+
+
 def _keys(block_bytes: int, width: int, itemsize: int) -> int:
     return max(min(block_bytes // (width * itemsize), 64), PAGE_SIZE)
 

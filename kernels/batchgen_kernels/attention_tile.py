@@ -80,6 +80,24 @@ def round_weights(weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def note_pages(
+    scores: tl.tensor,  # [rows, keys]
+    scale: tl.tensor,
+    notes: tl.tuple,
+    HEADS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+) -> None:
+    """Write each page's highest score, for the rows of the tile's last query."""
+    page_scores, heads, is_last, table, block, end = notes
+    PAGES: tl.constexpr = scores.shape[1] // PAGE_SIZE
+    tops = tl.max(scores.reshape(scores.shape[0], PAGES, PAGE_SIZE), 2) * scale
+    logical, last = tl.arange(0, PAGES) + block * PAGES, (end - 1) // PAGE_SIZE
+    pages = tl.load(table + tl.minimum(logical, last)).to(tl.int64)
+    mask = is_last[:, None] & (logical <= last)[None, :]
+    tl.store(page_scores + (pages[None, :] * HEADS + heads[:, None]), tops, mask)
+
+
+@triton.jit
 def attend_block(
     state: tl.tuple,  # each row's running max, softmax denominator and accumulator
     q: tl.tensor,  # [rows, BLOCK_D]
@@ -88,10 +106,14 @@ def attend_block(
     starts: tl.tensor,  # [keys] int64: the offset of each key and value in its cache
     visible: tl.tensor,  # [rows, keys], or None if every key is visible
     scale: tl.tensor,
+    notes: tl.tuple,  # for `note_pages`
+    noting: tl.tensor,
     SOFTCAP: tl.constexpr,
     FP8: tl.constexpr,
     PACKED: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    HEADS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
 ) -> tl.tuple:
     """Add one block of keys to the online softmax. The running max is in log2 units."""
     row_max, row_sum, acc = state
@@ -109,6 +131,10 @@ def attend_block(
         k, v = widen(k, q.dtype, FP8), widen(v, q.dtype, FP8)
 
     scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if notes[0] is not None:  # noqa: SIM102 (the first is known when it compiles)
+        if noting:
+            seen = scores if visible is None else tl.where(visible, scores, float("-inf"))
+            note_pages(seen, scale, notes, HEADS, PAGE_SIZE)
     if SOFTCAP > 0:
         scores, scale = 2 * tl.sigmoid(scores * (scale * (2 / SOFTCAP))) - 1, SOFTCAP
     scale *= LOG2_E
@@ -124,27 +150,25 @@ def attend_block(
 
 
 @triton.jit
-def attend_tile(
-    output: tl.tensor,
-    partials: tl.tensor,
-    lse: tl.tensor,
-    query: tl.tensor,
+def attend_keys(
+    q: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
     table: tl.tensor,
     sinks: tl.tensor,
-    query_token_stride: tl.tensor,
-    query_head_stride: tl.tensor,
+    page_scores: tl.tensor,
+    noting: tl.tensor,
     scale: tl.tensor,
     kv_head: tl.tensor,
-    token: tl.tensor,
     queries: tl.tensor,
     position: tl.tensor,
     first_position: tl.tensor,
     length: tl.tensor,
+    skipped: tl.tensor,
     split: tl.tensor,
     splits: tl.tensor,
     MAY_SPLIT: tl.constexpr,
+    HAS_EDGES: tl.constexpr,
     MASK: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -154,16 +178,16 @@ def attend_tile(
     PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    ROWS: tl.constexpr,
     BLOCK_N: tl.constexpr,
-) -> None:
-    """Attend from `queries` tokens. The first is the batch's token `token`, at `position`.
+) -> tuple[tl.tensor, tl.tensor]:  # [rows, BLOCK_D] and [rows], float32
+    """Attend from `queries` tokens, of which the first is at `position`, to one split of the keys.
 
-    All of the slot's queries, of which these may be some, are from `first_position` to `length`.
-    A row is one head of one query, so each key is read once for the whole GQA group. A split writes
-    its result to `partials` and its log-sum-exp (base 2) to `lse`. An unsplit tile writes `output`.
+    Return the result and its log-sum-exp (base 2). All of the slot's queries, of which these may be
+    some, are from `first_position` to `length`. The first `skipped` keys are left out. A row of `q`
+    is one head of one query, so each key is read once for the whole GQA group.
     """
+    ROWS: tl.constexpr = q.shape[0]
+    BLOCK_D: tl.constexpr = q.shape[1]
     PACKED: tl.constexpr = 4 if key_cache.dtype.element_ty == tl.int32 else 1
     GAIN: tl.constexpr = 2 if FP8 == "fnuz" else 1  # fnuz reads the cache at half its value
     KEY_STRIDE: tl.constexpr = HEAD_DIM // PACKED
@@ -171,20 +195,17 @@ def attend_tile(
     key_cache += kv_head * (PAGE_SIZE * KEY_STRIDE)
     value_cache += kv_head * (PAGE_SIZE * KEY_STRIDE)
 
-    rows, dims, lanes = tl.arange(0, ROWS), tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_N)
-    # Unused rows repeat the last query, so that the load needs no mask.
+    rows, lanes = tl.arange(0, ROWS), tl.arange(0, BLOCK_N)
     q_index, heads = tl.minimum(rows // GROUP, queries - 1), kv_head * GROUP + rows % GROUP
-    query += token.to(tl.int64) * query_token_stride
-    sources = q_index * query_token_stride + heads * query_head_stride
-    q = load_rows(query + sources[:, None] + dims[None, :], HEAD_DIM)
+    is_last = rows // GROUP == queries - 1
     if PACKED > 1 and FP8 == "" and q.dtype == tl.bfloat16:
         # Without FP8 instructions, converting FP8 to float16 is far cheaper than to bfloat16.
         q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
 
     end = length if MASK == BLOCK_MASK else position + queries
-    begin = 0
+    begin = skipped
     if WINDOW:
-        begin = tl.maximum((position + 1 if MASK == CAUSAL else first_position) - WINDOW, 0)
+        begin = tl.maximum((position + 1 if MASK == CAUSAL else first_position) - WINDOW, skipped)
     first, last = begin // BLOCK_N, tl.cdiv(end, BLOCK_N)
     if MAY_SPLIT:
         blocks = last - first
@@ -214,10 +235,14 @@ def attend_tile(
             starts = tl.where(lanes // PAGE_SIZE == i, pages[i].to(tl.int64) * PAGE_STRIDE, starts)
         state = attend_block(
             state, q, key_cache, value_cache, starts + lanes % PAGE_SIZE * KEY_STRIDE, None,
-            scale * GAIN, SOFTCAP, FP8, PACKED, HEAD_DIM,
+            scale * GAIN, (page_scores, heads, is_last, table, block, end), noting,
+            SOFTCAP, FP8, PACKED, HEAD_DIM, KV_HEADS * GROUP, PAGE_SIZE,
         )  # fmt: skip
-    for edge in tl.range(first, last - (high - low), num_stages=1):
-        keys = tl.where(edge < low, edge, edge + high - low) * BLOCK_N + lanes
+    for edge in tl.range(
+        first if HAS_EDGES else 0, last - (high - low) if HAS_EDGES else 0, num_stages=1
+    ):
+        block = tl.where(edge < low, edge, edge + high - low)
+        keys = block * BLOCK_N + lanes
         distance = (position + q_index)[:, None] - keys[None, :]
         if MASK == CAUSAL:
             visible = (distance >= 0) & (distance < WINDOW) if WINDOW else distance >= 0
@@ -229,7 +254,8 @@ def attend_tile(
         starts = tl.load(table + keys // PAGE_SIZE).to(tl.int64) * PAGE_STRIDE
         state = attend_block(
             state, q, key_cache, value_cache, starts + keys % PAGE_SIZE * KEY_STRIDE, visible,
-            scale * GAIN, SOFTCAP, FP8, PACKED, HEAD_DIM,
+            scale * GAIN, (page_scores, heads, is_last, table, block, end), noting,
+            SOFTCAP, FP8, PACKED, HEAD_DIM, KV_HEADS * GROUP, PAGE_SIZE,
         )  # fmt: skip
 
     row_max, row_sum, acc = state
@@ -238,11 +264,97 @@ def attend_tile(
     if PACKED > 1 and FP8 != "fn":
         acc = acc.reshape(ROWS, PACKED, BLOCK_D // PACKED).permute(0, 2, 1)
         acc = acc.reshape(ROWS, BLOCK_D)
+    return acc, row_max + tl.log2(row_sum)
+
+
+@triton.jit
+def merge_prefix(
+    acc: tl.tensor,  # [rows, BLOCK_D]
+    row_lse: tl.tensor,  # [rows]
+    prefix: tl.tuple,
+    q_index: tl.tensor,  # [rows]
+    heads: tl.tensor,  # [rows]
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Merge in what prefix_triton.py computed for these queries, by log-sum-exp."""
+    partials, lse, place, stride, splits = prefix
+    dims = tl.arange(0, acc.shape[1])
+    for split in tl.range(0, splits, num_stages=1):
+        sources = ((place + q_index) * stride + split).to(tl.int64) * HEADS + heads
+        other = tl.load(lse + sources)
+        top = tl.maximum(row_lse, other)
+        ours, theirs = tl.exp2(row_lse - top), tl.exp2(other - top)
+        part = load_rows(partials + sources[:, None] * HEAD_DIM + dims[None, :], HEAD_DIM)
+        acc += (part - acc) * (theirs / (ours + theirs))[:, None]
+        row_lse = top + tl.log2(ours + theirs)
+    return acc, row_lse
+
+
+@triton.jit
+def attend_tile(
+    output: tl.tensor,
+    partials: tl.tensor,
+    lse: tl.tensor,
+    query: tl.tensor,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    table: tl.tensor,
+    sinks: tl.tensor,
+    page_scores: tl.tensor,
+    noting: tl.tensor,
+    prefix: tl.tuple,  # for `merge_prefix`
+    query_token_stride: tl.tensor,
+    query_head_stride: tl.tensor,
+    scale: tl.tensor,
+    kv_head: tl.tensor,
+    token: tl.tensor,
+    queries: tl.tensor,
+    position: tl.tensor,
+    first_position: tl.tensor,
+    length: tl.tensor,
+    skipped: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+    MAY_SPLIT: tl.constexpr,
+    MASK: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    FP8: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Run `attend_keys` for one slot's queries, of which the first is the batch's token `token`.
+
+    A split writes its result to `partials` and `lse`. An unsplit tile writes `output`.
+    """
+    rows, dims = tl.arange(0, ROWS), tl.arange(0, BLOCK_D)
+    # Unused rows repeat the last query, so that the load needs no mask.
+    q_index, heads = tl.minimum(rows // GROUP, queries - 1), kv_head * GROUP + rows % GROUP
+    query += token.to(tl.int64) * query_token_stride
+    sources = q_index * query_token_stride + heads * query_head_stride
+    q = load_rows(query + sources[:, None] + dims[None, :], HEAD_DIM)
+    acc, row_lse = attend_keys(
+        q, key_cache, value_cache, table, sinks, page_scores, noting, scale,
+        kv_head, queries, position, first_position, length, skipped, split, splits,
+        MAY_SPLIT, True, MASK, WINDOW, SOFTCAP, FP8, KV_HEADS, GROUP, PAGE_SIZE, PAGE_STRIDE,
+        HEAD_DIM, BLOCK_N,
+    )  # fmt: skip
+    if prefix[0] is not None:
+        acc, row_lse = merge_prefix(
+            acc, row_lse, prefix, q_index, heads, KV_HEADS * GROUP, HEAD_DIM
+        )
     real = rows < queries * GROUP
     mask = real[:, None] & (dims < HEAD_DIM)[None, :]
     if MAY_SPLIT and splits > 1:
         tl.store(partials + rows[:, None] * HEAD_DIM + dims[None, :], acc, mask)
-        tl.store(lse + rows, row_max + tl.log2(row_sum), real)
+        tl.store(lse + rows, row_lse, real)
     else:
         output += token.to(tl.int64) * (KV_HEADS * GROUP * HEAD_DIM)
         targets = (q_index * (KV_HEADS * GROUP) + heads) * HEAD_DIM

@@ -1,24 +1,32 @@
 """Paged attention and the KV write in Triton. Their references are in attention.py."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels.attention import Mask
-from batchgen_kernels.attention_configs import MIN_ROWS, Tiling, decode_tilings, prefill_tilings
+from batchgen_kernels.attention import Mask, PageScores, by_head
+from batchgen_kernels.attention_configs import (
+    MIN_ROWS,
+    Tiling,
+    decode_tilings,
+    prefill_tilings,
+    sharing_configs,
+)
 from batchgen_kernels.attention_schedule import (
     MAX_SPLITS,
     PREFILL,
     SPLIT,
     WHOLE,
-    Limits,
-    Schedule,
     schedule,
 )
 from batchgen_kernels.attention_tile import attend_tile
 from batchgen_kernels.fp8_triton import FORMATS, narrow
 from batchgen_kernels.launch_table import LaunchTable
+from batchgen_kernels.prefix_groups import ITEMS_PER_CU, UNIT, find_groups, may_share
+from batchgen_kernels.prefix_triton import prefix_attention_kernel
 
 
 @triton.jit
@@ -115,7 +123,7 @@ def merge_splits(
 @triton.jit(
     do_not_specialize=[
         *("key_cache", "value_cache", "page_table", "query_start", "context"),
-        *("owners_stride", "table_stride", "slots", "tokens"),
+        *("owners_stride", "table_stride", "table_head_stride", "slots", "tokens", "page_scores"),
     ]
 )
 def paged_attention_kernel(
@@ -129,6 +137,13 @@ def paged_attention_kernel(
     query_start: tl.tensor,
     context: tl.tensor,
     sinks: tl.tensor,
+    page_scores: tl.tensor,
+    scores_wanted: tl.tensor,
+    prefix_partials: tl.tensor,
+    prefix_lse: tl.tensor,
+    shared: tl.tensor,
+    places: tl.tensor,
+    prefix_counts: tl.tensor,
     counts: tl.tensor,
     owners: tl.tensor,
     firsts: tl.tensor,
@@ -137,6 +152,7 @@ def paged_attention_kernel(
     query_token_stride: tl.tensor,
     query_head_stride: tl.tensor,
     table_stride: tl.tensor,
+    table_head_stride: tl.tensor,
     slots: tl.tensor,
     tokens: tl.tensor,
     scale: tl.tensor,
@@ -186,15 +202,24 @@ def paged_attention_kernel(
         queries = tl.minimum(stop - token, TILE)
         length = tl.load(context + slot)
         position = length - (stop - token)
-        table = page_table + slot.to(tl.int64) * table_stride
+        table = page_table + slot.to(tl.int64) * table_stride + kv_head * table_head_stride
+        noting = False
+        if page_scores is not None:
+            noting = (tl.load(scores_wanted) > 0) & (token + queries == stop)
+        skipped, place, stride, prefix_splits = 0, 0, 0, 0
+        if shared is not None:
+            skipped, stride = tl.load(shared + slot), tl.load(prefix_counts + 1)
+            place = tl.load(places + slot) + tile * TILE
+            prefix_splits = tl.where(split == 0, tl.minimum(stride, skipped // UNIT), 0)
         # A tile that is at most half full runs a copy of the loop with half the rows.
         for height in tl.static_range(HALF_ROWS, ROWS + 1, HALF_ROWS):
             if (queries * GROUP <= height) & (queries * GROUP > height - HALF_ROWS):
                 attend_tile(
                     output, partials + program * (ROWS * HEAD_DIM), lse + program * ROWS,
-                    query, key_cache, value_cache, table, sinks,
+                    query, key_cache, value_cache, table, sinks, page_scores, noting,
+                    (prefix_partials, prefix_lse, place, stride, prefix_splits),
                     query_token_stride, query_head_stride, scale,
-                    kv_head, token, queries, position, length - (stop - start), length,
+                    kv_head, token, queries, position, length - (stop - start), length, skipped,
                     split, count, not IS_PREFILL, MASK, WINDOW, SOFTCAP, FP8, KV_HEADS, GROUP,
                     PAGE_SIZE, PAGE_STRIDE, HEAD_DIM, BLOCK_D, height, BLOCK_N,
                 )  # fmt: skip
@@ -223,12 +248,15 @@ def paged_attention(
     window: int = 0,
     softcap: float = 0.0,
     sinks: Tensor | None = None,
-    schedules: dict[object, tuple[Schedule, Limits]] | None = None,
+    schedules: dict[object, Any] | None = None,
     mask: Mask = Mask.CAUSAL,
+    page_scores: PageScores | None = None,
     *,
     launches: LaunchTable,
 ) -> Tensor:
     """Launch twice: small tiles for decoding and verification, large ones for prompt chunks.
+
+    If slots may share a prefix, a launch for the prefixes comes first.
 
     The layers of a pass share `schedules`, so only the first layer of each shape builds one.
     """
@@ -247,44 +275,75 @@ def paged_attention(
     if is_fp8 and head_dim % 4 == 0:
         # The kernel converts four FP8 values at a time.
         key_cache, value_cache = key_cache.view(torch.int32), value_cache.view(torch.int32)
+    longest, units = page_table.shape[-1] * page_size, chip.compute_units / kv_heads
+    members, shared = launches.pick(
+        f"prefix attention, {shape}", sharing_configs(prefill_tilings(*sizes, is_fp8)[0], group)
+    )
+    reads_prefix = mask == Mask.CAUSAL and page_table.ndim == 2 and not 0 < window < longest
+    shares = reads_prefix and may_share(len(context), tokens, longest, members)
+    # Groups depend on the page table, of which each group of layers has its own.
+    key = (shape, shares and page_table.data_ptr())
     schedules = {} if schedules is None else schedules
-    if shape not in schedules:
-        schedules[shape] = schedule(
+    if key not in schedules:
+        groups, room = None, 0
+        if shares:
+            counts = {"tokens": tokens, "members": members, "tile": shared.rows // group}
+            groups, room = find_groups(page_table, query_start, context, **counts, units=units)
+        items, limits = schedule(
             query_start,
-            context,
+            groups.own if groups else context,
             tokens=tokens,
-            longest=page_table.shape[1] * page_size,
+            longest=longest,
             window=window,
             decode_tile=decode.rows // group,
             prefill_tile=prefill.rows // group,
-            units=chip.compute_units / kv_heads,
+            units=units,
         )
-    items, limits = schedules[shape]
+        schedules[key] = items, limits, groups, room
+    items, limits, groups, room = schedules[key]
+
+    def results(rows: int) -> tuple[Tensor, Tensor]:
+        partials = query.new_empty((rows, head_dim), dtype=torch.float32)
+        return partials, partials.new_empty(rows)
+
+    inputs, scores = (query, key_cache, value_cache, page_table), page_scores or (None, None)
+    strides = (*query.stride()[:2], *by_head(page_table, key_cache).stride()[:2])
+    constants = {
+        "SOFTCAP": softcap,
+        "FP8": FORMATS[chip.fp8] if is_fp8 else "",
+        "KV_HEADS": kv_heads,
+        "GROUP": group,
+        "PAGE_SIZE": page_size,
+        "PAGE_STRIDE": key_cache.stride(0),
+        "HEAD_DIM": head_dim,
+        "BLOCK_D": block_d,
+    }
+    prefixes: tuple[Tensor | None, ...] = (None,) * 5
+    if groups:
+        prefixes = (*results(room * heads), groups.shared, groups.places, groups.counts)
+        programs = min(ITEMS_PER_CU * chip.compute_units, room // members * kv_heads)
+        prefix_attention_kernel[(max(programs, 1),)](
+            *(*prefixes[:2], *inputs, *scores, groups.shared, *groups[2:], *strides[:3], scale),
+            ROWS=shared.rows,
+            BLOCK_N=shared.keys,
+            **constants,
+            **shared.options(chip),
+        )
     output = query.new_empty(query.shape)
-    split_rows = max(limits.split_items, 1) * kv_heads * decode.rows
-    partials = query.new_empty((split_rows, head_dim), dtype=torch.float32)
-    lse = partials.new_empty(split_rows)
+    splits = results(max(limits.split_items, 1) * kv_heads * decode.rows)
 
     def launch(tiling: Tiling, programs: int, is_prefill: bool) -> None:
         paged_attention_kernel[(programs,)](
-            *(output, partials, lse, query, key_cache, value_cache, page_table),
-            *(query_start, context, sinks, *items, items.owners.stride(0)),
-            *(*query.stride()[:2], page_table.stride(0), len(context), tokens, scale),
+            *(output, *splits, *inputs, query_start, context, sinks, *scores, *prefixes),
+            *(*items, items.owners.stride(0), *strides, len(context), tokens, scale),
             IS_PREFILL=is_prefill,
             MASK=int(mask),
             WINDOW=window,
-            SOFTCAP=softcap,
-            FP8=FORMATS[chip.fp8] if is_fp8 else "",
-            KV_HEADS=kv_heads,
-            GROUP=group,
-            PAGE_SIZE=page_size,
-            PAGE_STRIDE=key_cache.stride(0),
-            HEAD_DIM=head_dim,
-            BLOCK_D=block_d,
             DECODE_ROWS=decode.rows,
             ROWS=tiling.rows,
             HALF_ROWS=max(tiling.rows // 2, MIN_ROWS),
             BLOCK_N=tiling.keys,
+            **constants,
             **tiling.options(chip),
         )
 

@@ -24,6 +24,7 @@ from checkpoints import WIDE, busy_model, load, save_fp8, save_mxfp4
 from command import DEFAULTS, SUPPORT, ids, invoke, refused, run, run_arguments, spawn, wait_for
 from engines import (
     assert_generates_as,
+    assert_self_drafting_keeps_the_text,
     complete,
     engine_on,
     random_prompts,
@@ -155,6 +156,14 @@ class TestTwoRanks:
         assert tokens == sampled(load(target), speculate="off")[0]
         assert engine.counts == sampled(load(target, drafter=folder), **speed)[1].counts
         assert engine.counts.drafts and (engine.counts.accepted or kind != "shared")
+
+    @pytest.mark.parametrize("overlap", [False, True])
+    def test_the_model_drafts_for_itself_as_it_does_on_one_rank(self, pair, tiny, overlap):
+        two, one = (
+            assert_self_drafting_keeps_the_text(models, overlap=overlap)
+            for models in (load(tiny, pair), load(tiny))
+        )
+        assert two.counts == one.counts
 
     def test_when_one_rank_can_t_capture_all_go_on_eagerly(self, pair, tiny, caplog):
         found, _ = sampled(load(tiny, pair), overlap=True, recorder=fails_on_rank_1, **SPEED)

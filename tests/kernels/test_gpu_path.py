@@ -23,6 +23,7 @@ WITH_MATMULS = {
     f"{name}_kernel"
     for name in (
         "paged_attention",
+        "prefix_attention",
         "matmul",
         "fold_log",
         "delta_decode",

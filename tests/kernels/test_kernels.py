@@ -54,6 +54,22 @@ def test_a_block_of_drafts_attends_as_in_the_reference(checks, mask, window):
     checks.attention(8, 1, 16, [(1, 1), (0, 5), (4, 33), (16, 16), (9, 300)], window, mask=mask)
 
 
+def test_attention_notes_each_page_s_highest_score(checks):
+    checks.attention(6, 2, 16, [*REQUESTS, (3, 600)], softcap=5.0, scored=True)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (1, 1)])
+def test_a_sparse_pass_reads_the_reference_s_pages(checks, heads, kv_heads):
+    checks.chosen_pages(heads, kv_heads)
+    checks.sparse_attention(heads, kv_heads, 16)
+
+
+def test_attention_over_shared_prefixes_matches_its_reference(checks):
+    requests = [(1, 290), (3, 260), (1, 20), (1, 257), (0, 300), (2, 300)]
+    features = {"softcap": 5.0, "has_sinks": True, "scored": True}
+    checks.attention(4, 1, 16, requests, prefixes=[((0, 1, 3, 4, 5), 16)], **features)
+
+
 def test_a_cache_may_have_gaps_between_its_pages(checks):
     checks.page_spacing = 2
     checks.attention(4, 2, 16, REQUESTS[:5])

@@ -39,6 +39,14 @@ def check_current_layers(checks):
     replace(checks, page_spacing=2).attention(2, 1, 32, [(5, 70)], window=40, mask=Mask.BLOCK)
 
 
+def check_long_contexts(checks):
+    """A prefix that is read once, in splits, and what a sparse pass needs."""
+    requests = [(1, 290), (3, 260), (1, 20), (1, 257), (2, 300)]
+    checks.attention(2, 1, 32, requests, prefixes=[((0, 1, 3, 4), 16)], scored=True)
+    checks.chosen_pages(3, 1, layers=1)
+    checks.sparse_attention(2, 2, 32)
+
+
 def check_every_kernel(target):
     """Returns the names of the kernels that ran. A mismatch is an AssertionError."""
     checks = checks_for(target)
@@ -48,6 +56,7 @@ def check_every_kernel(target):
             replace(checks, fp8_cache=fp8_cache).layers(3, 72, 200, 4, 2, 32)
         checks.attention(2, 1, 64, [(1, 70), (20, 60)], window=40, softcap=5.0, has_sinks=True)
         check_current_layers(checks)
+        check_long_contexts(checks)
         for shape in MATMULS:
             checks.matmul(shape, 5)
             checks.around_matmul(shape, 8 if shape.format == "mxfp4" else 2)

@@ -82,6 +82,7 @@ def compile_for(target):
         small, large = (two_layers("llama", shape) for shape in (LLAMA_3_8B, LLAMA_3_70B))
         launch_steps(Models(large, [draft_model_spec(small)]))
         launch_steps(Models(small, [meta_head(small)]), sizes=[2048], speculate="eagle3")
+        launch_without_sampler(Models(small), speculate="self")
         launch_without_sampler(Models(two_layers("gemma2", GEMMA_2_9B)))
         launch_current_models(kernels)
         launch_steps(Models(two_layers("llama", LLAMA_3_70B, fp8=True)), sizes=[2048])

@@ -19,7 +19,7 @@ from batchgen.model.loader.load import (
 from batchgen.runtime.builder import Models, build_engine
 from batchgen.settings import Sampling, SpeedSettings
 from batchgen_kernels.cpu import CPU_KERNELS
-from fake_runner import drain
+from fake_runner import allow_preemption, drain
 from random_models import END, VOCAB
 
 RULES = SamplingRules((END,))
@@ -107,3 +107,17 @@ def assert_logits_as(module, model):
     with torch.no_grad():
         expected = module(tokens).logits
     torch.testing.assert_close(paged_logits(model, tokens), expected, rtol=0, atol=1e-4)
+
+
+# They are longer than the fewest pages that a sparse pass reads.
+LONG_PROMPTS = random_prompts(150, 200, 7, 177)
+
+
+def assert_self_drafting_keeps_the_text(models, temperature=0.8, max_tokens=40, **speed):
+    texts, forced = [], {"speculate": "self", "num_speculative_tokens": 3}
+    for settings in ({"speculate": "off"}, forced | speed):
+        engine = allow_preemption(engine_on(real_runner(models, **settings)))
+        texts.append(tokens_of(complete(engine, LONG_PROMPTS, max_tokens, temperature=temperature)))
+    assert texts[0] == texts[1]
+    assert 0 < engine.counts.accepted < engine.counts.drafts
+    return engine

@@ -19,7 +19,7 @@ from batchgen.distributed.group import SINGLE_RANK
 from batchgen.distributed.orders import Allocate
 from batchgen.drafters.chained import chained_spec
 from batchgen.drafters.eagle3 import Eagle3Head
-from batchgen.drafters.registry import open_drafters
+from batchgen.drafters.registry import count_kept_pages, open_drafters
 from batchgen.engine.cache_layout import plan_layout
 from batchgen.engine.completions import Completions
 from batchgen.engine.request import Request
@@ -129,6 +129,7 @@ def first_step(models, rules=RULES, pages=24000, **speed):
         plan_capacity(speed, torch.device("cuda"), 8192, True, layout.groups), layout
     )
     capacity = replace(capacity, pages=pages, fixed_drafts=True)
+    capacity = replace(capacity, kept_pages=count_kept_pages(speed, models.target.cache, capacity))
     runner = build_runner(models, speed, rules, Allocate(capacity, pages, Launching(overlap=True)))
     budget = Budget(capacity, runner.drafters, steps_ahead=1)
     scheduler = Scheduler(capacity, Completions(capacity.slots, capacity.drafts, NO_STOPS))

@@ -3,11 +3,12 @@
 It learns what a step costs (cost_model.py), and the device reports how likely each draft is to be
 accepted. It picks the total of drafts with the least expected time for each new token (pricing.py),
 and the device gives that total to the most confident drafts. A drafter with forward passes of its
-own also has a controller, which decides how many of them pay (depth.py).
+own also has a controller, which decides how many of them pay (depth.py, and sparsity.py for
+the target's own).
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,16 +18,18 @@ from numpy.typing import NDArray
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.load import Demand, DraftRoom, Load, Progress, Schedule
 from batchgen.engine.plan import DrafterInfo, Passes, PassTiming, Plan, StepResult
-from batchgen.engine.speculation.cost_model import CostModel
+from batchgen.engine.speculation.cost_model import CostModel, Floats
 from batchgen.engine.speculation.depth import DepthController
 from batchgen.engine.speculation.pricing import AcceptanceEstimate, DraftPrices, best_proposals
+from batchgen.engine.speculation.sparsity import SparsityController
 from batchgen.engine.speculation.stats import BaselineTime, DraftRuns, DraftStats
 
 # When the host plans ahead, it has not seen the drafts that the step will verify. It assumes that
 # they are like those of this many earlier steps, of which it keeps a sample of this many slots.
 ESTIMATE_STEPS, ESTIMATE_SLOTS = 8, 256
-# In one step of this many, drafts count at half price, so that an overestimate gets corrected.
-EXPLORE_STEPS = 32
+# In one step of this many, drafts count at half price, so that an overestimate gets corrected. If
+# the price is right after all, that step may be slower by this share at most.
+EXPLORE_STEPS, EXPLORE_LOSS = 32, 0.03
 # Long drafts need pages that other requests could use. This is the limit while pages are scarce.
 SHORT_DRAFT_LEN = 4
 # A drafter's first pass must read the drafts just accepted. It is sized for this many in all, or
@@ -61,6 +64,17 @@ class Budget:
             for index, drafter in enumerate(drafters)
             if drafter.relative_cost is not None
         }
+        self._sparse = {
+            index: SparsityController(capacity, self._costs, index)
+            for index, drafter in enumerate(drafters)
+            if drafter.sparse
+        }
+        self._has_passes = bool(self._controllers or self._sparse)
+        self._learners: dict[str, CostModel | DepthController | SparsityController] = {
+            "costs": self._costs,
+            **{f"depth of {index}": each for index, each in self._controllers.items()},
+            **{f"sparsity of {index}": each for index, each in self._sparse.items()},
+        }
         steps = ESTIMATE_STEPS if steps_ahead else 1
         self._acceptance = AcceptanceEstimate(steps, ESTIMATE_SLOTS * capacity.drafts)
         self._behind = np.zeros((len(drafters), capacity.slots), np.int32)
@@ -73,6 +87,14 @@ class Budget:
     def stats(self) -> DraftStats:
         runs, baseline = self._runs, self._baseline.seconds
         return DraftStats(runs.by_position(), runs.slot_steps, self._seconds, baseline)
+
+    def learned(self) -> dict[str, Floats]:
+        """What a later run with the same settings can start from."""
+        return {name: learner.learned() for name, learner in self._learners.items()}
+
+    def recall(self, learned: Mapping[str, Floats]) -> None:
+        for name, learner in self._learners.items():
+            learner.recall(learned[name])
 
     def start_over(self, capacity: Capacity) -> None:
         """After running out of memory: forget uncollected steps, and use the smaller capacity."""
@@ -88,7 +110,7 @@ class Budget:
         most = self._capacity.drafts
         short = most if self._capacity.fixed_drafts else min(most, SHORT_DRAFT_LEN)
         # A drafter's passes write their own KV beyond the drafts that the step accepts.
-        return DraftRoom(self._wanted, most, short, 2 if self._controllers else 1)
+        return DraftRoom(self._wanted, most, short, 2 if self._has_passes else 1)
 
     def add_drafts(self, schedule: Schedule) -> Plan:
         """Complete a step's plan with its total of drafts and its drafters' passes."""
@@ -102,13 +124,15 @@ class Budget:
         if capacity.fixed_drafts:
             drafts = min(self._wanted, demand.decoding * capacity.drafts)
         elif prices is not None:
-            discount = 1.0 if self._priced_steps % EXPLORE_STEPS else 0.5
-            seconds = prices.per_token(self._acceptance, discount=discount)
+            seconds = prices.per_token(self._acceptance)
+            if self._priced_steps % EXPLORE_STEPS == 0:
+                affordable = seconds <= (1 + EXPLORE_LOSS) * seconds.min()
+                seconds = np.where(affordable, prices.per_token(self._acceptance, 0, 0.5), np.inf)
             drafts = self._wanted = int(prices.totals[seconds.argmin()])
         load = demand.load
         drafts = min(drafts, capacity.step_tokens - load.tokens, capacity.step_logits - load.logits)
         plan = replace(plan, drafts=drafts)
-        if self._controllers:
+        if self._has_passes:
             plan = replace(plan, passes=self._plan_passes(plan, schedule, prices))
         self._launched.append(Launched(demand, plan, prices.token_seconds if prices else 0.0))
         return plan
@@ -149,6 +173,10 @@ class Budget:
                 confidence = result.confidence[unfinished]
             spent, depth = timing.passes.get(index, PassTiming()), passes.depth if passes else 0
             controller.update(depth, spent, timing.target, context, confidence)
+        for index, sparse in self._sparse.items():
+            own, spent = result.source[sampled] == index, timing.passes.get(index, PassTiming())
+            drafts = (sample, verified[own], accepted[own])
+            sparse.update(plan.passes.get(index), spent, timing.target, context, *drafts)
 
     def _plan_passes(
         self, plan: Plan, schedule: Schedule, prices: DraftPrices | None
@@ -166,6 +194,9 @@ class Budget:
             if depth := min(passes.depth, most):
                 tokens = min(passes.backlog + _new_tokens(plan, passes.slots), capacity.step_tokens)
                 planned[index] = passes._replace(depth=depth, tokens=tokens)
+        for index, sparse in self._sparse.items():
+            if (passes := sparse.choose(schedule.demand, prices, plan.max_draft_len)).depth:
+                planned[index] = passes
         return planned
 
     def _can_price(self, demand: Demand) -> bool:

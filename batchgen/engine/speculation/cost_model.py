@@ -10,6 +10,7 @@ Floats = NDArray[np.float64]
 # A fit takes a fraction of a millisecond, so slow steps can afford one each.
 REFIT_STEPS, REFIT_SECONDS = 16, 0.2
 MEMORY_STEPS = 1000  # Older steps fade from the fit at this rate.
+RECALLED_STEPS = 200  # An earlier run's steps count as this many at most.
 # The weight, in steps of evidence, of the penalty on bends in the curve of tokens.
 STIFFNESS = 0.3
 RIDGE = 1e-5
@@ -44,6 +45,18 @@ class CostModel:
         self._steps = self._unfitted_steps = 0
         self._unfitted_seconds = 0.0
         self._smallest, self._largest = step_tokens, 0
+
+    def learned(self) -> Floats:
+        seen = [self._steps, self._smallest, self._largest]
+        return np.concatenate([seen, self._prices, self._moments, self._gram.ravel()])
+
+    def recall(self, learned: Floats) -> None:
+        """Start from `learned`, but with the weight of few steps, since this node may differ."""
+        self._steps, self._smallest, self._largest = map(int, learned[:3])
+        rows = learned[3:].reshape(-1, len(self._moments))
+        self._set_prices(rows[0])
+        weight = min(RECALLED_STEPS / min(max(self._steps, 1), MEMORY_STEPS), 1)
+        self._moments, self._gram = weight * rows[1], weight * rows[2:]
 
     def can_price(self, tokens: int) -> bool:
         """False for a step below all that were seen, if those had too similar sizes for a slope."""
@@ -102,6 +115,7 @@ class CostModel:
 
     def _set_prices(self, prices: Floats) -> None:
         """Prices are read many times a step, and Python's floats are quicker than numpy's."""
+        self._prices = prices
         rest: list[float] = prices[-4:].tolist()
         self._expert_price, self._logit_price, self._context_price, self._pair_price = rest
         curve = np.concatenate([prices[:1], prices[1:-4] * self._widths, [0.0]]).cumsum()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.load import Demand, Load, Progress
 from batchgen.engine.plan import Passes, PassTiming
-from batchgen.engine.speculation.cost_model import CostModel
+from batchgen.engine.speculation.cost_model import CostModel, Floats
 from batchgen.engine.speculation.pricing import AcceptanceEstimate, DraftPrices, best_proposals
 
 DEPTHS = (1, 2, 3, 4, 6, 8)
@@ -57,6 +57,12 @@ class DepthController:
         self._later_chance: float | None = None  # that a draft is right if the one before it is
         self._probe_steps, self._probe_share = 0, PROBE_SHARE
         self._credit: float | None = None  # seconds for probes; the first one is free
+
+    def learned(self) -> Floats:
+        return np.array([self._relative_cost, self._probe_share])
+
+    def recall(self, learned: Floats) -> None:
+        self._relative_cost, self._probe_share = learned.tolist()
 
     def review_prefill(self, behind: NDArray[np.int32], progress: Progress | None) -> None:
         """Estimate how much a drafter that catches up would read: now, or in the long run."""

@@ -11,6 +11,9 @@ TOTALS = np.unique(np.concatenate([np.arange(16), np.rint(16 * 1.1 ** np.arange(
 # The fit can't tell a very low price from none. So a draft that enlarges a step costs at least this
 # share of an ordinary token, and needs that chance of acceptance to pay.
 LEAST_CHANCE = 0.01
+# A draining batch takes as many steps as its slowest request, which gets the fewest drafts. So an
+# accepted draft saves only this much of its share of what a step costs at any size.
+SLOWEST_GAIN = 0.5
 
 Padded = NDArray[np.int64]  # the size class of each count
 
@@ -63,7 +66,7 @@ class DraftPrices:
         if not (demand.crowded or costs.expert_share):
             filling = np.minimum(tokens_with[totals] - tokens, logits_with[totals] - logits)
             totals = np.minimum(filling, most)
-        self.totals, self._slots = totals, slots
+        self.totals, self._slots, self._fixed = totals, slots, 0.0
 
         if demand.crowded:
             curve = (tokens + totals) * costs.token_in_full_step
@@ -73,6 +76,7 @@ class DraftPrices:
             alone, lower, here = costs.of_tokens([padded[slots], 0.8 * tokens, tokens]).tolist()
             slope = (here - lower) / (0.2 * tokens)
             decoding = min(max(curve[0] - (tokens - slots) * slope, slots * slope), alone)
+            self._fixed = max(decoding - slots * slope, 0.0) * (demand.draining and slots > 1)
             if costs.expert_share:
                 decoding += costs.of_experts(slots)
                 curve += costs.of_experts(tokens + totals)
@@ -87,7 +91,9 @@ class DraftPrices:
     ) -> Floats:
         """The expected seconds for each new token, at each total of drafts."""
         accepted = acceptance.accepted(self.totals, self._slots)
-        return (self.plain + drafting + discount * self.extra) / (self._slots + accepted)
+        scaling = self.plain - self._fixed + drafting + discount * self.extra
+        fixed = self._fixed / (self._slots + SLOWEST_GAIN * accepted)
+        return scaling / (self._slots + accepted) + fixed
 
 
 def best_proposals(

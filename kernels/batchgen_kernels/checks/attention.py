@@ -2,18 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.testing import assert_close
 
 from batchgen_kernels import REFERENCE
-from batchgen_kernels.attention import PAGE_SIZE, Mask
+from batchgen_kernels.attention import PAGE_SIZE, Mask, PageScores
 from batchgen_kernels.checks.base import TOLERANCE, RandomInputs, starts_of
 
 FP8_NAN = 0x7F
 # Enough prefill tiles that the largest chip runs them as such, and not as decode tiles.
 PREFILL_PROGRAMS = 160
+
+# Each is some slots, and how many leading pages the others take from the first of them.
+Prefixes = Sequence[tuple[Sequence[int], int]]
+
+
+def share(table: Tensor, prefixes: Prefixes) -> Tensor:
+    for slots, pages in prefixes:
+        table[list(slots), :pages] = table[slots[0], :pages].clone()
+    return table
 
 
 class AttentionChecks(RandomInputs):
@@ -28,6 +38,8 @@ class AttentionChecks(RandomInputs):
         skipped_pages: int = 0,
         has_sinks: bool = False,
         mask: Mask = Mask.CAUSAL,
+        prefixes: Prefixes = (),
+        scored: bool = False,
     ) -> None:
         """Check the KV write and attention. `requests` has each slot's (queries, context).
 
@@ -47,7 +59,7 @@ class AttentionChecks(RandomInputs):
         query = 2 * self._normal(heads, int(fed.sum()) + 3, head_dim).transpose(0, 1)
         sinks = 4 + 3 * self._normal(heads).float() if has_sinks else None
 
-        results = []
+        table, results, scores = share(table, prefixes), [], []
         for kernels, skip in ((self.kernels, skipped_pages), (REFERENCE, 0)):
             caches = self._allocate(kernels, skip + pages, kv_heads, head_dim)
             used = [
@@ -55,13 +67,21 @@ class AttentionChecks(RandomInputs):
             ]
             kernels.write_kv(key, value, *caches, slot_mapping + skip * PAGE_SIZE)
             layout = ((table + skip).int(), starts_of(fed), context)
+            scores.append(torch.zeros((skip + pages) * scored, heads, device=self.device))
+            noted = PageScores(scores[-1], fed.new_ones(())) if scored else None
             output = kernels.paged_attention(
-                query, *caches, *layout, head_dim**-0.5, window, softcap, sinks, None, mask
+                query, *caches, *layout, head_dim**-0.5, window, softcap, sinks, None, mask, noted
             )
             results.append((used, output))
         (stored, output), (expected_stored, expected) = results
         assert_close(stored, expected_stored, rtol=0, atol=0, equal_nan=True)
-        assert_close(output, expected, rtol=TOLERANCE[self.dtype], atol=TOLERANCE[self.dtype])
+        tolerance = TOLERANCE[self.dtype]
+        assert_close(output, expected, rtol=tolerance, atol=tolerance)
+        if scored:
+            found, expected = scores[0][skipped_pages:], scores[1]
+            alone = table[owned].bincount(minlength=pages) == 1
+            assert_close(found[alone], expected[alone], rtol=tolerance, atol=tolerance)
+            assert torch.equal(found.any(1), expected.any(1)), "a page has no scores"
 
     def attention_paths(
         self,
@@ -73,13 +93,24 @@ class AttentionChecks(RandomInputs):
         has_sinks: bool = False,
         mask: Mask = Mask.CAUSAL,
         slots: int = 0,
+        scored: bool = False,
     ) -> None:
         """Check split, unsplit and prefill tiles. Idle slots pad the batch to `slots`."""
         # Decodes with and without split-KV, drafts past the sliding window, and a prompt chunk.
         few = [(1, 1), (1, 600), (0, 7), (1, 70), (5, 200 + min(window, 8192)), (140, 270)]
         for requests in (few, few + [(33, 40)] * -(-PREFILL_PROGRAMS // kv_heads)):
             requests = requests + [(0, 0)] * (slots - len(requests))
-            self.attention(heads, kv_heads, head_dim, requests, window, softcap, 0, has_sinks, mask)
+            features = (window, softcap, 0, has_sinks, mask, (), scored)
+            self.attention(heads, kv_heads, head_dim, requests, *features)
+
+    def shared_prefixes(
+        self, heads: int, kv_heads: int, head_dim: int, slots: int = 0, **features: Any
+    ) -> None:
+        """Check groups with drafts and idle slots, one inside another, beside a slot alone."""
+        requests = [(1 + slot % 3 * 2, 560 + 9 * slot) for slot in range(18)] + [(0, 560), (1, 300)]
+        prefixes = [(range(19), 17), (range(0, 19, 2), 33)]
+        requests += [(0, 0)] * (slots - len(requests))
+        self.attention(heads, kv_heads, head_dim, requests, prefixes=prefixes, **features)
 
     def attention_launcher(
         self,
@@ -91,6 +122,7 @@ class AttentionChecks(RandomInputs):
         softcap: float = 0.0,
         has_sinks: bool = False,
         mask: Mask = Mask.CAUSAL,
+        prefixes: Prefixes = (),
     ) -> Callable[[], Tensor]:
         """Return a function for timing attention on these requests, with scattered pages."""
         fed, context = torch.tensor(requests, dtype=torch.int32).T.contiguous()
@@ -102,7 +134,9 @@ class AttentionChecks(RandomInputs):
         for cache in caches:
             cache.random_(0x40) if self.fp8_cache else cache.normal_()
         query = torch.randn(int(fed.sum()), heads, head_dim, dtype=self.dtype, device=self.device)
-        layout = [tensor.to(self.device) for tensor in (table, starts_of(fed), context)]
+        layout = [
+            tensor.to(self.device) for tensor in (share(table, prefixes), starts_of(fed), context)
+        ]
         sinks = torch.zeros(heads, device=self.device) if has_sinks else None
         settings = (head_dim**-0.5, window, softcap, sinks, None, mask)
         return partial(self.kernels.paged_attention, query, *caches, *layout, *settings)

@@ -11,8 +11,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from batchgen_kernels import REFERENCE, Kernels
-from batchgen_kernels.attention import PAGE_SIZE, Mask
+from batchgen_kernels import REFERENCE, Kernels, sparse_kv
+from batchgen_kernels.attention import PAGE_SIZE, Mask, PageScores, by_head
 from batchgen_kernels.cpu.compiler import call, compile_library
 from batchgen_kernels.cpu.sampling import logprobs, sample, sample_draft
 from batchgen_kernels.delta_rule import LOG, NORM_EPS, DeltaState
@@ -68,20 +68,42 @@ def paged_attention(
     sinks: Tensor | None = None,
     schedules: object = None,
     mask: Mask = Mask.CAUSAL,
+    page_scores: PageScores | None = None,
 ) -> Tensor:
     _, heads, head_dim = query.shape
     kv_heads = key_cache.shape[1]
     tensors = (query, key_cache, value_cache, page_table, query_start, context)
     library = _library("attention.c", key_cache.dtype, HEAD_DIM=head_dim, GROUP=heads // kv_heads)
     if library is None:
-        return REFERENCE.paged_attention(*tensors, scale, window, softcap, sinks, None, mask)
+        options = (window, softcap, sinks, None, mask, page_scores)
+        return REFERENCE.paged_attention(*tensors, scale, *options)
     assert query.stride(2) == key_cache.stride(2) == 1
     assert page_table.dtype == query_start.dtype == context.dtype == torch.int32
     output = query.new_zeros(query.shape)
-    sizes = (len(context), kv_heads, *query.stride()[:2], page_table.stride(0), key_cache.stride(0))
+    strides = (*query.stride()[:2], *by_head(page_table, key_cache).stride()[:2])
+    sizes = (*(page_scores or (None, None)), len(context), kv_heads, *strides, key_cache.stride(0))
     settings = (float(scale), window, float(softcap), sinks, int(mask), torch.get_num_threads())
     call(library, "paged_attention", output, *tensors, *sizes, *settings)
     return output
+
+
+def choose_pages(
+    scores: Tensor,
+    page_table: Tensor,
+    first: Tensor,
+    going: Tensor,
+    percent: Tensor,
+    kept: sparse_kv.KeptPages,
+) -> None:
+    names = ("RECENT_PAGES", "FEWEST_PAGES", "LEVELS", "LEVELS_PER_NAT")
+    constants = {name: getattr(sparse_kv, name) for name in names}
+    group = scores.shape[2] // kept.tables.shape[2]
+    if (library := _library("sparse_kv.c", scores.dtype, GROUP=group, **constants)) is None:
+        return REFERENCE.choose_pages(scores, page_table, first, going, percent, kept)
+    assert page_table.is_contiguous() and first.dtype == going.dtype == torch.int32
+    tensors = (kept.tables, kept.skipped, scores, page_table, first, going, percent)
+    sizes = (*kept.tables.shape, kept.most, scores.stride(0), page_table.shape[1])
+    call(library, "choose_pages", *tensors, *sizes)
 
 
 def restrict(logits: Tensor, allowed: Tensor) -> None:
@@ -252,6 +274,7 @@ CPU_KERNELS = Kernels(
     allocate_kv=allocate_kv,
     write_kv=write_kv,
     paged_attention=paged_attention,
+    choose_pages=choose_pages,
     restrict=restrict,
     sample=sample,
     sample_draft=sample_draft,

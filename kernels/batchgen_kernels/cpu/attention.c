@@ -47,6 +47,7 @@ typedef struct {
     float q[ROWS][HEAD_DIM], sums[ROWS][HEAD_DIM], totals[ROWS], sink[ROWS];
     int first[ROWS], last[ROWS]; /* the positions that each row sees */
     stored *out[ROWS];
+    float *noted[ROWS]; /* where a row's score of page 0 goes, or NULL */
     float *scores; /* [ROWS][width] */
     Context context;
 } Tile;
@@ -88,6 +89,23 @@ static inline void score(Tile *tile, int start, int64_t width, int turn, int tur
             for (int i = 0; i < PAGE_VECTORS; i++)
                 *(floats *)(tile->scores + r * width + page[p] * PAGE_SIZE + i * LANES) =
                     sums[r][p][i];
+}
+
+/* Write the highest score of each page, up to position `last`. */
+static inline void note_pages(Context c, const float *scores, int last, float *noted, int heads) {
+    for (int page = 0; page <= last / PAGE_SIZE; page++) {
+        const float *x = scores + page * PAGE_SIZE;
+        float top = x[0];
+        if ((page + 1) * PAGE_SIZE <= last) {
+            floats tops = *(const floats *)x;
+            for (int i = LANES; i < PAGE_SIZE; i += LANES)
+                tops = choose(*(const floats *)(x + i) > tops, *(const floats *)(x + i), tops);
+            top = max_lanes(tops);
+        } else {
+            for (int i = 1; i <= last % PAGE_SIZE; i++) top = x[i] > top ? x[i] : top;
+        }
+        noted[(int64_t)c.pages[page] * heads] = top;
+    }
 }
 
 /* Turn one row's scores into unnormalised softmax weights, which are 0 outside [first, last].
@@ -135,7 +153,7 @@ static inline void add_values(Tile *tile, int start, int64_t width) {
     }
 }
 
-static void attend(Tile *tiles, int count, int64_t width, float softcap) {
+static void attend(Tile *tiles, int count, int64_t width, float softcap, int heads) {
     int begin = INT32_MAX, end = 0;
     for (int t = 0; t < count; t++) {
         begin = least(begin, tiles[t].context.begin);
@@ -149,9 +167,12 @@ static void attend(Tile *tiles, int count, int64_t width, float softcap) {
             for (int t = from; t < to; t++) score(tiles + t, page, width, t - from, to - from);
         }
     for (Tile *tile = tiles; tile < tiles + count; tile++)
-        for (int r = 0; r < ROWS; r++)
-            tile->totals[r] = weigh(tile->context, tile->scores + r * width, tile->first[r],
-                                    tile->last[r], softcap, tile->sink[r]);
+        for (int r = 0; r < ROWS; r++) {
+            float *row = tile->scores + r * width;
+            if (tile->noted[r]) note_pages(tile->context, row, tile->last[r], tile->noted[r], heads);
+            tile->totals[r] =
+                weigh(tile->context, row, tile->first[r], tile->last[r], softcap, tile->sink[r]);
+        }
     for (int start = begin / PAGE_SIZE * PAGE_SIZE; start < end; start += VALUE_BLOCK)
         for (int t = 0; t < count; t++) add_values(tiles + t, start, width);
     for (Tile *tile = tiles; tile < tiles + count; tile++)
@@ -197,8 +218,9 @@ static int cut_tasks(const TilePlace *places, int count, int limit, int64_t wind
 /* A task attends from a few tiles to one KV head. Returns the tasks for each head. */
 int paged_attention(stored *output, const stored *query, const stored *keys, const stored *values,
                     const int32_t *page_table, const int32_t *query_start, const int32_t *context,
-                    int64_t slots, int64_t kv_heads, int64_t token_stride, int64_t head_stride,
-                    int64_t table_stride, int64_t page_stride, double scale, int64_t window,
+                    float *page_scores, const int32_t *scores_wanted, int64_t slots,
+                    int64_t kv_heads, int64_t token_stride, int64_t head_stride, int64_t table_stride,
+                    int64_t table_head_stride, int64_t page_stride, double scale, int64_t window,
                     double softcap, const float *sinks, int64_t mask, int64_t threads) {
     Slot active[slots];
     int count = 0, tiles = 0, longest = 0;
@@ -242,6 +264,8 @@ int paged_attention(stored *output, const stored *query, const stored *keys, con
                     tile->out[r] = output + (token * kv_heads * GROUP + head) * HEAD_DIM;
                     tile->sink[r] = sinks ? sinks[head] : -INFINITY;
                     int position = slot.length - slot.fed + pair / GROUP;
+                    int noted = page_scores && *scores_wanted && position == slot.length - 1;
+                    tile->noted[r] = noted ? page_scores + head : NULL;
                     int window_end = mask == CAUSAL ? position + 1 : slot.length - slot.fed;
                     tile->last[r] = mask == BLOCK ? slot.length - 1 : position;
                     tile->first[r] = window && window_end > window ? window_end - window : 0;
@@ -249,10 +273,11 @@ int paged_attention(stored *output, const stored *query, const stored *keys, con
                 memset(tile->sums, 0, sizeof tile->sums);
                 tile->scores = scores + t * ROWS * width;
                 tile->context = (Context){
-                    keys + kv_head * PAGE_ITEMS, values + kv_head * PAGE_ITEMS, slot.pages,
-                    page_stride, tile->first[0], tile->last[ROWS - 1] + 1};
+                    keys + kv_head * PAGE_ITEMS, values + kv_head * PAGE_ITEMS,
+                    slot.pages + kv_head * table_head_stride, page_stride, tile->first[0],
+                    tile->last[ROWS - 1] + 1};
             }
-            attend(own, size, width, softcap);
+            attend(own, size, width, softcap, kv_heads * GROUP);
         }
         free(own);
         free(scores);
