@@ -24,10 +24,13 @@ import pyarrow.parquet as pq
 import torch
 from transformers import AutoConfig, LlamaConfig
 
+from batchgen.device.backend import choose_backend
 from batchgen.drafters.draft_model import draft_model_spec
 from batchgen.engine.request import Request
+from batchgen.engine.speculation.sparsity import Choice
+from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.loader.load import make_paged
-from batchgen.runtime.builder import Models, build_engine
+from batchgen.runtime.builder import Models, build_engine, load_models
 from batchgen.settings import Sampling, SpeedSettings
 from batchgen_kernels import REFERENCE, triton_kernels
 from batchgen_kernels.attention import Mask
@@ -35,7 +38,7 @@ from batchgen_kernels.checks import Checks
 from batchgen_kernels.delta_rule import DeltaShape
 from batchgen_kernels.layers import HeadLayout
 from batchgen_kernels.matmul import MatmulShape
-from gpu_figures import time_attention
+from gpu_figures import time_attention, time_shared_prefixes, time_step
 from random_models import (
     GEMMA_4_26B_A4B,
     LLAMA_3_8B,
@@ -45,6 +48,7 @@ from random_models import (
     random_model,
     save_model,
 )
+from simulation import step_seconds
 
 Step = tuple[str, Callable[[], object]]
 
@@ -68,6 +72,7 @@ MATMULS = {
 BIG_LAYERS = (2048, 8192, 28672, 64, 8, 128)
 SMALL_REQUESTS = [(1, 1), (5, 40), (0, 7), (40, 40)]
 TINY_GPT_OSS: dict[str, Any] = {"num_local_experts": 8, "sliding_window": 32}
+DRAFTS = 4
 # Four layers of Llama 3 8B's width.
 WIDE = LLAMA_3_8B | {"num_hidden_layers": 4, "vocab_size": 32000}
 
@@ -87,6 +92,11 @@ def kernel_steps(checks: Checks, small: bool) -> Iterator[Step]:
     yield "attention, gpt-oss", sinks
     block = (*((4, 1, 16) if small else (32, 8, 128)), [(16, 300), (0, 7), (5, 40)], 64)
     yield "attention, a block of drafts", partial(checks.attention, *block, mask=Mask.BLOCK)
+    yield "choosing pages", partial(checks.chosen_pages, *((2, 1) if small else (32, 8)))
+    yield (
+        "sparse attention",
+        partial(checks.sparse_attention, *((2, 1, 16) if small else (32, 8, 128))),
+    )
     delta = DeltaShape(1, 1, 16, 16, 4) if small else DeltaShape(16, 48, 128, 128, 4)
     yield "Gated DeltaNet, Qwen3.6-27B", partial(checks.delta_rule, delta)
     yield (
@@ -125,7 +135,12 @@ def kernel_steps(checks: Checks, small: bool) -> Iterator[Step]:
     yield "norm into FP8", partial(checks.add_norm_fp8, rows, width)
     yield "SiLU into FP8", partial(checks.silu_mul_fp8, rows, 7 * width)
     if not small:
-        yield "attention, each kind of tile", partial(checks.attention_paths, 32, 8, 128)
+        yield (
+            "attention, each kind of tile",
+            partial(checks.attention_paths, 32, 8, 128, scored=True),
+        )
+        for name, each in (("shared prefixes", checks), ("shared prefixes in FP8", narrow)):
+            yield name, partial(each.shared_prefixes, 32, 8, 128, slots=1024, scored=True)
         far = partial(checks.attention, 32, 8, 128, requests, skipped_pages=2**31 // (8 * 16 * 128))
         yield "attention past 2**31 elements", far
     logits = (8, 600) if small else (1024, 151669)
@@ -208,10 +223,11 @@ def require_same(found: list[list[int]], expected: list[list[int]]) -> None:
         raise AssertionError(f"{wrong} of {len(found)} samples differ")
 
 
-def no_waiting() -> None:
+def no_waiting(sparse: bool = False) -> None:
     """torch raises if a step makes the host wait. Waiting on `collect`'s event is not counted."""
     models = [make_paged(random_model().cuda(), triton_kernels(), VOCAB) for _ in range(2)]
     speed = SpeedSettings(kv_cache_memory_bytes=2**24)
+    speed = replace(speed, speculate="self", num_speculative_tokens=2) if sparse else speed
     engine = build_engine(Models(models[0], [draft_model_spec(models[1])]), speed, 256)
     for row in range(32):
         engine.add(Request(row, 0, np.full(row + 1, 7, np.int32), 40, Sampling(top_p=0.9), row))
@@ -266,6 +282,28 @@ def figures(folder: Path, checks: Checks, small: bool) -> None:
     )
 
 
+def long_contexts(folder: Path, checks: Checks, small: bool) -> None:
+    """The costs on which the simulated gain of self-drafting rests, beside the simulation's."""
+    shape = TINY | {"vocab_size": VOCAB} if small else LLAMA_3_8B
+    LlamaConfig(**shape | {"max_position_embeddings": 2**15}).save_pretrained(folder)
+    backend = choose_backend(SpeedSettings())
+    models = load_models(Checkpoint(str(folder), dummy=True), (), backend)
+    for context in (200,) if small else (8000, 16000):
+        rows, verifying, drafting = time_step(models, context, DRAFTS, 2 if small else 256)
+        rows, plain, _ = time_step(models, context, 0, rows)
+        kv, kept, fed = rows * context, rows * context * Choice().percent // 100, DRAFTS + 1
+        click.echo(f"     {rows} requests of {context:,} tokens, and the simulated MI300X:")
+        for name, measured, simulated in (
+            ("a plain step", plain, step_seconds(rows, rows, kv, kv)),
+            ("a sparse pass", drafting, step_seconds(rows, rows, kept, kept)),
+            (f"{DRAFTS} drafts", verifying, step_seconds(fed * rows, fed * rows, kv, fed * kv)),
+        ):
+            click.echo(f"       {name}: {1000 * measured:.1f} ms, and {1000 * simulated:.1f}")
+    timed = replace(checks, kernels=REFERENCE) if small else checks
+    gain = time_shared_prefixes(timed, *((8, 32) if small else (64, 4096)))
+    click.echo(f"     attention over prefixes that 8 share: {gain:.2f} times the speed")
+
+
 @click.command(help=__doc__)
 @click.option("--dry-run", is_flag=True)
 @click.option("--only", default="", metavar="REGEX", help="Run the checks whose titles match.")
@@ -288,7 +326,9 @@ def main(dry_run: bool, only: str) -> None:
             ("Llama 3 8B's shapes", partial(figures, folder / "8b", checks, dry_run)),
             *([] if dry_run else [("Gemma 4 and Qwen3.6", partial(current_models, folder))]),
             *kernel_steps(checks, dry_run),
+            ("long contexts", partial(long_contexts, folder / "long", checks, dry_run)),
             *([] if dry_run else [("no wait on the host", no_waiting)]),
+            *([] if dry_run else [("none in self-drafting", partial(no_waiting, True))]),
         ]
         steps = [step for step in steps if re.search(only, step[0])]
         if not steps:

@@ -15,6 +15,7 @@ import click
 import numpy as np
 
 from batchgen.device.backend import choose_backend
+from batchgen.device.memory import GPU_BATCH
 from batchgen.engine.plan import Plan
 from batchgen.engine.speculation.sparsity import DEPTHS, NO_PASSES, PERCENTS
 from batchgen.measure.bench import read_workload
@@ -87,7 +88,7 @@ def simulated_gain(chances: Chances, context: int, max_tokens: int) -> dict[str,
     rows, random = POOL_TOKENS // (context + max_tokens // 2), np.random.default_rng(0)
     texts = random.integers(0, 30000, (rows, context + max_tokens // 2), np.int32)
     recordings = [Recording(text[:-max_tokens], text[-max_tokens:]) for text in texts]
-    speed = SpeedSettings(max_num_seqs=rows, speculate="off")
+    speed = SpeedSettings(max_num_seqs=GPU_BATCH[0], speculate="off")
     _, plain = simulate(recordings, speed)
     engine, fast = simulate(recordings, replace(speed, speculate="self"), sparse=chances)
     depth, *_, percent = np.median(

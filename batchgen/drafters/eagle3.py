@@ -69,12 +69,12 @@ class Eagle3Head(Head):
     def store(self, batch: Batch, hidden: Tensor) -> None:
         """Only write keys and values. With one layer, that needs no attention."""
         inputs, _ = self._inputs(batch, hidden)
-        self._attention.store(inputs, rotation(self._rotary, batch.positions), batch)
+        self._attention.store(inputs, self._rotation(batch), batch)
 
     def forward(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Logits for the tokens in `ids`, and the hidden states for the next position."""
         inputs, residual = self._inputs(batch, hidden)
-        attended = self._attention(inputs, rotation(self._rotary, batch.positions), batch)
+        attended = self._attention(inputs, self._rotation(batch), batch)
         update, residual = self._layer.finish(attended, residual)
         layer = self._checkpoint.layer
         normed, residual = self._kernels.add_norm(
@@ -90,6 +90,9 @@ class Eagle3Head(Head):
         normed = self._normed("hidden_norm", hidden)
         residual = normed if self._checkpoint.norm_before_residual else hidden
         return torch.cat([embedded, normed], 1), residual
+
+    def _rotation(self, batch: Batch) -> Tensor:
+        return rotation(self._rotary, batch.positions, self._kernels)
 
     def _normed(self, name: str, x: Tensor) -> Tensor:
         weight, eps = self._norms[f"{name}.weight"], self._checkpoint.layer.rms_norm_eps

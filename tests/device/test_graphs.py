@@ -32,7 +32,9 @@ def eagle3_head(module, model, folder):
     return Eagle3Head(HeadCheckpoint(str(folder), config, Checkpoint(target)), model)
 
 
-@pytest.mark.parametrize(("name", "drafter"), [("llama", "draft"), ("gemma2", "eagle3")])
+@pytest.mark.parametrize(
+    ("name", "drafter"), [("llama", "draft"), ("gemma2", "eagle3"), ("llama", "self")]
+)
 @pytest.mark.slow
 def test_every_phase_replays_as_it_runs_on_other_inputs_of_its_size(
     name, drafter, tmp_path, monkeypatch
@@ -41,10 +43,9 @@ def test_every_phase_replays_as_it_runs_on_other_inputs_of_its_size(
     monkeypatch.setattr("batchgen.device.graphs.CLASS_WIDTHS", ((12, 6),))
     module, kernels, tapes, replays = random_model(name, **SMALL), triton_kernels(), [], []
     model = paged(module, kernels)
-    if drafter == "draft":
-        second = draft_model_spec(paged(module, kernels))
-    else:
-        second = chained_spec(eagle3_head(module, model, tmp_path))
+    drafters = [draft_model_spec(paged(module, kernels))] if drafter == "draft" else []
+    if drafter == "eagle3":
+        drafters.append(chained_spec(eagle3_head(module, model, tmp_path)))
 
     def record(function):
         tapes.append(tape := Tape(function))
@@ -64,7 +65,8 @@ def test_every_phase_replays_as_it_runs_on_other_inputs_of_its_size(
         return checked_replay
 
     speed = SPEED | {"max_num_batched_tokens": 12, "num_speculative_tokens": 2}
-    runner = real_runner(Models(model, [second]), recorder=record, **speed)
+    speed["speculate"] = "auto" if drafters else "self"
+    runner = real_runner(Models(model, drafters), recorder=record, **speed)
     replays.append("the warm-up is over")
     engine = engine_on(runner)
     found = complete(engine, PROMPTS, 5, temperature=0.8)
@@ -73,7 +75,8 @@ def test_every_phase_replays_as_it_runs_on_other_inputs_of_its_size(
     assert tokens_of(found) == tokens_of(plain) and engine.counts.drafts
     assert {("_feed", 6), ("_feed", 12), ("_verify", 6), ("_draw", 6)} <= set(replays)
     launched = set().union(*(tape.kernels for tape in tapes))
-    assert {"paged_attention_kernel", "sample_kernel", "accept_kernel", "guess_kernel"} <= launched
+    own = "guess_kernel" if drafters else "choose_pages_kernel"
+    assert {"paged_attention_kernel", "sample_kernel", "accept_kernel", own} <= launched
 
 
 @pytest.mark.parametrize(

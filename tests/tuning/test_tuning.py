@@ -175,6 +175,12 @@ def later_is_faster(monkeypatch):
         "batchgen_kernels.checks.Checks.attention_paths",
         lambda checks, *shape, **features: checks.attention(*shape[:3], [(1, 40), (20, 20)]),
     )
+    monkeypatch.setattr(
+        "batchgen_kernels.checks.Checks.shared_prefixes",
+        lambda checks, *shape, **features: checks.attention(
+            *shape, [(1, 260)] * 2, prefixes=[((0, 1), 16)]
+        ),
+    )
     return timings
 
 
@@ -188,7 +194,7 @@ def test_runs_use_what_the_tune_command_chose_and_give_the_same_text(
     flags = ("--max-num-seqs=2", "--max-num-batched-tokens=32", "--max-tokens=3", "--speculate=off")
     lines = invoke("tune", "--model", model, "--input", prompts, *cache, *flags).stdout.splitlines()
     kinds = [line.partition(",")[0] for line in lines[:-1]]
-    assert kinds == ["decode attention", "prefill attention", "sampler"]
+    assert kinds == ["decode attention", "prefill attention", "prefix attention", "sampler"]
     assert all("µs" in line and "dropped" not in line for line in lines[:-1])
     timed, picked, pick = next(later_is_faster), {}, LaunchTable.pick
 
@@ -199,7 +205,7 @@ def test_runs_use_what_the_tune_command_chose_and_give_the_same_text(
     monkeypatch.setattr(LaunchTable, "pick", spy)
     found = run(model, prompts, tmp_path / "tuned", "--max-examples=2", *cache, *flags)
     assert ids(found) == ids(run(model, prompts, tmp_path / "plain", "--max-examples=2", *flags))
-    assert len(picked) == 3 and all(ours == last for ours, last in picked.values())
+    assert len(picked) == 4 and all(ours == last for ours, last in picked.values())
 
     bench = ("bench", "--model", model, "--input-len=4", "--max-examples=2", "--json")
     bench += (*cache, *flags)

@@ -108,7 +108,9 @@ class Budget:
                 controller.review_prefill(self._behind[index], progress())
         self._steps += 1
         most = self._capacity.drafts
-        short = most if self._capacity.fixed_drafts else min(most, SHORT_DRAFT_LEN)
+        # Self-drafting runs only on long contexts, beside which its drafts take little room.
+        uncapped = self._capacity.fixed_drafts or any(c.running for c in self._sparse.values())
+        short = most if uncapped else min(most, SHORT_DRAFT_LEN)
         # A drafter's passes write their own KV beyond the drafts that the step accepts.
         return DraftRoom(self._wanted, most, short, 2 if self._has_passes else 1)
 

@@ -46,7 +46,7 @@ class SparsityController:
 
     def __init__(self, capacity: Capacity, costs: CostModel, index: int) -> None:
         self._capacity, self._costs, self._index = capacity, costs, index
-        self._choice, self._running, self._steps = Choice(), False, 0
+        self._choice, self.running, self._steps = Choice(), False, 0
         self._credit = 0.0  # seconds for probes
         self._correction: float | None = None  # a pass's measured time over its price
         # Recent slots' confidences, [slots, drafters, drafts], with zeros for its own.
@@ -73,7 +73,7 @@ class SparsityController:
                 self._review(demand, prices, most)
             self._steps += 1
         depth, percent, slot_share = self._choice
-        if self._running:
+        if self.running:
             slots = math.ceil(slot_share * demand.decoding)
             return Passes(min(depth, most), slots, 0, kv_percent=self._explored(percent))
         # A probe waits for a step of decoding alone, which it is to be compared with.
@@ -145,7 +145,7 @@ class SparsityController:
         choice = min((choice._replace(slot_share=each) for each in SLOT_SHARES), key=token_seconds)
         self._choice = choice
         gain = token_seconds(self._choice._replace(depth=0)) / token_seconds(self._choice)
-        self._running = gain > (1 if self._running else STARTING_GAIN)
+        self.running = gain > (1 if self.running else STARTING_GAIN)
 
     def _explored(self, percent: int) -> int:
         turn, review = divmod((self._steps - 1) // REVIEW_STEPS, EXPLORE_REVIEWS)
