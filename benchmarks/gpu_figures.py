@@ -68,8 +68,9 @@ def time_step(
     )
     # The first request decodes while the others' prompts are read.
     room = context // 8 + 64
-    engine, random = build_engine(models, speed, context + room), np.random.default_rng(0)
-    rows = min(engine.capacity.pool_tokens // (context + room + 64), most_requests)
+    longest = context + room + 2 * PAGE_SIZE  # with pages for drafts
+    engine, random = build_engine(models, speed, longest), np.random.default_rng(0)
+    rows = min(engine.capacity.pool_tokens // longest, most_requests)
     for row in range(rows):
         prompt = random.integers(0, models.target.vocab, context, np.int32)
         engine.add(Request(row, 0, prompt, room, Sampling(), row))

@@ -37,7 +37,7 @@ class Learned:
         temporary = self._path.with_suffix(f".{uuid.uuid4().hex}.tmp")
         try:
             with temporary.open("xb") as file:
-                np.savez(file, allow_pickle=False, **arrays)
+                np.savez(file, **arrays)  # type: ignore[arg-type]
             temporary.replace(self._path)
         except OSError as error:
             log.info("The next run will learn its drafts and their costs anew: %s", error)

@@ -57,7 +57,7 @@ def list_trials(
     # Each matmul has up to three token counts. The third nearest a full batch are tuned first.
     yield from (*trials[: len(trials) // 3], *(prefill for _, prefill in pairs))
     if capacity.context > MEAN_CONTEXT:
-        full = (shape for shape in dict.fromkeys(model.cache.shapes) if _reads_all(shape))
+        full = (shape for shape in dict.fromkeys(model.cache.shapes) if _reads_all(shape, capacity))
         yield from (_prefix_trial(checks, shape, capacity) for shape in full)
     yield Trial(
         f"sampler, vocabulary {model.vocab}, {dtype}, {requests} rows",
@@ -70,8 +70,8 @@ def list_trials(
 
 def _attention_trials(checks: Checks, shape: LayerShape, capacity: Capacity) -> tuple[Trial, Trial]:
     """For decoding, and for prompts."""
-    sizes, features = (shape.heads, shape.kv_heads, shape.head_dim), _features(shape)
-    name, count = _name(checks, shape), _count_requests(checks, shape, capacity)
+    sizes, features = (shape.heads, shape.kv_heads, shape.head_dim), _features(shape, capacity)
+    name, count = _name(checks, shape, capacity), _count_requests(checks, shape, capacity)
     check = partial(checks.attention_paths, *sizes, **features)
 
     # Contexts vary, and one request in four has four drafts.
@@ -89,23 +89,24 @@ def _attention_trials(checks: Checks, shape: LayerShape, capacity: Capacity) -> 
 
 def _prefix_trial(checks: Checks, shape: LayerShape, capacity: Capacity) -> Trial:
     """It finds the smallest group for which reading a prefix once pays, if there is any."""
-    sizes, features = (shape.heads, shape.kv_heads, shape.head_dim), _features(shape)
+    sizes, features = (shape.heads, shape.kv_heads, shape.head_dim), _features(shape, capacity)
     count = _count_requests(checks, shape, capacity)
     ends = accumulate(GROUPS * count, initial=0)
     groups = [range(start, min(stop, count)) for start, stop in pairwise(ends) if start < count]
     prefixes = [(group, MEAN_CONTEXT // PAGE_SIZE) for group in groups]
     batch = [(1 if i % 4 else 5, MEAN_CONTEXT + 16 + i % 256) for i in range(count)]
     return Trial(
-        f"prefix attention, {_name(checks, shape)}, {count} requests",
+        f"prefix attention, {_name(checks, shape, capacity)}, {count} requests",
         "prefix",
         partial(checks.attention_launcher, *sizes, batch, **features, prefixes=prefixes),
         partial(checks.shared_prefixes, *sizes, **features),
     )
 
 
-def _name(checks: Checks, shape: LayerShape) -> str:
+def _name(checks: Checks, shape: LayerShape, capacity: Capacity) -> str:
     name = f"{shape.heads}/{shape.kv_heads} heads of {shape.head_dim}, "
     name += str(checks.dtype).removeprefix("torch.") + ", FP8 KV" * checks.fp8_cache
+    name += ", page scores" * _features(shape, capacity)["scored"]
     return name + f", window {shape.window}" * bool(shape.window) + ", blocks" * bool(shape.mask)
 
 
@@ -115,12 +116,13 @@ def _count_requests(checks: Checks, shape: LayerShape, capacity: Capacity) -> in
     return min(capacity.slots, MOST_REQUESTS, MOST_KV_BYTES // request_bytes)
 
 
-def _reads_all(shape: LayerShape) -> bool:
-    return not (shape.window or shape.mask)
+def _reads_all(shape: LayerShape, capacity: Capacity) -> bool:
+    return not (shape.mask or 0 < shape.window < capacity.context)
 
 
-def _features(shape: LayerShape) -> dict[str, Any]:
-    return {name: getattr(shape, name) for name in ("window", "softcap", "has_sinks", "mask")}
+def _features(shape: LayerShape, capacity: Capacity) -> dict[str, Any]:
+    own = {name: getattr(shape, name) for name in ("window", "softcap", "has_sinks", "mask")}
+    return own | {"scored": capacity.kept_pages > 0 and _reads_all(shape, capacity)}
 
 
 def _delta_trials(checks: Checks, shape: DeltaShape, capacity: Capacity) -> tuple[Trial, Trial]:
@@ -166,15 +168,13 @@ def check_kernels(
         width = model.config.get_text_config().hidden_size
         for shape in dict.fromkeys([*model.cache.shapes, *head_shapes]):
             sizes = (shape.heads, shape.kv_heads, shape.head_dim)
-            scored = capacity.kept_pages > 0 and _reads_all(shape)
-            features = _features(shape)
-            features.update(slots=capacity.slots, scored=scored)
-            checks.attention_paths(*sizes, **features)
-            if not shape.mask and not 0 < shape.window < capacity.context:
-                checks.shared_prefixes(*sizes, **features)
-            if scored:
+            features = _features(shape, capacity)
+            checks.attention_paths(*sizes, **features, slots=capacity.slots)
+            if _reads_all(shape, capacity):
+                checks.shared_prefixes(*sizes, **features, slots=capacity.slots)
+            if features["scored"]:
                 checks.chosen_pages(*sizes[:2])
-                checks.sparse_attention(*sizes)
+                checks.sparse_attention(*sizes, shape.window, shape.softcap, shape.has_sinks)
             checks.layers(20, width, 1000, *sizes)
         for delta in dict.fromkeys(model.cache.delta_shapes):
             checks.delta_rule(delta)

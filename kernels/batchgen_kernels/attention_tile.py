@@ -85,15 +85,17 @@ def note_pages(
     scale: tl.tensor,
     notes: tl.tuple,
     HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
 ) -> None:
     """Write each page's highest score, for the rows of the tile's last query."""
-    page_scores, heads, is_last, table, block, end = notes
+    page_scores, first_row, table, block, end = notes
     PAGES: tl.constexpr = scores.shape[1] // PAGE_SIZE
     tops = tl.max(scores.reshape(scores.shape[0], PAGES, PAGE_SIZE), 2) * scale
     logical, last = tl.arange(0, PAGES) + block * PAGES, (end - 1) // PAGE_SIZE
-    pages = tl.load(table + tl.minimum(logical, last)).to(tl.int64)
-    mask = is_last[:, None] & (logical <= last)[None, :]
+    pages = tl.load(table + tl.minimum(logical, last))
+    heads = tl.arange(0, scores.shape[0]) - first_row
+    mask = ((heads >= 0) & (heads < GROUP))[:, None] & (logical <= last)[None, :]
     tl.store(page_scores + (pages[None, :] * HEADS + heads[:, None]), tops, mask)
 
 
@@ -113,6 +115,7 @@ def attend_block(
     PACKED: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
 ) -> tl.tuple:
     """Add one block of keys to the online softmax. The running max is in log2 units."""
@@ -134,7 +137,7 @@ def attend_block(
     if notes[0] is not None:  # noqa: SIM102 (the first is known when it compiles)
         if noting:
             seen = scores if visible is None else tl.where(visible, scores, float("-inf"))
-            note_pages(seen, scale, notes, HEADS, PAGE_SIZE)
+            note_pages(seen, scale, notes, HEADS, GROUP, PAGE_SIZE)
     if SOFTCAP > 0:
         scores, scale = 2 * tl.sigmoid(scores * (scale * (2 / SOFTCAP))) - 1, SOFTCAP
     scale *= LOG2_E
@@ -197,7 +200,8 @@ def attend_keys(
 
     rows, lanes = tl.arange(0, ROWS), tl.arange(0, BLOCK_N)
     q_index, heads = tl.minimum(rows // GROUP, queries - 1), kv_head * GROUP + rows % GROUP
-    is_last = rows // GROUP == queries - 1
+    if page_scores is not None:
+        page_scores += kv_head * GROUP
     if PACKED > 1 and FP8 == "" and q.dtype == tl.bfloat16:
         # Without FP8 instructions, converting FP8 to float16 is far cheaper than to bfloat16.
         q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
@@ -235,8 +239,8 @@ def attend_keys(
             starts = tl.where(lanes // PAGE_SIZE == i, pages[i].to(tl.int64) * PAGE_STRIDE, starts)
         state = attend_block(
             state, q, key_cache, value_cache, starts + lanes % PAGE_SIZE * KEY_STRIDE, None,
-            scale * GAIN, (page_scores, heads, is_last, table, block, end), noting,
-            SOFTCAP, FP8, PACKED, HEAD_DIM, KV_HEADS * GROUP, PAGE_SIZE,
+            scale * GAIN, (page_scores, (queries - 1) * GROUP, table, block, end), noting,
+            SOFTCAP, FP8, PACKED, HEAD_DIM, KV_HEADS * GROUP, GROUP, PAGE_SIZE,
         )  # fmt: skip
     for edge in tl.range(
         first if HAS_EDGES else 0, last - (high - low) if HAS_EDGES else 0, num_stages=1
@@ -254,8 +258,8 @@ def attend_keys(
         starts = tl.load(table + keys // PAGE_SIZE).to(tl.int64) * PAGE_STRIDE
         state = attend_block(
             state, q, key_cache, value_cache, starts + keys % PAGE_SIZE * KEY_STRIDE, visible,
-            scale * GAIN, (page_scores, heads, is_last, table, block, end), noting,
-            SOFTCAP, FP8, PACKED, HEAD_DIM, KV_HEADS * GROUP, PAGE_SIZE,
+            scale * GAIN, (page_scores, (queries - 1) * GROUP, table, block, end), noting,
+            SOFTCAP, FP8, PACKED, HEAD_DIM, KV_HEADS * GROUP, GROUP, PAGE_SIZE,
         )  # fmt: skip
 
     row_max, row_sum, acc = state

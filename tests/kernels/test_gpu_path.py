@@ -15,7 +15,7 @@ from batchgen.tuning.trials import check_kernels
 from batchgen_kernels import REFERENCE, Kernels
 from batchgen_kernels.cpu import CPU_KERNELS
 from command import ROOT
-from compile_kernels import compile_for, kernel_names
+from compile_kernels import compile_for, compile_self_drafting, kernel_names
 from random_models import VOCAB, random_model
 
 SHARED_MEMORY = {"gfx90a": 65536, "gfx942": 65536, "gfx950": 163840, "sm_90": 232448}
@@ -60,6 +60,15 @@ def test_a_step_never_waits_on_the_host_and_its_kernels_compile(child, target):
         has_matrix = "v_mfma" in kernel.assembly or "mma." in kernel.assembly
         assert has_matrix == (kernel.name in WITH_MATMULS), kernel
         assert kernel.spills == 0, kernel
+
+
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_self_drafting_compiles_for_more_models(child, target):
+    kernels = child(compile_self_drafting, target)
+    assert "choose_pages_kernel" in {kernel.name for kernel in kernels}
+    assert [k for k in kernels if k.spills or k.shared_bytes > SHARED_MEMORY[target]] == []
 
 
 @pytest.mark.slow

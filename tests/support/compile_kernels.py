@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -69,15 +70,27 @@ def launch_current_models(kernels, models=CURRENT_MODELS):
         launch_without_sampler(loaded, speculate=kind)
 
 
+def shortened(kernels, name, settings, fp8=False):
+    module = meta_weights(name, settings | {"num_hidden_layers": 2}, fp8=fp8, kernels=kernels)
+    # The trial pass launches the unmerged matmuls, which no step does.
+    with record_launches():
+        return meta_model(module, fp8_cache=fp8, kernels=kernels)
+
+
+def compile_self_drafting(target):
+    """Attention with page scores, and sparse passes, at more shapes than `compile_for` has."""
+    kernels = triton_kernels(CHIPS[target])
+    models = [(name, settings, fp8) for name, settings, _, fp8 in CURRENT_MODELS[:2]]
+    models += [("llama", LLAMA_3_70B, True), ("gpt_oss", GPT_OSS_20B), ("gemma2", GEMMA_2_9B)]
+    with Emulator(target) as emulator:
+        for model in models:
+            launch_without_sampler(Models(shortened(kernels, *model)), speculate="self")
+    return emulator.compiled
+
+
 def compile_for(target):
     kernels = triton_kernels(CHIPS[target])
-
-    def two_layers(name, settings, fp8=False):
-        module = meta_weights(name, settings | {"num_hidden_layers": 2}, fp8=fp8, kernels=kernels)
-        # The trial pass launches the unmerged matmuls, which no step does.
-        with record_launches():
-            return meta_model(module, fp8_cache=fp8, kernels=kernels)
-
+    two_layers = partial(shortened, kernels)
     with Emulator(target) as emulator:
         small, large = (two_layers("llama", shape) for shape in (LLAMA_3_8B, LLAMA_3_70B))
         launch_steps(Models(large, [draft_model_spec(small)]))

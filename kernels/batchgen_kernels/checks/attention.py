@@ -123,6 +123,7 @@ class AttentionChecks(RandomInputs):
         has_sinks: bool = False,
         mask: Mask = Mask.CAUSAL,
         prefixes: Prefixes = (),
+        scored: bool = False,  # the kernel that can note scores, in a step that wants none
     ) -> Callable[[], Tensor]:
         """Return a function for timing attention on these requests, with scattered pages."""
         fed, context = torch.tensor(requests, dtype=torch.int32).T.contiguous()
@@ -138,5 +139,7 @@ class AttentionChecks(RandomInputs):
             tensor.to(self.device) for tensor in (share(table, prefixes), starts_of(fed), context)
         ]
         sinks = torch.zeros(heads, device=self.device) if has_sinks else None
-        settings = (head_dim**-0.5, window, softcap, sinks, None, mask)
+        scores = torch.zeros((pages * scored, heads), device=self.device)
+        noted = PageScores(scores, layout[2].new_zeros(())) if scored else None
+        settings = (head_dim**-0.5, window, softcap, sinks, None, mask, noted)
         return partial(self.kernels.paged_attention, query, *caches, *layout, *settings)

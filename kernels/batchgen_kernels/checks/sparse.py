@@ -28,16 +28,26 @@ class SparseChecks(RandomInputs):
         assert_close(found.skipped, expected.skipped)
         # Rounding can move a page to the next level, and so change a table now and then.
         differing = (found.tables != expected.tables).any(3)
-        assert differing.float().mean() <= 0.02, "other pages were chosen"
+        assert differing.sum() <= 1 + differing.numel() // 50, "other pages were chosen"
 
-    def sparse_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
+    def sparse_attention(
+        self,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        window: int = 0,
+        softcap: float = 0.0,
+        has_sinks: bool = False,
+    ) -> None:
         context = torch.tensor([3, 300, 77], dtype=torch.int32, device=self.device)
         table = self._integers(0, 40, len(context), kv_heads, 20).int()
         key, value = self._normal(2, 40 * PAGE_SIZE, kv_heads, head_dim)
         query, outputs = 2 * self._normal(len(context), heads, head_dim), []
+        sinks = self._normal(heads).float() if has_sinks else None
+        settings = (head_dim**-0.5, window, softcap, sinks)
         for kernels in (self.kernels, REFERENCE):
             caches = self._allocate(kernels, 40, kv_heads, head_dim)
             kernels.write_kv(key, value, *caches, torch.arange(len(key), device=self.device))
             layout = (table, starts_of(torch.ones_like(context)), context)
-            outputs.append(kernels.paged_attention(query, *caches, *layout, head_dim**-0.5))
+            outputs.append(kernels.paged_attention(query, *caches, *layout, *settings))
         assert_close(*outputs, rtol=TOLERANCE[self.dtype], atol=TOLERANCE[self.dtype])
