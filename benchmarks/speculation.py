@@ -144,6 +144,7 @@ def parse(setting: str, base: SpeedSettings) -> SpeedSettings:
 @click.option("--rows", default=128, show_default=True)
 @click.option("--max-tokens", default=128, show_default=True)
 @click.option("--temperature", default=0.0, show_default=True)
+@click.option("--dtype", default="float32", show_default=True)
 @click.option("--max-num-seqs", type=int)
 @click.option("--n", default=1, help="Samples of each row.")
 @click.option("--ignore-eos", is_flag=True)
@@ -161,13 +162,14 @@ def main(
     rows: int,
     max_tokens: int,
     temperature: float,
+    dtype: str,
     max_num_seqs: int | None,
     n: int,
     ignore_eos: bool,
     prefilled: bool,
     settings: list[str],
 ) -> None:
-    base = SpeedSettings(max_num_seqs=max_num_seqs, kv_cache_memory_bytes=2**33)
+    base = SpeedSettings(dtype=dtype, max_num_seqs=max_num_seqs, kv_cache_memory_bytes=2**33)
     text = TextSettings(max_examples=rows, max_tokens=max_tokens, temperature=temperature)
     text = replace(text, n=n, ignore_eos=ignore_eos)
     backend, target = choose_backend(base), Checkpoint(model)

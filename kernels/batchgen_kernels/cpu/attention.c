@@ -56,26 +56,25 @@ static inline int least(int a, int b) { return a < b ? a : b; }
 static inline int most(int a, int b) { return a > b ? a : b; }
 
 /* Score KEY_PAGES pages from `start` on. Any outside the tile's context repeat one inside it.
- * Of each page it prefetches cache line `turn`, and every `turns`-th one after that. */
+ * Of each next page it prefetches cache line `turn`, and every `turns`-th one after that. The first
+ * values come after the last keys. */
 static inline void score(Tile *tile, int start, int64_t width, int turn, int turns) {
     Context c = tile->context;
     int first = c.begin / PAGE_SIZE, last = (c.end - 1) / PAGE_SIZE, page[KEY_PAGES];
     if (start > last || start + KEY_PAGES <= first) return;
-    const stored *k[KEY_PAGES], *v[KEY_PAGES], *next[KEY_PAGES];
+    const stored *k[KEY_PAGES], *next[KEY_PAGES];
     for (int p = 0; p < KEY_PAGES; p++) {
         page[p] = most(least(start + p, last), first);
         k[p] = c.keys + c.pages[page[p]] * c.page_stride;
-        v[p] = c.values + c.pages[page[p]] * c.page_stride;
-        next[p] = c.keys + c.pages[least(page[p] + KEY_PAGES, last)] * c.page_stride;
+        next[p] = start + KEY_PAGES > last
+                      ? c.values + c.pages[least(first + p, last)] * c.page_stride
+                      : c.keys + c.pages[least(page[p] + KEY_PAGES, last)] * c.page_stride;
     }
     floats sums[ROWS][KEY_PAGES][PAGE_VECTORS] = {0};
     for (int d = 0; d < HEAD_DIM; d++) {
         /* Pages are scattered, so the hardware prefetcher can't predict the next ones. */
         if (d == turn * LINE_DIMS) {
-            for (int p = 0; p < KEY_PAGES; p++) {
-                __builtin_prefetch(next[p] + d * PAGE_SIZE, 0, 2);
-                __builtin_prefetch(v[p] + d * PAGE_SIZE, 0, 2);
-            }
+            for (int p = 0; p < KEY_PAGES; p++) __builtin_prefetch(next[p] + d * PAGE_SIZE, 0, 2);
             turn += turns;
         }
         for (int p = 0; p < KEY_PAGES; p++)
@@ -130,8 +129,10 @@ static inline float weigh(Context c, float *scores, int first, int last, float s
     return sum_lanes(totals) + expf(sink - row_max);
 }
 
-/* Add the weighted values of the block that begins at `start` to the tile's sums. */
-static inline void add_values(Tile *tile, int start, int64_t width) {
+/* Add the weighted values of the block that begins at `start` to the tile's sums.
+ * It prefetches the next block's position `turn`, and every `turns`-th one after that. So memory is
+ * busy during both halves of the arithmetic, which hides that of drafts. */
+static inline void add_values(Tile *tile, int start, int64_t width, int turn, int turns) {
     Context c = tile->context;
     int begin = most(start, c.begin), end = least(start + VALUE_BLOCK, c.end);
     const float *weights = tile->scores;
@@ -139,18 +140,33 @@ static inline void add_values(Tile *tile, int start, int64_t width) {
         floats sums[ROWS][SPAN];
         for (int r = 0; r < ROWS; r++)
             for (int i = 0; i < SPAN; i++) sums[r][i] = *(floats *)(tile->sums[r] + d + i * LANES);
-        for (int position = begin; position < end;) {
+        for (int position = begin, due = begin + turn; position < end;) {
             int page = position / PAGE_SIZE, stop = least((page + 1) * PAGE_SIZE, end);
             const stored *v = c.values + c.pages[page] * c.page_stride + d;
-            for (v += position % PAGE_SIZE * HEAD_DIM; position < stop; position++, v += HEAD_DIM)
+            int next = least(page + VALUE_BLOCK / PAGE_SIZE, (c.end - 1) / PAGE_SIZE);
+            int64_t ahead = (c.pages[next] - c.pages[page]) * c.page_stride;
+            for (v += position % PAGE_SIZE * HEAD_DIM; position < stop; position++, v += HEAD_DIM) {
+                if (position == due) {
+                    for (int i = 0; i < SPAN * LANES; i += 64 / sizeof(stored))
+                        __builtin_prefetch(v + ahead + i, 0, 2);
+                    due += turns;
+                }
                 for (int i = 0; i < SPAN; i++) {
                     floats x = load(v + i * LANES);
                     for (int r = 0; r < ROWS; r++) sums[r][i] += weights[r * width + position] * x;
                 }
+            }
         }
         for (int r = 0; r < ROWS; r++)
             for (int i = 0; i < SPAN; i++) *(floats *)(tile->sums[r] + d + i * LANES) = sums[r][i];
     }
+}
+
+/* The tiles that read the same page take turns to prefetch, which hides it best. */
+static inline int end_of_run(const Tile *tiles, int from, int count, int page) {
+    int to = from + 1;
+    while (to < count && tiles[to].context.pages[page] == tiles[from].context.pages[page]) to++;
+    return to;
 }
 
 static void attend(Tile *tiles, int count, int64_t width, float softcap, int heads) {
@@ -160,10 +176,8 @@ static void attend(Tile *tiles, int count, int64_t width, float softcap, int hea
         end = most(end, tiles[t].context.end);
     }
     for (int page = begin / PAGE_SIZE; page * PAGE_SIZE < end; page += KEY_PAGES)
-        /* The tiles that read the same page take turns to prefetch, which hides it best. */
-        for (int from = 0, to = 1; from < count; from = to++) {
-            int32_t common = tiles[from].context.pages[page];
-            while (to < count && tiles[to].context.pages[page] == common) to++;
+        for (int from = 0, to; from < count; from = to) {
+            to = end_of_run(tiles, from, count, page);
             for (int t = from; t < to; t++) score(tiles + t, page, width, t - from, to - from);
         }
     for (Tile *tile = tiles; tile < tiles + count; tile++)
@@ -174,7 +188,10 @@ static void attend(Tile *tiles, int count, int64_t width, float softcap, int hea
                 weigh(tile->context, row, tile->first[r], tile->last[r], softcap, tile->sink[r]);
         }
     for (int start = begin / PAGE_SIZE * PAGE_SIZE; start < end; start += VALUE_BLOCK)
-        for (int t = 0; t < count; t++) add_values(tiles + t, start, width);
+        for (int from = 0, to; from < count; from = to) {
+            to = end_of_run(tiles, from, count, start / PAGE_SIZE);
+            for (int t = from; t < to; t++) add_values(tiles + t, start, width, t - from, to - from);
+        }
     for (Tile *tile = tiles; tile < tiles + count; tile++)
         for (int r = 0; r < ROWS; r++)
             for (int d = 0; d < HEAD_DIM; d++)
