@@ -126,11 +126,14 @@ class Budget:
         if capacity.fixed_drafts:
             drafts = min(self._wanted, demand.decoding * capacity.drafts)
         elif prices is not None:
-            seconds = prices.per_token(self._acceptance)
+            even = any(sparse.running for sparse in self._sparse.values())
+            seconds = prices.per_token(self._acceptance, even=even)
             if self._priced_steps % EXPLORE_STEPS == 0:
                 affordable = seconds <= (1 + EXPLORE_LOSS) * seconds.min()
                 seconds = np.where(affordable, prices.per_token(self._acceptance, 0, 0.5), np.inf)
-            drafts = self._wanted = int(prices.totals[seconds.argmin()])
+            probed = sum(sparse.probed_drafts for sparse in self._sparse.values())
+            self._wanted = int(prices.totals[seconds.argmin()])
+            drafts = max(self._wanted, min(probed, int(prices.totals[-1])))
         load = demand.load
         drafts = min(drafts, capacity.step_tokens - load.tokens, capacity.step_logits - load.logits)
         plan = replace(plan, drafts=drafts)

@@ -12,8 +12,9 @@ TOTALS = np.unique(np.concatenate([np.arange(16), np.rint(16 * 1.1 ** np.arange(
 # share of an ordinary token, and needs that chance of acceptance to pay.
 LEAST_CHANCE = 0.01
 # A draining batch takes as many steps as its slowest request, which gets the fewest drafts. So an
-# accepted draft saves only this much of its share of what a step costs at any size.
-SLOWEST_GAIN = 0.5
+# accepted draft saves only this much of its share of what a step costs at any size. It saves
+# more if every request has about the same drafts.
+SLOWEST_GAIN, EVEN_SLOWEST_GAIN = 0.5, 0.9
 
 Padded = NDArray[np.int64]  # the size class of each count
 
@@ -87,12 +88,18 @@ class DraftPrices:
         self.extra = np.maximum(extra, (totals - totals[0]) * (LEAST_CHANCE * self.plain / slots))
 
     def per_token(
-        self, acceptance: AcceptanceEstimate, drafting: float = 0.0, discount: float = 1.0
+        self,
+        acceptance: AcceptanceEstimate,
+        drafting: float = 0.0,
+        discount: float = 1.0,
+        even: bool = False,
     ) -> Floats:
         """The expected seconds for each new token, at each total of drafts."""
         accepted = acceptance.accepted(self.totals, self._slots)
         scaling = self.plain - self._fixed + drafting + discount * self.extra
-        fixed = self._fixed / (self._slots + SLOWEST_GAIN * accepted)
+        fixed = self._fixed / (
+            self._slots + (EVEN_SLOWEST_GAIN if even else SLOWEST_GAIN) * accepted
+        )
         return scaling / (self._slots + accepted) + fixed
 
 

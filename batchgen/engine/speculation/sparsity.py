@@ -27,8 +27,11 @@ SLOT_SHARES = (0.25, 0.5, 0.75, 1.0)
 PRIOR_MISSES, PRIOR_DRAFTS, MEMORY_DRAFTS = 0.33, 300, 30_000
 # In one review of this many it takes a neighbouring percent, whose misses it may not know.
 EXPLORE_REVIEWS = 8
-# While it is paused, a step now and then has one pass. Those may take this share of the time.
-PROBE_SHARE = 0.003
+# Drafts that are priced too high are never verified, so their price would stay. A probe is a step
+# with deeper drafts than seem to pay, all verified. What probes are expected to lose, and at least
+# the second share of their own time, may add up to one step and the first share of the job.
+PROBE_SHARE, LEAST_PROBE_LOSS = 0.005, 0.05
+PROBE_DEPTH = 2  # while it is paused
 KEPT_SLOTS = 64
 
 
@@ -47,7 +50,8 @@ class SparsityController:
     def __init__(self, capacity: Capacity, costs: CostModel, index: int) -> None:
         self._capacity, self._costs, self._index = capacity, costs, index
         self._choice, self.running, self._steps = Choice(), False, 0
-        self._credit = 0.0  # seconds for probes
+        self._debt = self._probe_loss = 0.0  # in seconds
+        self.probed_drafts = 0  # those of the latest choice, if it is a probe
         self._correction: float | None = None  # a pass's measured time over its price
         # Recent slots' confidences, [slots, drafters, drafts], with zeros for its own.
         self._rivals = np.zeros((0, index + 1, capacity.drafts), np.float32)
@@ -64,6 +68,7 @@ class SparsityController:
 
     def choose(self, demand: Demand, prices: DraftPrices | None, most: int) -> Passes:
         """`most` is the step's limit on a slot's drafts."""
+        self.probed_drafts = 0
         if self._capacity.fixed_drafts:
             return Passes(most, self._capacity.slots, 0, kv_percent=Choice().percent)
         if prices is None or demand.decoding_context < LEAST_CONTEXT * demand.decoding:
@@ -73,14 +78,16 @@ class SparsityController:
                 self._review(demand, prices, most)
             self._steps += 1
         depth, percent, slot_share = self._choice
-        if self.running:
-            slots = math.ceil(slot_share * demand.decoding)
-            return Passes(min(depth, most), slots, 0, kv_percent=self._explored(percent))
-        # A probe waits for a step of decoding alone, which it is to be compared with.
-        if self._credit < 0 or (demand.crowded and self._correction is not None):
+        loss = self._probe_loss or prices.plain / 4
+        if self._debt == 0 or self._debt + loss <= prices.plain:
+            self._debt += loss
+            depth = min(self._probe().depth, most)
+            self.probed_drafts = depth * demand.decoding
+            return Passes(depth, demand.decoding, 0, kv_percent=percent)
+        if not self.running:
             return NO_PASSES
-        self._credit -= prices.plain
-        return Passes(1, demand.decoding, 0, kv_percent=percent)
+        slots = math.ceil(slot_share * demand.decoding)
+        return Passes(min(depth, most), slots, 0, kv_percent=self._explored(percent))
 
     def update(
         self,
@@ -92,7 +99,7 @@ class SparsityController:
         verified: NDArray[np.int32],  # for each slot that verified this drafter's drafts
         accepted: NDArray[np.int32],
     ) -> None:
-        self._credit = min(self._credit + PROBE_SHARE * target_seconds, 0.0)
+        self._debt = max(self._debt - PROBE_SHARE * target_seconds, 0.0)
         if self._drafted_at and len(verified):
             wrong, place = np.count_nonzero(accepted < verified), PERCENTS.index(self._drafted_at)
             tried = accepted.sum() + wrong
@@ -130,7 +137,7 @@ class SparsityController:
         acceptance, context = AcceptanceEstimate(1, best.size), demand.decoding_context
         context //= demand.decoding
 
-        def token_seconds(choice: Choice) -> float:
+        def by_total(choice: Choice) -> Floats:
             depth, percent, slot_share = choice
             own = chances[percent] ** (steps + 1) * (steps < min(depth, most))
             served = np.arange(len(best)) < slot_share * len(best)
@@ -138,14 +145,28 @@ class SparsityController:
             acceptance.add(np.where(taken[:, None], own, best).astype(np.float32))
             rows = int(self._capacity.padded(math.ceil(slot_share * demand.decoding)))
             each = (self._correction or 1) * self._costs.of(self._load(rows, context, percent))
-            return float(prices.per_token(acceptance, min(depth, most) * each).min())
+            even = depth > 0 and slot_share == 1
+            return prices.per_token(acceptance, min(depth, most) * each, even=even)
+
+        def token_seconds(choice: Choice) -> float:
+            return float(by_total(choice).min())
 
         choice = min((self._choice._replace(depth=each) for each in DEPTHS), key=token_seconds)
         choice = min((choice._replace(percent=each) for each in PERCENTS), key=token_seconds)
         choice = min((choice._replace(slot_share=each) for each in SLOT_SHARES), key=token_seconds)
         self._choice = choice
-        gain = token_seconds(self._choice._replace(depth=0)) / token_seconds(self._choice)
-        self.running = gain > (1 if self.running else STARTING_GAIN)
+        paused, best_seconds = token_seconds(choice._replace(depth=0)), token_seconds(choice)
+        self.running = paused / best_seconds > (1 if self.running else STARTING_GAIN)
+
+        probe = self._probe()
+        total = prices.totals.searchsorted(probe.depth * demand.decoding)
+        probing = float(by_total(probe)[min(total, len(prices.totals) - 1)])
+        tokens = demand.decoding * (chances[probe.percent] ** np.arange(probe.depth + 1)).sum()
+        loss = max(probing - min(paused, best_seconds), LEAST_PROBE_LOSS * probing)
+        self._probe_loss = float(tokens * loss)
+
+    def _probe(self) -> Choice:
+        return Choice(self._choice.depth + 1 if self.running else PROBE_DEPTH, self._choice.percent)
 
     def _explored(self, percent: int) -> int:
         turn, review = divmod((self._steps - 1) // REVIEW_STEPS, EXPLORE_REVIEWS)
