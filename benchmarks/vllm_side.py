@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+import torch
+
 # No usage reports, and no socket beyond this machine.
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -13,11 +15,13 @@ ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+# On a CPU it would otherwise keep a core for its scheduler, in a process of its own.
+EVERY_CORE = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
 def main(task_file: str, setting: str) -> None:
     started, task = time.perf_counter(), json.loads(Path(task_file).read_bytes())
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(ENVIRONMENT | ({} if torch.cuda.device_count() else EVERY_CORE))
     from vllm import LLM, SamplingParams
 
     context = max(map(len, task["prompts"])) + task["sampling"]["max_tokens"]

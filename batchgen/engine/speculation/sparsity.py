@@ -29,7 +29,7 @@ PRIOR_MISSES, PRIOR_DRAFTS, MEMORY_DRAFTS = 0.33, 300, 30_000
 EXPLORE_REVIEWS = 8
 # Drafts that are priced too high are never verified, so their price would stay. A probe is a step
 # with deeper drafts than seem to pay, all verified. What probes are expected to lose, and at least
-# the second share of their own time, may add up to one step and the first share of the job.
+# the second share of their own time, may add up to half a step and the first share of the job.
 PROBE_SHARE, LEAST_PROBE_LOSS = 0.005, 0.05
 PROBE_DEPTH = 2  # while it is paused
 KEPT_SLOTS = 64
@@ -78,8 +78,8 @@ class SparsityController:
                 self._review(demand, prices, most)
             self._steps += 1
         depth, percent, slot_share = self._choice
-        loss = self._probe_loss or prices.plain / 4
-        if self._debt == 0 or self._debt + loss <= prices.plain:
+        loss = self._probe_loss or prices.plain / 2
+        if self._debt == 0 or self._debt + loss <= prices.plain / 2:
             self._debt += loss
             depth = min(self._probe().depth, most)
             self.probed_drafts = depth * demand.decoding
