@@ -116,7 +116,7 @@ def measured():
 @pytest.mark.parametrize(("context", "gain"), [(8000, 1.8), (16000, 2)])
 @pytest.mark.slow
 def test_a_simulated_full_batch_of_long_contexts_gains(measured, context, gain):
-    assert simulated_gain(measured, context, 1000)["decoding_ratio"] > gain
+    assert simulated_gain(measured, context, 2000)["decoding_ratio"] > gain
 
 
 @pytest.mark.slow
