@@ -56,9 +56,8 @@ def list_trials(
     ]
     # Each matmul has up to three token counts. The third nearest a full batch are tuned first.
     yield from (*trials[: len(trials) // 3], *(prefill for _, prefill in pairs))
-    if capacity.context > MEAN_CONTEXT:
-        full = (shape for shape in dict.fromkeys(model.cache.shapes) if _reads_all(shape, capacity))
-        yield from (_prefix_trial(checks, shape, capacity) for shape in full)
+    full = (shape for shape in dict.fromkeys(model.cache.shapes) if _reads_all(shape, capacity))
+    yield from (_prefix_trial(checks, shape, capacity) for shape in full)
     yield Trial(
         f"sampler, vocabulary {model.vocab}, {dtype}, {requests} rows",
         "sampler",
