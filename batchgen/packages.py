@@ -22,14 +22,17 @@ log = logging.getLogger(__name__)
 FLOORS = {
     "click": "8.2",
     "datasets": "4",
+    "duckdb": "1.4",
     "huggingface-hub": "1.5",
     "jinja2": "3.1",
     "llguidance": "1.7",
+    "msgspec": "0.19",
     "numpy": "1.26",
     "protobuf": "4.25",
     "psutil": "5.9.4",
     "pyarrow": "19",
     "pyyaml": "6",
+    "rensa": "0.5",
     "safetensors": "0.8",
     "sentencepiece": "0.2",
     "torch": "2.10",
@@ -39,7 +42,10 @@ FLOORS = {
 }
 MODULES = {"huggingface-hub": "huggingface_hub", "protobuf": "google.protobuf", "pyyaml": "yaml"}
 # Only some jobs import these.
-OPTIONAL = ("datasets", "llguidance", "protobuf", "sentencepiece", "triton")
+OPTIONAL = (
+    *("datasets", "duckdb", "llguidance", "msgspec", "protobuf", "rensa", "sentencepiece"),
+    "triton",
+)
 # A command that only reads an output works without these.
 FOR_MODELS = ("huggingface-hub", "safetensors", "torch", "transformers")
 

@@ -11,6 +11,14 @@ from numpy.typing import NDArray
 SPARE_PAGE = 0
 
 
+class Constraint(NamedTuple):
+    """One request's grammar. At most one field is set, and with none the text is free."""
+
+    json_schema: str | None = None
+    regex: str | None = None
+    choice: tuple[str, ...] = ()
+
+
 class Admissions(NamedTuple):
     """The slots that get a new request in this step. All are [admitted] but `tokens`."""
 

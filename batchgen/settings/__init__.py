@@ -87,15 +87,23 @@ FULL_PRECISION = Precision()
 class PinnedSettings(Precision):
     """Text settings that the manifest records under their own names."""
 
+    where: Maybe[str] = Setting(
+        None, text, "Use only the rows for which this DuckDB expression holds.", "SQL"
+    )
     prompt_column: Maybe[str] = Setting(
         None,
         text,
-        "Default: the first of messages, conversations, prompt, instruction, question and text.",
+        "A name, or a path such as body.messages. Default: the first of messages, conversations, "
+        "prompt, instruction, question and text.",
     )
     prompt_template: TextOrPath = Setting(
         None, text, "Jinja over the row's columns, or a file that holds it."
     )
+    prompt_variants: JsonOrPath = Setting(
+        None, text, "A YAML mapping of names to templates. Each row runs under each.", "FILE"
+    )
     system_prompt: Maybe[str] = Setting(None, text, "For each chat that has no system turn.")
+    system_template: TextOrPath = Setting(None, text, "The same, as Jinja over the row's columns.")
     tools_column: Maybe[str] = Setting(
         None, str, "A column with each row's tools. Default: for chats, tools. '' is none."
     )
@@ -109,11 +117,13 @@ class PinnedSettings(Precision):
     document_column: Maybe[str] = Setting(
         None, text, "The column to cut or split, if the template has several."
     )
-    max_tokens: Plain[int] = Setting(1024, COUNT, "The longest completion.", "N")
+    max_tokens: Plain[int] = Setting(1024, IntRange(0, 2**31 - 1), "The longest completion.", "N")
     min_tokens: Plain[int] = Setting(0, IntRange(0, 2**31 - 1), "The shortest completion.", "N")
     json_schema: JsonOrPath = Setting(
         None, text, "Write JSON under this schema: a file, or the JSON itself."
     )
+    json_schema_column: Maybe[str] = Setting(None, text, "A column with each row's own schema.")
+    parse_json: Switch = switch("Store the output of --json-schema as a typed column.")
     regex: Maybe[str] = Setting(None, text, "Write text that matches this.")
     choice: Strings = Setting((), text, "Write one of these. May be repeated.")
     seed: Plain[int] = Setting(0, IntRange(-(2**63), 2**63 - 1), "Changes every sample.", "N")
@@ -132,6 +142,13 @@ class PinnedSettings(Precision):
     max_examples: Maybe[int] = Setting(None, IntRange(1), "Use only the first N rows.", "N")
     token_ids: Switch = switch("Add the column completion_token_ids.")
     logprobs: Switch = switch("Add the tokens and their log probabilities as columns.")
+    top_logprobs: Plain[int] = Setting(
+        0, IntRange(0, 256), "Add the K likeliest tokens at each position.", "K"
+    )
+    prompt_logprobs: Switch = switch("Add the prompt's tokens and their log probabilities.")
+    output_column: Maybe[str] = Setting(
+        None, text, "The completion's column, and the prefix of the sample's others.", "NAME"
+    )
 
 
 @settings_class
@@ -153,8 +170,18 @@ class ResolvedSettings(Group):
     input_dataset_split: Maybe[str] = Setting(
         None, text, "Of a Hub or save_to_disk dataset. Default: train."
     )
+    rows: Maybe[int] = Setting(None, COUNT, "In place of --input: N rows with no columns.", "N")
+    draw: Strings = Setting(
+        (), text, "Give each row a column NAME, drawn from FILE. May be repeated.", "NAME=FILE"
+    )
+    rollout: TextOrPath = Setting(
+        None, text, "An async function that makes each sample from several calls.", "FILE:FUNCTION"
+    )
     keep_columns: Setting[Sequence[str], str | None] = Setting(
         None, COMMA_LIST, "The input's columns to keep. Default: all.", "A,B"
+    )
+    chat_template: TextOrPath = Setting(
+        None, text, "Jinja in place of the model's chat template, or a file that holds it."
     )
     no_chat_template: Switch = switch("Feed text as it is, not as a user's turn.")
     max_model_len: Size = Setting(
@@ -235,6 +262,9 @@ class SpeedSettings(BackendSettings):
         "N",
     )
     rows_per_part: Maybe[int] = Setting(None, COUNT, "Input rows in each output file.", "N")
+    rollout_processes: Plain[int] = Setting(
+        4, IntRange(1, 256), "Processes that run a worker's --rollout functions.", "N"
+    )
 
     @classmethod
     def select(cls, keywords: Mapping[str, Any]) -> Self:
@@ -257,6 +287,10 @@ class Safeguards(Group):
     step_timeout: Plain[float] = Setting(
         300.0, POSITIVE, "Restart an engine whose step takes more seconds than this."
     )
+    rollout_timeout: Plain[float] = Setting(
+        120.0, POSITIVE, "Fail a rollout after this many seconds, besides its calls' time.", "S"
+    )
+    rollout_changed: Switch = switch("Go on with a --rollout file that has been edited.")
 
 
 JOB_GROUPS = (TextSettings, SpeedSettings, Safeguards)
@@ -309,6 +343,21 @@ class Recipe(Penalties, Sampling, PinnedSettings):
     reasoning_tags: tuple[str, ...] = ()  # the start tag and the end tag
     keep_columns: tuple[str, ...] | None = None
     raised_max_tokens: int = 0  # the limit that `retry --truncated` has set
+    tool_calls: bool = False  # whether completions are searched for calls of tools
+    rollout: str | None = None  # the function's name
+    rollout_source: str | None = None  # the hash of its file when the job began
+    result_schema: str | None = None  # the JSON schema of what it returns
+
+    def column(self, name: str) -> str:
+        """What a part calls one of the sample's columns, such as `finish_reason`."""
+        if self.output_column is None:
+            return name
+        return self.output_column if name == "completion" else f"{self.output_column}_{name}"
+
+    @property
+    def text_column(self) -> str:
+        """The part's column that holds the completion as text. A rollout has none."""
+        return self.column("completion_text" if self.parse_json else "completion")
 
     @property
     def constrained(self) -> bool:

@@ -22,6 +22,7 @@ COMMAND_KEYS = (
 # What may name a file or a folder, by its Python name. `build_job` expands `input` and `output`.
 PATHS = (
     *("job", "model", "draft_model", "prompt_template", "json_schema", "chat_template_kwargs"),
+    *("prompt_variants", "system_template", "chat_template", "rollout"),
     *("tune_cache", "bench", "site", "container", "bind", "setup"),
 )
 
@@ -52,7 +53,7 @@ def expand_home(name: str, value: Any) -> Any:
     paths = text.split(",") if name == "bind" else [text]
     expanded = ",".join(map(os.path.expanduser, paths))
     # A template's own text may begin with ~ too.
-    is_text = name == "prompt_template" and not os.path.isfile(expanded)  # noqa: PTH113
+    is_text = name.endswith("_template") and not os.path.isfile(expanded)  # noqa: PTH113
     return value if is_text else expanded
 
 

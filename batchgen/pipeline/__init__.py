@@ -1,0 +1,1 @@
+"""Several jobs, each reading the one before, under one command."""
