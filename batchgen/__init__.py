@@ -9,8 +9,20 @@ from batchgen.packages import check_packages, prefer_virtual_environment
 
 if TYPE_CHECKING:
     from batchgen.api import generate, run, status
+    from batchgen.rollouts.llm import LLM, CallError, Message, Reply
 
-__all__ = ["Failure", "Refusal", "generate", "run", "status"]
+FOR_ROLLOUTS = ("LLM", "CallError", "Message", "Reply")
+__all__ = [
+    "LLM",
+    "CallError",
+    "Failure",
+    "Message",
+    "Refusal",
+    "Reply",
+    "generate",
+    "run",
+    "status",
+]
 __version__ = "0.1.0"
 
 # Without this, RCCL aborts at start-up on MI300X and MI355X with older firmware, and small
@@ -22,6 +34,8 @@ prefer_virtual_environment()
 
 def __getattr__(name: str) -> Any:
     """The API needs pyarrow, whose import would slow down `--help`."""
+    if name in FOR_ROLLOUTS:
+        return getattr(importlib.import_module("batchgen.rollouts.llm"), name)
     if name in __all__:
         check_packages(with_model=name != "status")
         globals()[name] = function = getattr(importlib.import_module("batchgen.api"), name)

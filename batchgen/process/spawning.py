@@ -25,7 +25,7 @@ BOOTSTRAP = (
 )
 
 
-def spawn(module: str) -> tuple["subprocess.Popen[bytes]", Connection]:
+def spawn(module: str, **variables: str) -> tuple["subprocess.Popen[bytes]", Connection]:
     """Run `module.main(pipe)` in a new process, which starts with the stop signals blocked."""
     ours, theirs = Pipe()
     arguments = [str(theirs.fileno()), str(os.getpid()), *sys.path]
@@ -34,7 +34,7 @@ def spawn(module: str) -> tuple["subprocess.Popen[bytes]", Connection]:
         process = subprocess.Popen(
             [sys.executable, "-c", BOOTSTRAP.format(module=module), *arguments],
             stdin=subprocess.DEVNULL,
-            env=(FRUGAL_ALLOCATORS if limited else {}) | dict(os.environ),
+            env=(FRUGAL_ALLOCATORS if limited else {}) | dict(os.environ) | variables,
             pass_fds=[theirs.fileno()],
         )
     return process, ours

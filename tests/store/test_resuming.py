@@ -15,7 +15,18 @@ import pytest
 from batchgen.store.folder import OutputFolder
 from batchgen.store.journal import replay
 from batchgen.store.manifest import read_manifest
-from command import PROMPTS, ids, invoke, refused, run, run_arguments, spawn, status, wait_for
+from command import (
+    PROMPTS,
+    SUPPORT,
+    ids,
+    invoke,
+    refused,
+    run,
+    run_arguments,
+    spawn,
+    status,
+    wait_for,
+)
 from engines import greedy
 from families import save_family
 from random_models import byte_tokenizer, random_model, save_model
@@ -33,10 +44,15 @@ def saved_samples(output):
     return list(replay(manifest.bind(folder), 0, [0]).values()) if manifest else []
 
 
+def spawn_held(*arguments, **options):
+    path = os.pathsep.join(filter(None, [str(SUPPORT / "held"), os.environ.get("PYTHONPATH")]))
+    return spawn(*arguments, env=os.environ | {"PYTHONPATH": path}, **options)
+
+
 def kill_after_a_save(model, source, output, *flags):
-    with spawn(*run_arguments(model, source, output, *flags)) as process:
+    with spawn_held(*run_arguments(model, source, output, *flags)) as process:
         try:
-            wait_for(lambda: saved_samples(output), process)
+            wait_for(lambda: any(not s.finish_reason for s in saved_samples(output)), process)
         finally:
             process.kill()
     wait_for(lambda: status(output)["live_workers"] == 0)
@@ -80,7 +96,7 @@ def test_three_workers_killed_at_random_give_the_same_tokens(tiny, prompts, undi
 @pytest.mark.slow
 def test_a_signal_saves_and_exits_75(tiny, prompts, undisturbed, tmp_path):
     arguments = run_arguments(tiny, prompts, tmp_path, *LONG, "--max-num-seqs=2")
-    with spawn(*arguments, stdout=subprocess.PIPE) as process:
+    with spawn_held(*arguments, stdout=subprocess.PIPE) as process:
         wait_for(lambda: list(tmp_path.glob(".batchgen/workers/[!.]*")), process)
         process.send_signal(signal.SIGTERM)
         process.send_signal(signal.SIGTERM)
