@@ -47,7 +47,7 @@ class RolloutFunction:
                 f"{name} needs a return annotation, which gives the output's columns: a TypedDict "
                 "or a dataclass, str, or list[batchgen.Message]."
             )
-        self._type: Any = typing.Union[*kinds]  # noqa: UP007
+        self._type: Any = typing.Union[*kinds]
         try:
             self.result_schema = json.dumps(_without_prose(msgspec.json.schema(self._type)))
         except TypeError as error:

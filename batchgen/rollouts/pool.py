@@ -205,7 +205,7 @@ class Pool:
             del self._places[rollout]
         if process.alone:
             return [wire.Ended(rollout, error=process.lost) for rollout in rollouts]
-        # If no step was running, a thread did it, most likely for a rollout that was waiting for it.
+        # If no step was running, a thread did it, most likely of a rollout that waits for it.
         suspects = {process.running} if process.running != NOBODY else set()
         suspects = suspects or {r for r in rollouts if not waiting_for_model(r)} or set(rollouts)
         for rollout, start in rollouts.items():

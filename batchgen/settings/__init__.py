@@ -342,6 +342,8 @@ class Recipe(Penalties, Sampling, PinnedSettings):
     begin_suppress_tokens: tuple[int, ...] = ()  # only as a completion's first token
     reasoning_tags: tuple[str, ...] = ()  # the start tag and the end tag
     keep_columns: tuple[str, ...] | None = None
+    # Names that the job reads and the input lacks: row_index, sample_index, or a path in a column.
+    derived_columns: tuple[str, ...] = ()
     raised_max_tokens: int = 0  # the limit that `retry --truncated` has set
     tool_calls: bool = False  # whether completions are searched for calls of tools
     rollout: str | None = None  # the function's name
@@ -366,7 +368,7 @@ class Recipe(Penalties, Sampling, PinnedSettings):
     @property
     def setting_columns(self) -> list[str]:
         named = (self.max_tokens_column, self.temperature_column, self.seed_column)
-        return [name for name in named if name is not None]
+        return [name for name in (*named, self.json_schema_column) if name is not None]
 
     @property
     def sampling(self) -> Sampling:
