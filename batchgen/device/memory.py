@@ -83,7 +83,8 @@ def plan_capacity(
 def count_snapshots(layout: CacheLayout, slots: int) -> int:
     least, most = SNAPSHOT_BOUNDS
     needed = layout.slot_bytes and layout.prefix_caching
-    return min(max(slots // SLOTS_A_SNAPSHOT, least), most) if needed else 0
+    shared = min(max(slots // SLOTS_A_SNAPSHOT, least), most)
+    return shared + slots * layout.dialogues if needed else 0
 
 
 def with_recurrent_slots(
@@ -97,7 +98,8 @@ def with_recurrent_slots(
         return speed
     share = layout.slot_bytes / (layout.slot_bytes + layout.request_bytes(length))
     rows = int(budget * min(max(share, STATE_SHARES[0]), STATE_SHARES[1]) / layout.slot_bytes)
-    return replace(speed, max_num_seqs=min(max(rows - count_snapshots(layout, rows), 1), most))
+    rows -= count_snapshots(layout._replace(dialogues=False), rows)
+    return replace(speed, max_num_seqs=min(max(rows // (1 + layout.dialogues), 1), most))
 
 
 def cache_budget(speed: SpeedSettings, device: torch.device, ranks: int) -> float:

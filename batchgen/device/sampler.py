@@ -25,6 +25,7 @@ class SamplingRules:
     logprobs: bool = False
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()  # only as a completion's first token
+    dialogues: bool = False  # whether the requests are a rollout's calls
 
     @property
     def has_logits_processors(self) -> bool:

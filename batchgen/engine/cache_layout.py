@@ -48,6 +48,7 @@ class CacheLayout(NamedTuple):
     slot_bytes: int
     prefix_caching: bool
     max_drafts: int | None = None
+    dialogues: bool = False  # whether each running request keeps a snapshot for its next turn
 
     def request_bytes(self, length: float) -> float:
         """What a request of this length holds in pages, once its prompt has been read."""

@@ -11,7 +11,7 @@ from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules, find_loop
 
 # A slot's tokens are moved to its sample when this many have gathered. Stop strings and loops are
-# only found then, so those jobs flush sooner, but not so often that detokenizing gets costly.
+# only found then, so those slots flush sooner, but not so often that detokenizing gets costly.
 FLUSH_TOKENS = 256
 FLUSH_TOKENS_WITH_STOPS = 8
 FLUSH_TOKENS_WITH_LOOPS = 64
@@ -32,15 +32,13 @@ class Completions:
     def __init__(self, slots: int, drafts: int, stops: StopRules) -> None:
         self.counts = Counts()
         self._stops = stops
-        usual = FLUSH_TOKENS_WITH_LOOPS if stops.loops else FLUSH_TOKENS
-        self._flush_at = FLUSH_TOKENS_WITH_STOPS if stops.strings else usual
+        self._usual_flush = FLUSH_TOKENS_WITH_LOOPS if stops.loops else FLUSH_TOKENS
+        self._flush_at = np.zeros(slots, np.int32)
         self._requests: dict[int, Request] = {}
-        self._tokens = np.zeros((slots, self._flush_at + drafts), np.int32)
+        self._tokens = np.zeros((slots, self._usual_flush + drafts), np.int32)
         # Beside the first token that each step gave, the step's logit rows for that slot, else 0.
         # When tokens are trimmed at a stop, this shows which steps to take out of the statistics.
-        self._step_logits = None
-        if stops.strings or stops.loops:
-            self._step_logits = np.zeros_like(self._tokens)
+        self._step_logits: NDArray[np.int32] | None = None
         self._logprobs: NDArray[np.float32] | None = None
         self._gathered = np.zeros(slots, np.int32)
         self._steps = np.zeros(slots, np.int32)  # that gave the gathered tokens
@@ -50,7 +48,10 @@ class Completions:
         self._first_at = np.zeros(slots)
 
     def start(self, slot: int, request: Request) -> None:
-        self._requests[slot] = request
+        self._requests[slot], stops = request, self._stops.of(request)
+        self._flush_at[slot] = FLUSH_TOKENS_WITH_STOPS if stops.strings else self._usual_flush
+        if self._step_logits is None and (stops.strings or stops.loops):
+            self._step_logits = np.zeros_like(self._tokens)
         self._clear(slot)
         self._room[slot] = request.max_tokens - len(request.sample.tokens)
         self._flushed_at[slot] = time.monotonic()
@@ -85,7 +86,7 @@ class Completions:
         self.counts.accepted += len(tokens) - len(slots)
 
         last = tokens[ends - 1]
-        due = (last < 0) | (room == 0) | (gathered >= self._flush_at)
+        due = (last < 0) | (room == 0) | (gathered >= self._flush_at[slots])
         for token in self._stops.end_tokens:
             due |= last == token
         errors = result.grammar_errors
@@ -127,7 +128,7 @@ class Completions:
 
     def _check_stops(self, request: Request, checked: int, grammar_error: str | None) -> None:
         """Set the finish reason, if any. The first `checked` tokens have been searched before."""
-        sample, stops = request.sample, self._stops
+        sample, stops = request.sample, self._stops.of(request)
         looped = find_loop(sample.tokens, checked) if stops.loops else None
         if looped is not None:
             del sample.tokens[looped:]

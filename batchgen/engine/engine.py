@@ -1,6 +1,7 @@
 """The engine's loop: schedule a step, add drafts to it, launch it, and collect an earlier one."""
 
 import logging
+from collections.abc import Collection
 
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.completions import Completions, Counts
@@ -76,7 +77,13 @@ class Engine:
         return self._scheduler.take_finished()
 
     def drop(self, rows: range) -> None:
-        self._scheduler.drop(rows)
+        """Forget every request for these rows."""
+        self._scheduler.drop(lambda request: request.row_index in rows)
+
+    def cancel(self, requests: Collection[Request]) -> None:
+        """Forget these requests, whether they wait or run. Any others among them are ignored."""
+        if requests:
+            self._scheduler.drop(set(requests).__contains__)
 
     def _collect(self) -> None:
         result = self.runner.collect()

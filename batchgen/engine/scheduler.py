@@ -1,6 +1,7 @@
 """Decides what each step feeds: admission, prompt chunks, pages and preemption."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,16 +12,18 @@ from batchgen.engine.completions import Completions
 from batchgen.engine.forecast import Forecast, Growth, Lengths
 from batchgen.engine.load import Demand, DraftRoom, Load, Progress, Schedule
 from batchgen.engine.pages import Pages, PageTables, page_hashes
-from batchgen.engine.plan import Admissions, Plan, StepResult
+from batchgen.engine.plan import Plan, StepResult
 from batchgen.engine.request import Request
 from batchgen.engine.snapshots import Snapshots
-from batchgen.engine.waiting import Entry, Waiting
+from batchgen.engine.waiting import Entry, Waiting, describe_admissions
 from batchgen.errors import Failure
 
 # Pages count as scarce when fewer than this many are free for each running request.
 SCARCE_PAGES = 4
 # A forecast is renewed after this many steps, or when this share of its requests has left.
 FORECAST_STEPS, FORECAST_TURNOVER = 16, 0.05
+# A dialogue's next turn goes on from a little before this one's end, and needs the window there.
+DIALOGUE_MARGIN = 64
 
 
 class Uncollected(NamedTuple):
@@ -65,6 +68,7 @@ class Scheduler:
         self._prompt = np.zeros_like(self._length)
         self._shared = np.zeros_like(self._length)  # tokens found in the prefix cache
         self._unfed = np.zeros_like(self._length)  # known tokens that no plan has fed yet
+        self._margin = np.zeros_like(self._length)  # positions kept before the sliding window
 
     @property
     def uncollected(self) -> int:
@@ -85,7 +89,7 @@ class Scheduler:
         """Decoding comes first, then room for drafts, then prompt chunks. None if nothing runs."""
         capacity = self.capacity
         if capacity.groups.sliding:
-            self.tables.slide(self._length - np.maximum(self._unfed, 1))
+            self.tables.slide(self._length - np.where(self._unfed, self._unfed, 1 + self._margin))
         scarce = self.tables.free < SCARCE_PAGES * len(self.running) and not capacity.ample
         max_draft_len = drafts.length_if_scarce if scarce else drafts.length
         draft_positions = max_draft_len * drafts.positions + capacity.draft_margin
@@ -126,7 +130,7 @@ class Scheduler:
             feed[slot] = chunk
         load = self._load(count, decoding_context, chunks)
         self._uncollected.append(Uncollected(self._admission * (self._unfed == 0), max_draft_len))
-        admissions = self._describe(admitted) if admitted else None
+        admissions = describe_admissions(admitted, self.running, self._shared) if admitted else None
         changes, copies = self.tables.take_changes(), self._snapshots.take_copies()
         crowded, state = not room and load.tokens > count, count * capacity.state_positions
         return Schedule(
@@ -165,12 +169,11 @@ class Scheduler:
         finished, self._finished = self._finished, []
         return finished
 
-    def drop(self, rows: range) -> None:
-        """Forget every request for these rows."""
-        for entry in [entry for entry in self.waiting if entry.request.row_index in rows]:
+    def drop(self, unwanted: Callable[[Request], bool]) -> None:
+        for entry in [entry for entry in self.waiting if unwanted(entry.request)]:
             self.waiting.remove(entry)
             self._snapshots.remove_waiting(self._wanted_pages(entry))
-        for slot in [s for s, w in self.running.items() if w.request.row_index in rows]:
+        for slot in [s for s, w in self.running.items() if unwanted(w.request)]:
             self._release(slot)
 
     def start_over(self, capacity: Capacity) -> None:
@@ -195,6 +198,14 @@ class Scheduler:
 
     def _wanted_pages(self, entry: Entry) -> list[bytes]:
         return self._shareable(entry) if self.capacity.snapshots else []
+
+    def _turn(self, entry: Entry) -> int:
+        """The pages after which a dialogue saves its state for the next turn, or 0.
+
+        The prompt's last tokens stay out, since chat templates write them otherwise in a past turn.
+        """
+        request, size = entry.request, self.capacity.page_size
+        return max(len(request.prompt) - size // 2, 0) // size * request.in_dialogue
 
     def _border(self, slot: int) -> int | None:
         pages = self._snapshots.next_border(slot)
@@ -238,12 +249,13 @@ class Scheduler:
         self.tables.admit(slot, shared, 0 if capacity.pages_by_chunk else fresh)
         if capacity.snapshots:
             self._snapshots.remove_waiting(self._shareable(entry))
-            self._snapshots.admit(slot, entry.hashes, len(shared), borders)
+            self._snapshots.admit(slot, entry.hashes, len(shared), borders, self._turn(entry))
         self._admitted += 1
         self._allowed += limit - length
         self._admission[slot], self._length[slot], self._limit[slot] = self._admitted, length, limit
         self._prompt[slot], self._shared[slot] = len(request.prompt), len(shared) * size
         self._unfed[slot] = length - len(shared) * size
+        self._margin[slot] = min(DIALOGUE_MARGIN, capacity.step_tokens) * request.in_dialogue
         if not request.sample.seconds:
             request.sample.cached_tokens = len(shared) * size
         self.completions.start(slot, request)
@@ -260,7 +272,7 @@ class Scheduler:
             while (start := self._snapshots.longest(hashes[: len(shared)])) < len(shared):
                 shared = self.tables.find(hashes[:start])
             if not self._snapshots.is_coming(hashes[start:]):
-                borders = self._snapshots.choose_borders(hashes, start, cached)
+                borders = self._snapshots.choose_borders(hashes, start, cached, self._turn(entry))
                 return None if borders is None else (entry, shared, borders)
             self.waiting.remove(entry)
             self._set_aside.append(entry)
@@ -334,17 +346,29 @@ class Scheduler:
         if self.completions.flush(slot):
             self._finish(slot)
             return
-        entry = self._queued(self.running[slot].request)
-        if not self._unfed[slot]:
-            full = (len(entry.tokens) - 1) // self.capacity.page_size
-            self.tables.publish(slot, slice(full), entry.hashes)
+        entry = self._publish(slot)
         self._release(slot)
         self.waiting.put_back(entry)
         self._snapshots.add_waiting(self._wanted_pages(entry))
         self.preemptions += 1
 
+    def _publish(self, slot: int) -> Entry:
+        """Put the pages of a slot's sample in the prefix cache, and return an entry for it.
+
+        They end before its last token. From there on the KV may be missing, or be that of a draft,
+        a sparse pass or a token that was trimmed.
+        """
+        entry = self._queued(self.running[slot].request)
+        if not self._unfed[slot]:
+            self.tables.publish(slot, slice(len(self._shareable(entry))), entry.hashes)
+        return entry
+
     def _finish(self, slot: int) -> None:
-        request = self._release(slot).request
+        request = self.running[slot].request
+        # Recurrent layers could not go on from generated pages, which have no snapshot.
+        if request.in_dialogue and not (self.capacity.snapshots or request.sample.error):
+            self._publish(slot)
+        self._release(slot)
         self._lengths.record(len(request.sample.tokens), request.sample.finish_reason != "length")
         self._finished.append(request)
 
@@ -359,21 +383,3 @@ class Scheduler:
         if self._departed > FORECAST_TURNOVER * len(self.running):
             self._growth = None
         return self.running.pop(slot)
-
-    def _describe(self, admitted: list[int]) -> Admissions:
-        slots = np.array(admitted, np.int64)
-        requests = [self.running[slot].request for slot in admitted]
-        return Admissions(
-            slots=slots,
-            tokens=np.concatenate([self.running[slot].tokens for slot in admitted]),
-            length=self._length[slots],
-            computed=self._shared[slots],
-            prompt_length=self._prompt[slots],
-            limit=self._limit[slots],
-            key=np.array([r.key for r in requests], np.int64),
-            temperature=np.array([r.sampling.temperature for r in requests], np.float32),
-            top_k=np.array([r.sampling.top_k for r in requests], np.int32),
-            top_p=np.array([r.sampling.top_p for r in requests], np.float32),
-            min_p=np.array([r.sampling.min_p for r in requests], np.float32),
-            thinking=np.array([r.sample.begins_thinking for r in requests], np.bool_),
-        )

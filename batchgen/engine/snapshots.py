@@ -3,6 +3,9 @@
 A batch job knows where its prompts part: after the shared instructions, and before a row's samples.
 The first request to reach such a *border* stops there for a step, and its state is copied to a
 snapshot. The others start from a copy of that. Borders are counted in whole pages.
+
+A dialogue's call also has a border near its prompt's end, its *turn*. That snapshot is held while
+the call runs, and is the first to go once the next call has started from it.
 """
 
 from collections import Counter, OrderedDict, deque
@@ -26,6 +29,8 @@ class Snapshots:
         self._row_of: OrderedDict[bytes, int] = OrderedDict()  # the least recently used first
         self._borders: dict[int, deque[tuple[int, bytes]]] = {}  # ahead of each slot
         self._coming: set[bytes] = set()
+        self._held: dict[int, bytes] = {}  # each slot's turn
+        self._turns: set[bytes] = set()  # the snapshots that were taken only as turns
         self._copies: list[tuple[int, int]] = []
 
     def add_waiting(self, hashes: Sequence[bytes]) -> None:
@@ -44,19 +49,22 @@ class Snapshots:
         """Whether a running request is about to save its state at any of these pages."""
         return not self._coming.isdisjoint(hashes)
 
-    def choose_borders(self, hashes: Sequence[bytes], start: int, cached: int) -> list[int] | None:
+    def choose_borders(
+        self, hashes: Sequence[bytes], start: int, cached: int, turn: int
+    ) -> list[int] | None:
         """Where a waiting request would save its state, or None if it must wait for room.
 
         It would begin after `start` pages. If more are `cached`, an earlier request came this way
-        too, so a later one probably will.
+        too, so a later one probably will, unless that was its own dialogue's last call.
         """
+        cached = 0 if start and hashes[start - 1] in self._turns else cached
         others = [*(self._wanted[digest] - 1 for digest in hashes[start:]), 0]
         borders = [
             pages
             for pages, here, beyond in zip(
                 range(start + 1, 2**31), others, others[1:], strict=False
             )
-            if (here > beyond or pages == cached) and hashes[pages - 1] not in self._row_of
+            if (here > beyond or pages in (cached, turn)) and hashes[pages - 1] not in self._row_of
         ]
         if not (borders and self._coming):
             return borders[: len(self._rows)]
@@ -65,9 +73,14 @@ class Snapshots:
         room = max(len(self._rows) - wanted, len(self._rows) // 4) - len(self._coming)
         return borders if len(borders) <= room else None
 
-    def admit(self, slot: int, hashes: Sequence[bytes], start: int, borders: list[int]) -> None:
+    def admit(
+        self, slot: int, hashes: Sequence[bytes], start: int, borders: list[int], turn: int
+    ) -> None:
+        if turn:
+            self._held[slot] = hashes[turn - 1]
         if start:
-            self._row_of.move_to_end(hashes[start - 1])
+            spent = turn > start and hashes[start - 1] in self._turns
+            self._row_of.move_to_end(hashes[start - 1], last=not spent)
             self._copies.append((self._row_of[hashes[start - 1]], slot))
         if borders:
             self._borders[slot] = deque((pages, hashes[pages - 1]) for pages in borders)
@@ -81,12 +94,18 @@ class Snapshots:
         _, digest = self._borders[slot].popleft()
         self._coming.remove(digest)
         if not self._free:
-            unwanted = (old for old in self._row_of if old not in self._wanted)
-            self._free.append(self._row_of.pop(next(unwanted, next(iter(self._row_of)))))
+            held = set(self._held.values())
+            unwanted = (old for old in self._row_of if old not in self._wanted and old not in held)
+            self._free.append(self._row_of.pop(old := next(unwanted, next(iter(self._row_of)))))
+            self._turns.discard(old)
+        if digest == self._held.get(slot) and digest not in self._wanted:
+            self._turns.add(digest)
         self._row_of[digest] = self._free.pop()
         self._copies.append((slot, self._row_of[digest]))
 
     def release(self, slot: int) -> None:
+        if (turn := self._held.pop(slot, b"")) in self._row_of:
+            self._row_of.move_to_end(turn)
         self._coming.difference_update(digest for _, digest in self._borders.pop(slot, ()))
 
     def take_copies(self) -> list[tuple[int, int]]:

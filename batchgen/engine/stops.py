@@ -2,9 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+
+from batchgen.engine.request import Request
 
 # Stored jobs depend on these three limits of a loop, since they decide where a sample ends.
 LONGEST_PERIOD = 256
@@ -25,6 +27,10 @@ class StopRules:
     min_tokens: int = 0  # a stop string counts only if it begins after this many
     loops: bool = False
     tags: tuple[str, ...] = ()  # around the thinking, where stop strings don't count
+
+    def of(self, request: Request) -> "StopRules":
+        """With the request's own stop strings, if it has any in place of the job's."""
+        return self if request.stop is None else replace(self, strings=request.stop)
 
     @property
     def overlap(self) -> int:

@@ -1,9 +1,13 @@
 """The requests that wait for a slot, ordered so that those with a common prefix run together."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
+from batchgen.engine.plan import Admissions
 from batchgen.engine.request import Request, Tokens
 
 
@@ -28,7 +32,8 @@ class Entry:
 class Waiting:
     """The queue. Its next request is the one that shares most pages with the last one taken.
 
-    The oldest goes first if none shares any, or once `patience` others have overtaken it.
+    The oldest goes first if none shares any, or once `patience` others have overtaken it. Before
+    all those come the requests that were put back, and then those that follow an earlier call.
 
     A request is indexed only up to the first landmark that no other waiting request has, which is
     enough to find it. It is indexed further when another one arrives with that landmark.
@@ -37,6 +42,7 @@ class Waiting:
     def __init__(self, patience: int) -> None:
         self._patience = patience
         self._due: OrderedDict[Entry, int] = OrderedDict()
+        self._following: OrderedDict[Entry, None] = OrderedDict()
         self._holders: dict[bytes, OrderedDict[Entry, None]] = {}
         self._last_hashes: list[bytes] = []
         self._taken = 0
@@ -49,6 +55,8 @@ class Waiting:
 
     def add(self, entry: Entry) -> None:
         self._due[entry] = self._taken + len(self._due) + self._patience
+        if entry.request.follows:
+            self._following[entry] = None
         for depth in range(len(entry.landmarks)):
             holders = self._index(entry, depth)
             if len(holders) == 1:
@@ -65,6 +73,8 @@ class Waiting:
 
     def peek(self) -> Entry:
         oldest, due = next(iter(self._due.items()))
+        if self._following and due:
+            return next(iter(self._following))
         if self._taken < due:
             for digest in reversed(self._last_hashes):
                 if digest in self._holders:
@@ -78,6 +88,7 @@ class Waiting:
 
     def remove(self, entry: Entry) -> None:
         del self._due[entry]
+        self._following.pop(entry, None)
         for digest in entry.landmarks:
             holders = self._holders.get(digest)
             if holders is None or entry not in holders:
@@ -91,3 +102,26 @@ class Waiting:
         holders = self._holders.setdefault(entry.landmarks[depth], OrderedDict())
         holders[entry] = None
         return holders
+
+
+def describe_admissions(
+    slots: list[int],
+    running: Mapping[int, Entry],
+    cached: NDArray[np.int32],  # [slots]: tokens that were found in the prefix cache
+) -> Admissions:
+    entries = [running[slot] for slot in slots]
+    requests = [entry.request for entry in entries]
+    return Admissions(
+        slots=np.array(slots, np.int64),
+        tokens=np.concatenate([entry.tokens for entry in entries]),
+        length=np.array([len(entry.tokens) for entry in entries], np.int32),
+        computed=cached.take(slots),
+        prompt_length=np.array([len(r.prompt) for r in requests], np.int32),
+        limit=np.array([len(r.prompt) + r.max_tokens for r in requests], np.int32),
+        key=np.array([r.key for r in requests], np.int64),
+        temperature=np.array([r.sampling.temperature for r in requests], np.float32),
+        top_k=np.array([r.sampling.top_k for r in requests], np.int32),
+        top_p=np.array([r.sampling.top_p for r in requests], np.float32),
+        min_p=np.array([r.sampling.min_p for r in requests], np.float32),
+        thinking=np.array([r.sample.begins_thinking for r in requests], np.bool_),
+    )

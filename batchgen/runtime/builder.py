@@ -171,6 +171,7 @@ def build_engine(
     graphs = bool(launching.recorder) if launching else compiled and not speed.enforce_eager
     drafter_specs = [spec for cache in models.caches[1:] for spec in cache.specs]
     layout = plan_layout(target.cache.specs, context, drafter_specs)
+    layout = layout._replace(dialogues=rules.dialogues)
     if layout.slot_bytes:
         budget, most = cache_budget(speed, target.device, ranks.size), default_slots(target.device)
         speed = with_recurrent_slots(speed, layout, budget, length or context / 2, most)

@@ -92,4 +92,5 @@ def sampling_rules(recipe: Recipe, checkpoint: Checkpoint) -> SamplingRules:
         logprobs=recipe.logprobs,
         suppress_tokens=recipe.suppress_tokens,
         begin_suppress_tokens=recipe.begin_suppress_tokens,
+        dialogues=recipe.rollout is not None,
     )

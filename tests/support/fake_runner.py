@@ -10,7 +10,9 @@ import numpy as np
 from batchgen.engine.capacity import ONE_GROUP, Capacity
 from batchgen.engine.engine import Engine
 from batchgen.engine.plan import SPARE_PAGE, DrafterInfo, OutOfMemory, StepResult, Timing
+from batchgen.engine.request import Request
 from batchgen.engine.stops import StopRules
+from batchgen.settings import Sampling
 
 END = 0
 
@@ -194,3 +196,22 @@ def drain(engine, requests):
             return finished
         finished += engine.step()
     raise AssertionError("the engine does not finish")
+
+
+def converse(engine, openings, turns, max_tokens, added=(1, 2, 3), cached=True, **options):
+    """Each dialogue's requests. A turn's prompt is the last one, its reply, and `added`."""
+    dialogues = [[] for _ in openings]
+
+    def ask(row, tokens):
+        prompt, turn = np.array(tokens, np.int32), len(dialogues[row])
+        flags = {"in_dialogue": cached, "follows": turn > 0} | options
+        dialogues[row].append(Request(row, 0, prompt, max_tokens, Sampling(), row, **flags))
+        engine.add(dialogues[row][-1])
+
+    for row, opening in enumerate(openings):
+        ask(row, opening)
+    while not engine.idle:
+        for done in engine.step():
+            if len(dialogues[done.row_index]) < turns:
+                ask(done.row_index, [*done.known_tokens(), *added])
+    return dialogues
