@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -19,6 +20,7 @@ from batchgen.errors import Refusal
 from batchgen.results.formats import Encoder
 from batchgen.results.records import Counts, Records, Selection
 from batchgen.results.rendering import describe_settings, render
+from batchgen.settings import Recipe
 from batchgen.store.folder import OutputFolder, unless_gone
 from batchgen.store.manifest import require_manifest
 from batchgen.store.rounds import confirm_replaced
@@ -26,7 +28,12 @@ from batchgen.store.rounds import confirm_replaced
 GROUP_BYTES = 2**25
 
 
+def check_export(input_schema: pa.Schema, recipe: Recipe, settings: Selection) -> None:
+    """Refuse all that can be refused before the job has any samples."""
+
+
 def export_dataset(folder: OutputFolder, destination: Path, selection: Selection) -> Counts:
+    selection = replace(selection, form=selection.form or "messages")
     manifest, destination = require_manifest(folder), destination.resolve()
     complete = manifest.is_complete(folder)
     if not (complete or selection.partial):

@@ -17,6 +17,7 @@ from batchgen.inputs.json_values import with_companions, without_companions
 from batchgen.prompts.builder import Conversation
 from batchgen.results.chats import Answers, Prompts
 from batchgen.results.samples import Seen, read_samples
+from batchgen.settings.export import ExportSettings
 from batchgen.store.columns import kept_names, sample_columns
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import Manifest
@@ -33,18 +34,7 @@ TRL_COLUMNS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Selection:
-    """The options of `batchgen export`."""
-
-    form: str
-    format: str
-    keep_truncated: bool
-    keep_duplicates: bool
-    keep_columns: tuple[str, ...]
-    max_shard_size: int
-    partial: bool
-    inline_thinking: bool = False
+Selection = ExportSettings
 
 
 @dataclass
@@ -85,7 +75,7 @@ class Records:
             raise Refusal(
                 f"The job {self._prompts.lost}, so its prompts can't be exported. Use --form text."
             )
-        if selection.form in selection.keep_columns:
+        if selection.form in selection.kept_columns:
             raise Refusal(
                 f"--keep-columns can't name {selection.form!r}, which is the record itself."
             )
@@ -98,8 +88,8 @@ class Records:
         fields = [manifest.schema.field(old).with_name(new) for old, new in kept.items()]
         known = pa.schema([*fields, *sample_columns(recipe).items()])
         own = pa.schema(map(known.field, without_companions(known.names)))
-        require_columns(own, selection.keep_columns, "--keep-columns")
-        self.carried = _exported_names(selection.keep_columns)
+        require_columns(own, selection.kept_columns, "--keep-columns")
+        self.carried = _exported_names(selection.kept_columns)
         stored = with_companions({name: name for name in self.carried}, known.names)
         self.carried_schema = pa.schema(map(known.field, stored))
         self.template_kwargs = json.loads(recipe.chat_template_kwargs or "{}")

@@ -1,0 +1,51 @@
+"""The `export` command."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import click
+
+from batchgen.cli.options import output_argument, reporting, setting_options
+from batchgen.process.signals import SIGNALS
+from batchgen.settings.export import ExportSettings
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Python's default is to die at once, without running the code that cleans up."""
+
+    def leave(number: int, frame: FrameType | None) -> None:
+        # Slurm sends SIGTERM twice.
+        signal.signal(number, signal.SIG_IGN)
+        sys.exit(128 + number)
+
+    fatal = [s for s in (*SIGNALS, signal.SIGHUP) if signal.getsignal(s) is signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@click.command()
+@output_argument
+@click.argument("destination", metavar="DEST", type=click.Path(file_okay=False, path_type=Path))
+@setting_options(ExportSettings)
+def export(output: Path, destination: Path, **flags: Any) -> None:
+    """Write the samples in OUT to DEST as a dataset with a card, ready to train on or share.
+
+    Errors and empty completions are always left out.
+    """
+    from batchgen.results.export import export_dataset
+    from batchgen.store.folder import OutputFolder
+
+    with reporting(), _unwinding_on_signals():
+        counts = export_dataset(OutputFolder(output), destination, ExportSettings.select(flags))
+    click.echo(f"Wrote {counts.written:,} records to {destination}.\n{counts.describe_dropped()}")
