@@ -2,19 +2,28 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from typing import BinaryIO
 
 import pyarrow as pa
 
 from batchgen.engine.request import Request, Sample
-from batchgen.engine.stops import join_thinking
+from batchgen.engine.stops import StopRules, join_thinking
 from batchgen.inputs.cells import Row
 from batchgen.job.crash_recovery import Suspicion
 from batchgen.prompts.chats import BadPrompt
 from batchgen.prompts.requests import Prompt, RequestBuilder
-from batchgen.store.columns import TextOf, build_part
+from batchgen.store.columns import TextOf, answer_of, build_part, plain_columns
+from batchgen.store.identity import Identity
 from batchgen.store.journal import Journal
-from batchgen.store.parts import Totals
+from batchgen.store.json_types import misfit
+from batchgen.store.parts import Totals, write_part
 from batchgen.store.rounds import EarlierSamples, Written
+
+# What a truncated sample takes from its part as it is, when `retry` continues it.
+CONTINUED_COLUMNS = {
+    *("draft_tokens", "cached_tokens", "first_token_seconds", "seconds"),
+    *("top_token_ids", "top_logprobs", "prompt_token_ids"),
+}
 
 
 class Chunk:
@@ -22,6 +31,8 @@ class Chunk:
 
     `inherited` holds the samples replayed from an earlier journal. `announced(row)` wraps the
     tokenizing of a row, so that the supervisor can blame that row for a crash.
+
+    A subclass may start the samples in its own way, in `_requests`, and journal more, in `_begun`.
     """
 
     def __init__(
@@ -61,33 +72,61 @@ class Chunk:
     def finish(self, request: Request) -> None:
         number = (request.row_index - self.rows.start) * self._recipe.n + request.sample_index
         self._in_engine.remove(number)
-        self._unsaved[number] = request.sample
+        self.finish_sample(number)
+
+    def finish_sample(self, number: int) -> None:
+        """Count a sample that now has its finish reason, and save it next time."""
+        self._unsaved[number] = sample = self.samples[number]
+        if self._recipe.parse_json and sample.finish_reason == "stop":
+            self._check_json(sample)
+
+    def _check_json(self, sample: Sample) -> None:
+        """JSON that its column can't hold is an error, before any journal's totals count it."""
+        recipe, decode = self._recipe, self._request_builder.detokenizer.decode
+        answer = answer_of(sample, recipe, StopRules(recipe.end_tokens, (), decode).text)
+        if why := misfit(answer, plain_columns(recipe)["completion"], other_keys=True):
+            sample.finish_reason = "error"
+            sample.error = f"the JSON is only in {recipe.text_column}, since {why}"
+
+    def write(self, file: BinaryIO, text_of: TextOf, identity: Identity) -> None:
+        table, recipe = self.to_part(text_of), self._recipe
+        write_part(file, table, recipe.n, identity, self._journal.chunk, recipe.column)
 
     def to_part(self, text_of: TextOf) -> pa.Table:
         # If `retry` fails to continue a truncated sample, the part keeps its earlier text.
-        failed = {i: written for i, written in self._continued.items() if self.samples[i].error}
+        failed = {
+            i: written
+            for i, written in self._continued.items()
+            if self.samples[i].error and not self.samples[i].tokens
+        }
         kept = self._kept | failed
         return build_part(self._inputs, self.rows, self.samples, self._recipe, text_of, kept)
 
     def save(self, release: bool = False) -> bool:
         """Append the changed samples to the journal. False if the chunk is no longer ours."""
-        begun = {i: self.samples[i] for i in self._in_engine if self.samples[i].tokens}
-        changed = begun | self._unsaved
+        changed = self._begun() | self._unsaved
         self._totals, self._unsaved = self._totals + Totals.of(self._unsaved, self._first), {}
         return self._journal.append(changed, self._totals, release)
+
+    def _begun(self) -> dict[int, Sample]:
+        """What a save holds besides the finished samples. No totals count these."""
+        return {i: self.samples[i] for i in self._in_engine if self.samples[i].tokens}
+
+    def unfinished_rows(self) -> Iterator[tuple[int, Row, dict[int, Sample]]]:
+        """Yield each row that has unfinished samples, with its cells and those, by number."""
+        n = self._recipe.n
+        for offset, cells in enumerate(self._request_builder.rows(self._inputs)):
+            numbers = (i for i in range(offset * n, (offset + 1) * n) if i not in self._kept)
+            unfinished = {i: self.samples[i] for i in numbers if not self.samples[i].finish_reason}
+            if unfinished:
+                yield self.rows[offset], cells, unfinished
 
     def _requests(
         self, announced: Callable[[int], AbstractContextManager[None]]
     ) -> Iterator[Request | None]:
         """Yield a request for each unfinished sample, tokenizing lazily, and None for a bad row."""
         recipe = self._recipe
-        for offset, cells in enumerate(self._request_builder.rows(self._inputs)):
-            of_row = range(offset * recipe.n, (offset + 1) * recipe.n)
-            numbers = (i for i in of_row if i not in self._kept)
-            unfinished = {i: self.samples[i] for i in numbers if not self.samples[i].finish_reason}
-            if not unfinished:
-                continue
-            row = self.rows[offset]
+        for row, cells, unfinished in self.unfinished_rows():
             with announced(row):
                 prompt = self._prompt(row, cells, list(unfinished.values()))
             if prompt is None:
@@ -109,19 +148,21 @@ class Chunk:
 
         It starts afresh if its prompt has changed, or if no tokens spell its text.
         """
-        sample, builder = request.sample, self._request_builder
-        if self._recipe.token_ids:
-            tokens = written["completion_token_ids"]
+        sample, builder, recipe = request.sample, self._request_builder, self._recipe
+        plain = {name: written[recipe.column(name)] for name in plain_columns(recipe)}
+        if recipe.token_ids:
+            tokens = plain["completion_token_ids"]
         else:
-            thinking, tags = written.get("reasoning"), self._recipe.reasoning_tags
-            text = join_thinking(thinking, written["completion"], tags, sample.begins_thinking)
+            thinking, answer = plain.get("reasoning"), written[recipe.text_column]
+            text = join_thinking(thinking, answer, recipe.reasoning_tags, sample.begins_thinking)
             tokens = builder.detokenizer.encode(text)
-        if tokens is None or not builder.can_continue(written["prompt_tokens"], prompt):
+        if tokens is None or not builder.can_continue(plain["prompt_tokens"], prompt):
             return
-        sample.tokens, sample.logprobs = tokens, written.get("completion_logprobs", [])
-        sample.decode_steps = max(len(tokens) - written["accepted_tokens"], 0)
-        for name in ("draft_tokens", "cached_tokens", "first_token_seconds", "seconds"):
-            setattr(sample, name, written[name])
+        sample.tokens, sample.logprobs = tokens, plain.get("completion_logprobs", [])
+        sample.prompt_logprobs = plain.get("prompt_logprobs", [])[1:]
+        sample.decode_steps = max(len(tokens) - plain["accepted_tokens"], 0)
+        for name in plain.keys() & CONTINUED_COLUMNS:
+            setattr(sample, name, plain[name])
         if len(tokens) >= request.max_tokens:
             sample.finish_reason = "length"
 

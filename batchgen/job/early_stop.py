@@ -75,15 +75,15 @@ class EarlyWatch:
 
     def _commonest_error(self, attempts_of: Callable[[int], list[int]]) -> str:
         folder, errors = self._folder, list[str | None]()
+        column = self._manifest.recipe.column("error")
         worst = sorted(self._failures, key=self._failures.__getitem__, reverse=True)
         for chunk in worst[:FEW_EARLY_CHUNKS]:
-            errors += [
-                sample.error for sample in replay(folder, chunk, attempts_of(chunk)).values()
-            ]
+            saved = replay(folder, chunk, attempts_of(chunk))
+            errors += [sample.error for number, sample in saved.items() if number >= 0]
             if folder.looks_finished(chunk):
-                errors += read_part(folder.part(chunk), ["error"], folder.identity)[0].to_pylist()
+                errors += read_part(folder.part(chunk), [column], folder.identity)[0].to_pylist()
         counts = Counter(filter(None, errors))
-        return max(counts, key=counts.__getitem__, default="see the `error` column")
+        return max(counts, key=counts.__getitem__, default=f"see the `{column}` column")
 
 
 def check_early_samples(

@@ -1,8 +1,12 @@
-"""The output's columns, and their values for a chunk's samples."""
+"""The output's columns, and their values for a chunk's samples.
+
+A sample's column has a plain name, such as `finish_reason`, and is stored as `Recipe.column` of it.
+"""
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +16,7 @@ from batchgen.engine.request import Sample
 from batchgen.engine.stops import split_thinking
 from batchgen.inputs.json_values import with_companions
 from batchgen.settings import Recipe
+from batchgen.store.json_types import arrow_type, build_array, to_cell
 from batchgen.store.parts import MOST_COPIED_BYTES
 
 SAMPLE_COLUMNS = {
@@ -37,6 +42,12 @@ EXTRA_COLUMNS = {
     "completion_logprobs": pa.list_(pa.float32()),
     "cumulative_logprob": pa.float64(),
     "choice_probability": pa.float64(),
+    "completion_text": pa.string(),
+    "top_token_ids": pa.list_(pa.list_(pa.int32())),
+    "top_logprobs": pa.list_(pa.list_(pa.float32())),
+    "prompt_token_ids": pa.list_(pa.int32()),
+    "prompt_logprobs": pa.list_(pa.float32()),
+    "calls": pa.int32(),
 }
 
 TextOf = Callable[[list[int], bool], str]  # as `StopRules.text`
@@ -52,17 +63,48 @@ def build_part(
 ) -> pa.Table:
     """Build a chunk's table from `samples`, which are ordered by row and then by sample index.
 
-    `kept` holds, by sample number, the values to copy from an earlier round's part instead.
+    `kept` holds, by sample number and stored name, the values to copy from an earlier round's part.
     """
-    texts = [None if s.error else text_of(s.tokens, s.begins_thinking) for s in samples]
+    computed = _results(samples, recipe) if recipe.rollout else _texts(samples, recipe, text_of)
+    computed["row_index"] = np.repeat(rows, recipe.n)
+    computed["sample_index"] = np.tile(np.arange(recipe.n), len(rows))
+    stored = {recipe.column(name): values for name, values in computed.items()}
+    stored |= {
+        recipe.column(name): [getattr(sample, name) for sample in samples]
+        for name in plain_columns(recipe)
+        if name not in computed and name != "completion"
+    }
+    names = kept_names(inputs.schema, recipe)
+    columns = _repeat_rows(inputs.select(list(names)), recipe.n).columns
+    for name, kind in sample_columns(recipe).items():
+        for number, written in kept.items():
+            stored[name][number] = written[name]
+        columns.append(build_array(stored[name], kind))
+    return pa.Table.from_arrays(columns, part_columns(inputs.schema, recipe))
+
+
+def _results(samples: list[Sample], recipe: Recipe) -> dict[str, Any]:
+    kind = plain_columns(recipe)["completion"]
+    cells = [None if s.result is None else to_cell(s.result, kind) for s in samples]
+    if not _spreads(recipe, kind):
+        return {"completion": cells}
+    return {field.name: [cell and cell[field.name] for cell in cells] for field in kind}
+
+
+def _texts(samples: list[Sample], recipe: Recipe, text_of: TextOf) -> dict[str, Any]:
+    # JSON that its column can't hold is an error that keeps its text.
+    failed = [bool(s.error) and not (recipe.parse_json and s.tokens) for s in samples]
+    texts = [
+        None if has_failed else text_of(s.tokens, s.begins_thinking)
+        for s, has_failed in zip(samples, failed, strict=True)
+    ]
     computed: dict[str, Any] = {
-        "row_index": np.repeat(rows, recipe.n),
-        "sample_index": np.tile(np.arange(recipe.n), len(rows)),
         "completion": texts,
-        "completion_tokens": [len(sample.tokens) for sample in samples],
         "completion_token_ids": [sample.tokens for sample in samples],
         "completion_logprobs": [sample.logprobs for sample in samples],
         "cumulative_logprob": [None if s.error else sum(s.logprobs) for s in samples],
+        # Nothing predicts a prompt's first token.
+        "prompt_logprobs": [s.prompt_token_ids and [None, *s.prompt_logprobs] for s in samples],
     }
     if tags := recipe.reasoning_tags:
         pairs = [
@@ -70,19 +112,25 @@ def build_part(
             for text, sample in zip(texts, samples, strict=True)
         ]
         computed["reasoning"], computed["completion"] = map(list, zip(*pairs, strict=True))
-    if "choice_probability" in sample_columns(recipe):
+    if "choice_probability" in plain_columns(recipe):
         computed["choice_probability"] = [
             _label_probability(sample, recipe, text_of) if label in recipe.choice else None
             for label, sample in zip(computed["completion"], samples, strict=True)
         ]
-    names = kept_names(inputs.schema, recipe)
-    columns = _repeat_rows(inputs.select(list(names)), recipe.n).columns
-    for name, kind in sample_columns(recipe).items():
-        values = computed[name] if name in computed else [getattr(s, name) for s in samples]
-        for number, written in kept.items():
-            values[number] = written[name]
-        columns.append(pa.array(values, kind))
-    return pa.Table.from_arrays(columns, part_columns(inputs.schema, recipe))
+    if recipe.parse_json:
+        kind, answers = plain_columns(recipe)["completion"], computed["completion"]
+        computed["completion_text"] = answers
+        computed["completion"] = [
+            to_cell(answer, kind, other_keys=True) if sample.finish_reason == "stop" else None
+            for answer, sample in zip(answers, samples, strict=True)
+        ]
+    return computed
+
+
+def answer_of(sample: Sample, recipe: Recipe, text_of: TextOf) -> str:
+    """A finished sample's text after any thinking."""
+    text = text_of(sample.tokens, sample.begins_thinking)
+    return _split(text, sample, recipe.reasoning_tags)[1] if recipe.reasoning_tags else text
 
 
 def _split(text: str, sample: Sample, tags: Sequence[str]) -> tuple[str | None, str]:
@@ -103,7 +151,8 @@ def _label_probability(sample: Sample, recipe: Recipe, text_of: TextOf) -> float
     return math.exp(sum(sample.logprobs[start:end]))
 
 
-def sample_columns(recipe: Recipe) -> dict[str, pa.DataType]:
+def plain_columns(recipe: Recipe) -> dict[str, pa.DataType]:
+    """The sample's columns by their plain names. A rollout's result is `completion`."""
     wanted = {
         "completion_token_ids": recipe.token_ids,
         "reasoning": recipe.reasoning_tags,
@@ -111,8 +160,47 @@ def sample_columns(recipe: Recipe) -> dict[str, pa.DataType]:
         "completion_logprobs": recipe.logprobs,
         "cumulative_logprob": recipe.logprobs,
         "choice_probability": recipe.logprobs and recipe.choice and recipe.edition > 1,
+        "completion_text": recipe.parse_json,
+        **dict.fromkeys(("top_token_ids", "top_logprobs"), recipe.top_logprobs),
+        **dict.fromkeys(("prompt_token_ids", "prompt_logprobs"), recipe.prompt_logprobs),
+        "calls": False,
     }
-    return {k: kind for k, kind in (SAMPLE_COLUMNS | EXTRA_COLUMNS).items() if wanted.get(k, True)}
+    if recipe.rollout:
+        wanted = {name: name == "calls" for name in wanted}
+    columns = {k: v for k, v in (SAMPLE_COLUMNS | EXTRA_COLUMNS).items() if wanted.get(k, True)}
+    if schema := recipe.result_schema or (recipe.json_schema if recipe.parse_json else None):
+        columns["completion"] = _cached_type(schema)
+    return columns
+
+
+_cached_type = lru_cache(16)(arrow_type)
+
+
+def _spreads(recipe: Recipe, kind: pa.DataType) -> bool:
+    """Whether the keys of a rollout's result are columns of their own."""
+    return bool(recipe.rollout) and recipe.output_column is None and pa.types.is_struct(kind)
+
+
+def result_columns(recipe: Recipe) -> dict[str, pa.DataType]:
+    """The columns that hold the completion, or what a rollout returned, by their stored names."""
+    kind = plain_columns(recipe)["completion"]
+    if _spreads(recipe, kind):
+        return {field.name: field.type for field in kind}
+    return {recipe.column("completion"): kind}
+
+
+def sample_columns(recipe: Recipe) -> dict[str, pa.DataType]:
+    """The sample's columns by their stored names."""
+    columns: dict[str, pa.DataType] = {}
+    for name, kind in plain_columns(recipe).items():
+        columns |= result_columns(recipe) if name == "completion" else {recipe.column(name): kind}
+    return columns
+
+
+def part_schema(input_schema: pa.Schema, recipe: Recipe) -> pa.Schema:
+    kept = kept_names(input_schema, recipe).items()
+    inputs = [(new, input_schema.field(old).type) for old, new in kept]
+    return pa.schema([*inputs, *sample_columns(recipe).items()])
 
 
 def part_columns(input_schema: pa.Schema, recipe: Recipe) -> list[str]:
@@ -121,7 +209,9 @@ def part_columns(input_schema: pa.Schema, recipe: Recipe) -> list[str]:
 
 def kept_names(input_schema: pa.Schema, recipe: Recipe) -> dict[str, str]:
     """Map each kept input column to its name in a part. A clash gets `input_` prefixes."""
-    ours = {*SAMPLE_COLUMNS, *sample_columns(recipe)}
+    ours = set(sample_columns(recipe))
+    if recipe.output_column is None and not recipe.rollout:
+        ours |= SAMPLE_COLUMNS.keys()
     taken, kept = {*ours, *input_schema.names}, {}
     for original in input_schema.names:
         name = original

@@ -22,7 +22,11 @@ from batchgen.store.identity import random_id
 from batchgen.store.parts import Totals
 
 TAIL_BYTES = 1024
-STATISTICS = [field.name for field in fields(Sample) if field.name not in ("tokens", "logprobs")]
+# A sample's lists. A save holds only the new items of those with one for each token, and the
+# prompt's only if they have changed.
+PER_TOKEN = ("tokens", "logprobs", "top_token_ids", "top_logprobs")
+OF_PROMPT = ("prompt_token_ids", "prompt_logprobs")
+STATISTICS = [field.name for field in fields(Sample) if field.name not in PER_TOKEN + OF_PROMPT]
 
 
 @cache
@@ -60,7 +64,10 @@ class Owner:
 
 
 class Journal:
-    """Writes one attempt at a chunk. Samples are numbered within the chunk."""
+    """Writes one attempt at a chunk. Samples are numbered within the chunk.
+
+    A rollout's calls are saved as samples with negative numbers.
+    """
 
     def __init__(self, folder: RoundFolder, chunk: int, attempt: int) -> None:
         self.chunk = chunk
@@ -69,6 +76,7 @@ class Journal:
         self._next_attempt = folder.journal(chunk, attempt + 1)
         self._saved_tokens: dict[int, int] = {}
         self._saved_keys: dict[int, int] = {}
+        self._saved_prompts: dict[int, int] = {}  # the items in its OF_PROMPT lists, if any
         self._first_line, self._size = b"", 0
 
     def begin(self, owner: Owner, inherited: dict[int, Sample], totals: Totals) -> bool:
@@ -95,19 +103,24 @@ class Journal:
         return False
 
     def _record(self, changed: dict[int, Sample], totals: Totals, release: bool) -> bytes:
-        entries = []
-        for number, sample in changed.items():
-            # A sample with a new key has started again, from another prompt.
-            goes_on = self._saved_keys.get(number) == sample.key
-            kept = min(self._saved_tokens[number], len(sample.tokens)) if goes_on else 0
-            entry = {name: value for name in STATISTICS if (value := getattr(sample, name))}
-            if sample.logprobs:
-                entry["logprobs"] = sample.logprobs[kept:]
-            entries.append({"number": number, "kept": kept, "tokens": sample.tokens[kept:]} | entry)
-            self._saved_tokens[number], self._saved_keys[number] = len(sample.tokens), sample.key
+        entries = [self._entry(number, sample) for number, sample in changed.items()]
         tokens = sum(self._saved_tokens.values())
-        totals_line = _line({"totals": asdict(totals), "tokens": tokens, "released": release})
+        totals_line = _line({"totals": totals.to_record(), "tokens": tokens, "released": release})
         return _line({"samples": entries}) + totals_line if entries else totals_line
+
+    def _entry(self, number: int, sample: Sample) -> dict[str, Any]:
+        # A sample with a new key has started again, from another prompt.
+        goes_on = self._saved_keys.get(number) == sample.key
+        kept = min(self._saved_tokens[number], len(sample.tokens)) if goes_on else 0
+        entry: dict[str, Any] = {"number": number, "kept": kept, "tokens": []}
+        entry |= {name: items[kept:] for name in PER_TOKEN if (items := getattr(sample, name))}
+        entry |= {name: value for name in STATISTICS if (value := getattr(sample, name))}
+        size = len(sample.prompt_token_ids) + len(sample.prompt_logprobs)
+        if size != self._saved_prompts.get(number, 0) or (size and not goes_on):
+            entry |= {name: getattr(sample, name) for name in OF_PROMPT}
+            self._saved_prompts[number] = size
+        self._saved_tokens[number], self._saved_keys[number] = len(sample.tokens), sample.key
+        return entry
 
 
 @dataclass(frozen=True)
@@ -157,9 +170,10 @@ def replay(folder: RoundFolder, chunk: int, attempts: list[int]) -> dict[int, Sa
             for entry in record.get("samples", ()):
                 number, kept = entry.pop("number"), entry.pop("kept")
                 before = samples.get(number) or Sample()
-                before.tokens[kept:] = entry.pop("tokens")
-                before.logprobs[kept:] = entry.pop("logprobs", [])
-                samples[number] = Sample(before.tokens, logprobs=before.logprobs, **entry)
+                lists = {name: getattr(before, name) for name in PER_TOKEN + OF_PROMPT}
+                for name in PER_TOKEN:
+                    lists[name][kept:] = entry.pop(name, [])
+                samples[number] = Sample(**lists | entry)
         if whole:
             return samples
     return {}

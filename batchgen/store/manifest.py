@@ -35,10 +35,22 @@ from batchgen.store.folder import (
 from batchgen.store.identity import Identity, replaced
 from batchgen.store.parts import EARLY_SAMPLES, BadPart, Totals
 
-FORMAT = 1
+FORMAT = 2  # the latest. A job is written in format 1 unless it needs more
+FORMAT_1_SETTINGS = frozenset(
+    """
+    begin_suppress_tokens chat_template chat_template_kwargs chat_tools_column choice
+    continue_final_message document_column drop_final_message edition end_tokens frequency_penalty
+    ignore_eos json_schema keep_columns keep_special_tokens kv_cache_dtype logprobs max_examples
+    max_model_len max_tokens max_tokens_column min_p min_tokens n presence_penalty prompt_column
+    prompt_template quantization raised_max_tokens reasoning_tags regex repetition_penalty seed
+    seed_column split_tokens stop stop_on_loop suppress_tokens system_prompt temperature
+    temperature_column token_ids tool_use_template tools_column top_k top_p truncate_documents
+    """.split()  # noqa: SIM905
+)
 FEWEST_CHUNK_SAMPLES = 256
 # At `--max-tokens`, a chunk should take one GPU no more than an hour or two.
 MOST_CHUNK_TOKENS = 2**24
+SCORED_PROMPT_TOKENS = 4096  # a guess, since no prompt has been tokenized yet
 # With fewer chunks per worker, the last ones would leave the other workers idle for long.
 CHUNKS_PER_WORKER = 16
 # Up to this many parts are listed in a few calls to the file system.
@@ -156,18 +168,22 @@ class Manifest:
         return random.sample(sorted(folder.reopened), min(len(folder.reopened), 2)) + chunks
 
     def to_json(self) -> bytes:
+        recipe, off = asdict(self.recipe), vars(Recipe(max_model_len=0))
+        recipe = {k: v for k, v in recipe.items() if k in FORMAT_1_SETTINGS or v != off[k]}
+        kept = {chunk: totals.to_record() for chunk, totals in self.reopening.kept.items()}
+        reopening = vars(self.reopening) | {"kept": kept}
         record = {
-            "format": FORMAT,
+            "format": 1 if recipe.keys() <= FORMAT_1_SETTINGS else FORMAT,
             "created": self.created.isoformat(),
             "model": asdict(self.model),
-            "recipe": asdict(self.recipe),
+            "recipe": recipe,
             "rows_per_part": self.rows_per_part,
             "schema": base64.b64encode(self.schema.serialize()).decode(),
             "shards": [asdict(shard) for shard in self.shards],
             "later_segments": [segment._asdict() for segment in self.later_segments],
             "identity": asdict(self.identity),
             "round": self.round,
-            "reopening": asdict(self.reopening),
+            "reopening": reopening,
         }
         return json.dumps(record, indent=1).encode()
 
@@ -208,7 +224,10 @@ def choose_rows_per_part(
         if wanted < fewest:
             raise Refusal(f"--rows-per-part must be at least {fewest} for {rows:,} rows.")
         return wanted
-    most_samples = MOST_CHUNK_TOKENS // min(recipe.max_tokens, recipe.max_model_len)
+    # A worker holds a chunk's log probabilities until its part is written, so they count as tokens.
+    tokens = min(recipe.max_tokens, recipe.max_model_len) * max(recipe.top_logprobs, 1)
+    tokens += SCORED_PROMPT_TOKENS * recipe.prompt_logprobs
+    most_samples = max(MOST_CHUNK_TOKENS // tokens, 1)
     samples = min(max(math.isqrt(rows * recipe.n), FEWEST_CHUNK_SAMPLES), most_samples)
     size = -(-samples // recipe.n)
     if workers > 1:

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from batchgen.engine.request import Sample
 from batchgen.errors import Failure
@@ -34,6 +36,8 @@ BATCH_BYTES = 2**24
 # A part that may be larger than a batch is decoded in steps of at most this many samples.
 STEP_SAMPLES = 16
 
+StoredName = Callable[[str], str]  # as `Recipe.column`
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -48,10 +52,15 @@ class Totals:
     early_errors: int = 0
     early_truncated: int = 0
     loops: int = 0
+    dropped: int = 0  # rollouts that returned None
 
     @classmethod
     def of(cls, numbered: Mapping[int, Sample], first: int) -> Self:
-        """Sum a chunk's finished samples. `first` is the job-wide index of its sample 0."""
+        """Sum a chunk's finished samples. `first` is the job-wide index of its sample 0.
+
+        A rollout's calls have negative numbers. They count only through their sample.
+        """
+        numbered = {number: sample for number, sample in numbered.items() if number >= 0}
         samples = [sample for sample in numbered.values() if sample.finish_reason]
         early = [s.finish_reason for i, s in numbered.items() if first + i < EARLY_SAMPLES]
         return cls(
@@ -60,31 +69,41 @@ class Totals:
             truncated=sum(s.finish_reason == "length" for s in samples),
             prompt_tokens=sum(s.prompt_tokens for s in samples),
             cached_tokens=sum(s.cached_tokens for s in samples),
-            completion_tokens=sum(len(s.tokens) for s in samples),
+            completion_tokens=sum(s.completion_tokens for s in samples),
             draft_tokens=sum(s.draft_tokens for s in samples),
             accepted_tokens=sum(s.accepted_tokens for s in samples),
             early_errors=early.count("error"),
             early_truncated=early.count("length"),
             loops=sum(s.finish_reason == "loop" for s in samples),
+            dropped=sum(s.finish_reason == "dropped" for s in samples),
         )
+
+    def to_record(self) -> dict[str, int]:
+        """Format 1 has no `dropped`."""
+        return {name: value for name, value in vars(self).items() if value or name != "dropped"}
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(**{name: value + vars(other)[name] for name, value in vars(self).items()})
 
 
-def sum_samples(table: pa.Table, n: int) -> Totals:
+def positions_of(table: pa.Table, n: int, column: StoredName) -> NDArray[np.int64]:
+    """The job-wide index of each sample."""
+    return table[column("row_index")].to_numpy() * n + table[column("sample_index")].to_numpy()
+
+
+def sum_samples(table: pa.Table, n: int, column: StoredName = str) -> Totals:
     """Compute the totals of a part's table, or of a subset of its rows."""
-    positions = table["row_index"].to_numpy() * n + table["sample_index"].to_numpy()
-    reasons = table["finish_reason"].to_numpy()
+    positions, reasons = positions_of(table, n, column), table[column("finish_reason")].to_numpy()
     errors, truncated, early = reasons == "error", reasons == "length", positions < EARLY_SAMPLES
     return Totals(
         samples_done=len(table),
         errors=int(errors.sum()),
         truncated=int(truncated.sum()),
         loops=int((reasons == "loop").sum()),
+        dropped=int((reasons == "dropped").sum()),
         early_errors=int(errors[early].sum()),
         early_truncated=int(truncated[early].sum()),
-        **{name: int(table[name].to_numpy().sum()) for name in SUMMED_COLUMNS},
+        **{name: int(table[column(name)].to_numpy().sum()) for name in SUMMED_COLUMNS},
     )
 
 
@@ -101,7 +120,14 @@ def part_name(chunk: int) -> str:
     return f"part-{chunk:06d}.parquet"
 
 
-def write_part(file: BinaryIO, table: pa.Table, n: int, identity: Identity, chunk: int) -> None:
+def write_part(
+    file: BinaryIO,
+    table: pa.Table,
+    n: int,
+    identity: Identity,
+    chunk: int,
+    column: StoredName = str,
+) -> None:
     with open_writer(file, table) as writer:
         writer.write_table(table)
         footer = {
@@ -109,7 +135,7 @@ def write_part(file: BinaryIO, table: pa.Table, n: int, identity: Identity, chun
             "round": identity.round,
             "round_id": identity.rounds[-1],
             "chunk": chunk,
-            "totals": asdict(sum_samples(table, n)),
+            "totals": sum_samples(table, n, column).to_record(),
         }
         writer.add_key_value_metadata({FOOTER_KEY: json.dumps(footer)})
 

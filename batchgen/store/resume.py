@@ -34,6 +34,7 @@ WITHOUT_FLAGS = {
     "suppress_tokens": "the model's suppress_tokens",
     "begin_suppress_tokens": "the model's begin_suppress_tokens",
     "reasoning_tags": "--reasoning",
+    "tool_calls": "the column of tool calls",
 }
 
 
@@ -166,6 +167,12 @@ def _describe(setting: str, then: Any, now: Any) -> str:
             return "the model's chat template has changed"
         was, it_is = ("in use", "off") if then else ("off", "in use")
         return f"the chat template was {was} and is now {it_is} (see --no-chat-template)"
+
+    if setting == "rollout_source":
+        return "the --rollout file has changed; pass --rollout-changed if that is meant"
+
+    if setting == "result_schema":
+        return "the return type of the --rollout function, which gives the columns, has changed"
 
     if setting == "tool_use_template":
         return "the model's tool_use template has changed, or is no longer in use"

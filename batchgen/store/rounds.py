@@ -31,12 +31,13 @@ from batchgen.store.manifest import Manifest, Reopening, Segment, require_manife
 from batchgen.store.parts import (
     TOTALS_COLUMNS,
     Totals,
+    positions_of,
     read_footer,
     read_part,
     sum_samples,
 )
 
-Written = dict[str, Any]  # a sample as written in a part: its value in each column
+Written = dict[str, Any]  # a sample as written in a part: its values by stored name
 
 
 @dataclass(frozen=True)
@@ -49,24 +50,36 @@ class EarlierSamples:
 
 def find_reopened(table: pa.Table, recipe: Recipe, reopening: Reopening) -> NDArray[np.bool_]:
     """Mark the samples to redo. A truncated one is redone only if it now has room to go on."""
-    reasons, lengths = table["finish_reason"].to_numpy(), table["completion_tokens"].to_numpy()
-    room = recipe.max_model_len - table["prompt_tokens"].to_numpy()
+    reasons, lengths, prompts = (
+        table[recipe.column(name)].to_numpy()
+        for name in ("finish_reason", "completion_tokens", "prompt_tokens")
+    )
+    room = recipe.max_model_len - prompts
     longer = (reasons == "length") & (lengths < room) & (lengths < recipe.raised_max_tokens)
     return ((reasons == "error") & reopening.errors) | (longer & reopening.truncated)
 
 
 def read_earlier(folder: RoundFolder, manifest: Manifest, chunk: int) -> EarlierSamples:
     """Read a reopened chunk's part. Errors to redo are left out, so they start afresh."""
-    earlier = EarlierSamples()
+    earlier, recipe = EarlierSamples(), manifest.recipe
     if chunk in manifest.reopening.kept and folder.part(chunk).exists():
-        table = read_part(folder.part(chunk), sample_columns(manifest.recipe), folder.identity)
-        reopened = find_reopened(table, manifest.recipe, manifest.reopening)
-        for number, written in enumerate(table.to_pylist()):
-            if not reopened[number]:
+        table = read_part(folder.part(chunk), sample_columns(recipe), folder.identity)
+        reopened = find_reopened(table, recipe, manifest.reopening)
+        # Before a top-up, the part has fewer samples for each row.
+        numbers = positions_of(table, recipe.n, recipe.column) - manifest.first_sample(chunk)
+        for number, redo, written in zip(
+            numbers.tolist(), reopened, table.to_pylist(), strict=True
+        ):
+            if not redo:
                 earlier.kept[number] = written
-            elif written["finish_reason"] == "length":
+            elif written[recipe.column("finish_reason")] == "length":
                 earlier.continued[number] = written
     return earlier
+
+
+def _read_counts(folder: OutputFolder, manifest: Manifest, chunk: int) -> pa.Table:
+    columns = map(manifest.recipe.column, TOTALS_COLUMNS)
+    return read_part(folder.part(chunk), columns, manifest.identity)
 
 
 def retry(folder: OutputFolder, errors: bool, max_tokens: int | None) -> int:
@@ -79,6 +92,11 @@ def reopen(folder: OutputFolder, stored: Manifest, errors: bool, max_tokens: int
         raise Refusal(f"{folder.root} is unfinished. Run the job to its end before a retry.")
     recipe = stored.recipe
     if max_tokens is not None:
+        if recipe.rollout:
+            raise Refusal(
+                "--truncated does not apply to a --rollout job: its function sets each call's "
+                "limit, and sees when a reply was cut."
+            )
         least = recipe.raised_max_tokens or (0 if recipe.max_tokens_column else recipe.max_tokens)
         if max_tokens <= least:
             raise Refusal(f"--max-tokens must be above the job's limit of {least}.")
@@ -86,9 +104,9 @@ def reopen(folder: OutputFolder, stored: Manifest, errors: bool, max_tokens: int
     reopening = Reopening({}, errors, max_tokens is not None)
 
     def keep(chunk: int) -> tuple[Totals, int]:
-        table = read_part(folder.part(chunk), TOTALS_COLUMNS, stored.identity)
+        table = _read_counts(folder, stored, chunk)
         reopened = find_reopened(table, recipe, reopening)
-        return sum_samples(table.filter(~reopened), recipe.n), int(reopened.sum())
+        return sum_samples(table.filter(~reopened), recipe.n, recipe.column), int(reopened.sum())
 
     with _ending_round(folder, stored) as state:
         with ThreadPoolExecutor(16) as pool:

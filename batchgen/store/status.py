@@ -158,6 +158,8 @@ class Status:
             f"Completion tokens: {totals.completion_tokens:,} "
             f"in {self.engine_seconds:,.1f} engine seconds",
         ]
+        if totals.dropped:
+            lines.insert(3, f"Dropped: {_with_percent(totals.dropped, totals.samples_done)}")
         if totals.loops:
             lines.insert(3, f"Ended in a loop: {_with_percent(totals.loops, totals.samples_done)}")
         if totals.draft_tokens:

@@ -65,7 +65,9 @@ def _damage(folder: RoundFolder, manifest: Manifest, chunk: int) -> str | None:
             batch.select(list(sample_columns(recipe))).validate(full=True)
         except pa.ArrowInvalid as error:
             return " ".join(str(error).split()).rstrip(".")
-        indices = [batch[name].to_numpy(False) for name in ("row_index", "sample_index")]
+        indices = [
+            batch[recipe.column(name)].to_numpy(False) for name in ("row_index", "sample_index")
+        ]
         if not np.array_equal(indices, np.divmod(position + np.arange(len(batch)), recipe.n)):
             return disorder
         position += len(batch)
