@@ -31,11 +31,14 @@ class Seen:
     def add(self, texts: Iterable[str]) -> NDArray[np.bool_]:
         """Add the texts, and return for each whether it was new."""
         digests = b"".join(blake2b(text.encode(), digest_size=8).digest() for text in texts)
-        hashes, indices = np.unique(np.frombuffer(digests, np.uint64), return_index=True)
+        return self.add_hashes(np.frombuffer(digests, np.uint64))
+
+    def add_hashes(self, given: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        hashes, indices = np.unique(given, return_index=True)
         for run in self._runs:
             new = run[np.minimum(run.searchsorted(hashes), len(run) - 1)] != hashes
             hashes, indices = hashes[new], indices[new]
-        first = np.zeros(len(digests) // 8, bool)
+        first = np.zeros(len(given), bool)
         first[indices] = True
         while self._runs and len(self._runs[-1]) <= 2 * len(hashes):
             hashes = np.concatenate([self._runs.pop(), hashes])

@@ -56,7 +56,7 @@ class ExportSettings(Group):
     keep_duplicates: Switch = switch("Keep records that repeat an earlier one.")
     near_duplicates: Maybe[float] = Setting(
         None,
-        FiniteRange(0.3, 1),
+        FiniteRange(0.5, 1),
         "Leave out records with about this Jaccard similarity to an earlier one, or more.",
         "T",
     )
