@@ -25,7 +25,6 @@ from batchgen.store.folder import OutputFolder
 from batchgen.store.identity import Identity
 from batchgen.store.journal import Owner
 from batchgen.store.manifest import Manifest, require_same_job
-from batchgen.store.parts import write_part
 from batchgen.store.rounds import read_earlier
 from batchgen.store.watch import TooLarge
 
@@ -258,14 +257,8 @@ class Worker:
 
     def _write_parts(self) -> None:
         for number, chunk in [item for item in self._chunks.items() if item[1].complete]:
-            table, folder = chunk.to_part(self._engine.stops.text), self._folder
-            write = partial(
-                write_part,
-                table=table,
-                n=self._manifest.recipe.n,
-                identity=folder.identity,
-                chunk=number,
-            )
+            folder = self._folder
+            write = partial(chunk.write, text_of=self._engine.stops.text, identity=folder.identity)
             folder.publish(number, folder.part(number), write)
             self._claims.finish(number)
             self._forget(number)
