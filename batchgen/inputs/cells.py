@@ -43,6 +43,8 @@ class CellReader:
 
     def rows(self, table: pa.Table) -> Iterator[Row]:
         columns = self._columns(table.column_names)
+        if not columns:
+            yield from ({} for _ in range(len(table)))
         for cells in zip(*(table[column] for column in columns.values()), strict=True):
             yield dict(zip(columns, cells, strict=True))
 

@@ -11,6 +11,9 @@ from batchgen.inputs.json_values import without_companions
 
 PROMPT_COLUMNS = ("messages", "conversations", "prompt", "instruction", "question", "text")
 PIECE_COLUMNS = ("piece_index", "piece_count")
+VARIANT = "variant"
+# The one column of `--rows`, since Parquet can't hold rows without any. No part keeps it.
+PLACEHOLDER = "__batchgen_row"
 TEXT_TYPES = {
     *(pa.string(), pa.large_string(), pa.string_view()),
     *(pa.binary(), pa.large_binary(), pa.binary_view()),
@@ -24,7 +27,7 @@ def own_fields(schema: pa.Schema) -> list[pa.Field]:
 
 
 def choose_column(schema: pa.Schema, wanted: str | None) -> str:
-    """Find the prompt column: `wanted` in any letter case, or else the first of the usual names."""
+    """Find the prompt column: `wanted` in any letter case or as a path, or else a usual name."""
     if wanted in schema.names:
         return str(wanted)
     for candidate in PROMPT_COLUMNS if wanted is None else [wanted.lower()]:
@@ -33,16 +36,49 @@ def choose_column(schema: pa.Schema, wanted: str | None) -> str:
             raise Refusal(f"The input has {' and '.join(names)}. Choose one with --prompt-column.")
         if names:
             return names[0]
+    if wanted and wanted.partition(".")[0] in schema.names:
+        field_at(schema, wanted, "--prompt-column")
+        return wanted
     missing = f"no column {wanted!r}" if wanted else f"none of {', '.join(PROMPT_COLUMNS)}"
     raise Refusal(
-        f"The input has {missing}. Its columns are {', '.join(without_companions(schema.names))}; "
+        f"The input has {missing}. Its columns are {', '.join(_known(schema))}; "
         f"name one with --prompt-column.{_header_hint(schema)}"
+        + " For OpenAI's batch files, that is body.messages."
+        * ("body" in schema.names)
     )
 
 
+def field_at(schema: pa.Schema, name: str, flag: str) -> pa.Field | None:
+    """Check a column's name, or a path in a column. None if only a row's JSON can tell its type."""
+    column, *keys = name.split(".")
+    if name in schema.names or column not in schema.names:
+        require_columns(schema, [name], flag)
+        return schema.field(name)
+    field = schema.field(column)
+    for key in keys:
+        kind = stored_type(field)
+        if holds_text(field) or pa.types.is_map(kind):
+            return None
+        names = [child.name for child in kind] if pa.types.is_struct(kind) else []
+        if hasattr(kind, "value_field") and key.isdecimal():
+            field = kind.value_field.with_name(f"{field.name}.{key}")
+        elif key in names:
+            field = kind[names.index(key)].with_name(f"{field.name}.{key}")
+        else:
+            holds = f"Its keys are {', '.join(names)}" if names else f"It holds {kind}"
+            raise Refusal(f"{flag} names {name!r}, and {field.name!r} has no key {key!r}. {holds}.")
+    return field
+
+
+def _known(schema: pa.Schema) -> list[str]:
+    return [name for name in without_companions(schema.names) if name != PLACEHOLDER]
+
+
 def require_columns(schema: pa.Schema, names: Iterable[str], flag: str) -> None:
-    known = without_companions(schema.names)
+    known = _known(schema)
     for name in names:
+        if not known:
+            raise Refusal(f"{flag} names {name!r}, and --rows gives no columns. --draw adds one.")
         if name not in known:
             folded = {column.casefold(): column for column in known}
             nearest = folded[difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0)[0]]

@@ -48,7 +48,8 @@ class Listing:
     def __init__(self, staging: Path, patterns: Sequence[str], text: TextSettings) -> None:
         places = [os.path.abspath(pattern) for pattern in patterns]  # noqa: PTH100
         dataset = (text.input_dataset_config, text.input_dataset_split)
-        key = digest([places, dataset, text.split_tokens, text.max_examples])
+        rewrites = (text.where, text.rows, text.draw, text.prompt_variants, text.split_tokens)
+        key = digest([places, dataset, rewrites, text.max_examples])
         self._staging, self._path = staging, staging / f"{key}.listing"
 
     def read(self, shards: Sequence[Shard]) -> list[Path] | None:

@@ -32,6 +32,10 @@ DOCUMENTS_PER_SOURCE = 1000
 DELIMITERS = {"CSV": ",", "TSV": "\t"}
 
 
+class NoRows(Refusal):
+    """`--where` leaves nothing of the input."""
+
+
 def find_shards(
     patterns: Sequence[str], text: TextSettings, staging: Path, output: Path | None, edition: int
 ) -> list[tuple[Path, Partition]]:
@@ -58,7 +62,7 @@ def _file_sources(
             paths = [file.path for file in group]
             for start in range(0, len(paths), DOCUMENTS_PER_SOURCE):
                 some = paths[start : start + DOCUMENTS_PER_SOURCE]
-                identify = partial(_identify, kind, some, root, staging, edition)
+                identify = partial(identify_files, kind, some, root, staging, edition)
                 yield Source("documents", identify, partial(read_documents, some, root))
             continue
         for file in group:
@@ -72,11 +76,11 @@ def _file_sources(
                     blocks = partial(read_delimited, file.path, DELIMITERS[kind], edition)
                 # A job must never take over shards that were converted by another edition's rules.
                 rules = kind if edition == 1 else f"{kind} {edition}"
-                identify = partial(_identify, rules, [file.path], None, staging, edition)
+                identify = partial(identify_files, rules, [file.path], None, staging, edition)
                 yield Source(file.path.name, identify, blocks, file.partition)
 
 
-def _identify(
+def identify_files(
     rules: str, paths: list[Path], root: Path | None, staging: Path, edition: int
 ) -> list[object]:
     """List what decides a source's rows. That includes a document's path, which is a column."""
@@ -102,8 +106,6 @@ class Splitter:
     staging: Path
 
     def source(self, path: Path, shard: Shard) -> Source:
-        if taken := set(PIECE_COLUMNS).intersection(self.schema.names):
-            raise Refusal(f"--split-tokens adds the column {min(taken)}, which the input has.")
         names = without_companions(self.schema.names)
         settings = (self.tokenizer_fingerprint, self.column, self.budget, names)
 

@@ -38,6 +38,7 @@ class Source:
     identify: Callable[[], Any]  # returns all that decides its rows, but not its location
     blocks: Callable[[], Iterator[Block]]
     partition: Partition = field(default_factory=dict)
+    quiet: bool = False  # whether to leave its conversion out of the log
 
     @cached_property
     def key(self) -> str:
@@ -96,7 +97,7 @@ def _shards_of(source: Source, folder: Path) -> Iterator[Path]:
         number += 1
     if count.exists() and int(count.read_bytes()) == number:
         return
-    log.info("Converting %s", source.name)
+    log.log(logging.DEBUG if source.quiet else logging.INFO, "Converting %s", source.name)
     total = 0
     for total, block in enumerate(source.blocks(), 1):
         if total > number:

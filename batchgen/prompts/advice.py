@@ -1,8 +1,11 @@
 """Warnings about input that a job's settings leave out of its prompts."""
 
+import json
 import re
 from collections.abc import Iterator
 
+from batchgen.prompts.builder import Cells
+from batchgen.prompts.chats import decoded, value_at
 from batchgen.settings import Recipe
 
 # Columns that, in well-known datasets, hold the rest of the prompt: Alpaca's, Dolly's, SQuAD's,
@@ -10,6 +13,36 @@ from batchgen.settings import Recipe
 CONTEXT_COLUMNS = ("input", "context", "instruction", "passage", "choices", "options")
 CHAT_COLUMNS = ("system", "system_prompt", "history")
 CHAT_PROMPTS = ("messages", "conversations")
+# What a request in OpenAI's or vLLM's batch files may set beside its messages, and the flag for it.
+BODY_SETTINGS = {
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), "--max-tokens-column {}"),
+    "temperature": "--temperature-column {}",
+    "seed": "--seed-column {}",
+    "response_format": "--json-schema-column {}.json_schema.schema",
+    **{
+        key: f"--{key.replace('_', '-')}, for all rows"
+        for key in (
+            *("top_p", "top_k", "min_p", "n", "stop", "min_tokens", "logprobs", "top_logprobs"),
+            *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+            "chat_template_kwargs",
+        )
+    },
+    **dict.fromkeys(("tool_choice", "logit_bias", "reasoning_effort"), ""),
+}
+
+
+def unused_settings(recipe: Recipe, cells: Cells) -> Iterator[str]:
+    """The settings that stand beside a prompt such as body.messages, and that no flag reads."""
+    if recipe.prompt_column not in recipe.derived_columns:
+        return
+    column, *keys, _ = str(recipe.prompt_column).split(".")
+    body = decoded(value_at(cells[column], keys))
+    for key in BODY_SETTINGS if isinstance(body, dict) else ():
+        path = ".".join([column, *keys, key])
+        is_read = any(f"{name}.".startswith(f"{path}.") for name in recipe.setting_columns)
+        if body.get(key) is not None and not is_read:
+            advice = BODY_SETTINGS[key].format(path)
+            yield f"sets {path}, which is not used" + f". Give {advice}" * bool(advice)
 
 
 def left_out(recipe: Recipe, columns: list[str], column_was_named: bool) -> Iterator[str]:
@@ -17,17 +50,27 @@ def left_out(recipe: Recipe, columns: list[str], column_was_named: bool) -> Iter
     if re.search(r"\{\{.*\}\}|\{%.*%\}", recipe.system_prompt or "", re.S):
         yield (
             "--system-prompt is not a template, so its braces reach the model as they are. "
-            "Put a row's columns into the prompt with --prompt-template"
+            "For a row's columns, give --system-template"
         )
     if "chat_template_kwargs" in columns and recipe.chat_template is not None:
         yield "Column 'chat_template_kwargs' is not read. --chat-template-kwargs sets them for all"
+    if recipe.rollout is not None:
+        return
+    sources = {
+        f"--prompt-variants {k}": v for k, v in json.loads(recipe.prompt_variants or "{}").items()
+    }
+    sources |= {
+        "--prompt-template": recipe.prompt_template,
+        "--system-template": recipe.system_template,
+    }
+    for flag, source in sources.items():
+        for name in re.findall(r"(?<![{\w])\{(\w+)\}(?!\})", source or ""):
+            if name in columns:
+                yield f"{flag} leaves {{{name}}} as it is. Write {{{{ {name} }}}}"
     if (prompt := recipe.prompt_column) is None:
-        unused = recipe.tools_column is None and "tools" not in str(recipe.prompt_template)
+        unused = recipe.tools_column is None and "tools" not in str(sources.values())
         if "tools" in columns and unused and recipe.chat_template is not None:
             yield "Column 'tools' is left out. Give --tools-column tools, or '' to end this warning"
-        for name in re.findall(r"(?<![{\w])\{(\w+)\}(?!\})", recipe.prompt_template or ""):
-            if name in columns:
-                yield f"--prompt-template leaves {{{name}}} as it is. Write {{{{ {name} }}}}"
         return
     is_chat = prompt.lower() in CHAT_PROMPTS
     for name in (name for name in columns if name != prompt):

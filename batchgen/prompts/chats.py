@@ -1,4 +1,4 @@
-"""Reads a prompt cell as text, or as a chat in any of its usual forms, and a cell of tools."""
+"""Reads a prompt cell as text, or as a chat in any of its usual forms, and tools and schemas."""
 
 import ast
 import json
@@ -47,7 +47,10 @@ def read_prompt(cell: Any, edition: int) -> str | Chat:
             raise BadPrompt("the prompt is blank")
         return text
 
-    turns = _turns_of(cell) if isinstance(cell, dict) else cell
+    return read_chat(_turns_of(cell) if isinstance(cell, dict) else cell, edition)
+
+
+def read_chat(turns: list[Any], edition: int) -> Chat:
     chat = list(map(_message if edition > 1 else _plain_message, turns))
     if not any(str(message.get("content", "")).strip() for message in chat):
         raise BadPrompt("the prompt is blank")
@@ -60,8 +63,8 @@ def read_tools(cell: Any, column: str) -> Tools | None:
         cell = cell.decode()
     if not (cell.strip() if isinstance(cell, str) else cell):
         return None
-    tools = _decoded(cell)
-    tools = [_decoded(tool) for tool in (tools if isinstance(tools, list) else [tools])]
+    tools = decoded(cell)
+    tools = [decoded(tool) for tool in (tools if isinstance(tools, list) else [tools])]
     if tools != [None] and not all(isinstance(tool, dict) for tool in tools):
         raise BadPrompt(
             f"column {column!r} is not a list of tools' JSON schemas; "
@@ -70,7 +73,35 @@ def read_tools(cell: Any, column: str) -> Tools | None:
     return _unpadded([tool for tool in tools if tool]) or None
 
 
-def _decoded(value: Any) -> Any:
+def read_schema(cell: Any, column: str) -> str | None:
+    """A JSON schema, or its JSON text, as JSON with its keys in order. None for an empty cell."""
+    cell = cell.decode() if isinstance(cell, bytes) else cell
+    if (isinstance(cell, str) and not cell.strip()) or (schema := decoded(cell)) is None:
+        return None
+    if not isinstance(schema, dict):
+        raise BadPrompt(f"column {column!r} holds {str(cell)[:40]!a}, which is not a JSON schema")
+    try:
+        return json.dumps(_unpadded(schema))
+    except TypeError as error:
+        raise BadPrompt(f"column {column!r} is not a JSON schema: {error}") from error
+
+
+def value_at(cell: Any, keys: list[str]) -> Any:
+    """Follow keys, or positions in a list, into a struct or JSON. None if one is absent."""
+    for key in keys:
+        cell = decoded(cell.decode() if isinstance(cell, bytes) else cell)
+        if isinstance(cell, list):
+            cell = cell[int(key)] if key.isdecimal() and int(key) < len(cell) else None
+        elif isinstance(cell, dict):
+            cell = cell.get(key)
+        elif cell is not None and cell != "":
+            raise BadPrompt(f"{str(cell)[:40]!a} is not a JSON object, and so has no key {key!r}")
+        else:
+            return None
+    return cell
+
+
+def decoded(value: Any) -> Any:
     """Parse JSON text, however often it was encoded, or a Python literal as pandas writes in CSV.
 
     Any other value comes back as it is.
@@ -92,11 +123,11 @@ def _saved_chat(text: str) -> Any:
     """Parse a chat that was saved as text. None for any other text or JSON."""
     if not text.lstrip().startswith(("[", "{", '"[')):
         return None
-    value = _decoded(text)
+    value = decoded(text)
     if isinstance(value, list):
         if value and isinstance(value[0], list) and any(map(_is_message, value[0])):
             raise BadPrompt("the prompt is a list of chats; give each chat its own row")
-        return value if any(_is_message(_decoded(turn)) for turn in value) else None
+        return value if any(_is_message(decoded(turn)) for turn in value) else None
     if isinstance(value, dict):
         is_struct_of_lists = isinstance(value.get("role", value.get("from")), list)
         is_message = _is_message(value) and (is_struct_of_lists or CHAT_ROLE.search(text))
@@ -128,7 +159,10 @@ def _is_message(turn: Any) -> bool:
 def _turns_of(columns: dict[str, Any]) -> list[Any]:
     """Turn a struct of lists into a list of structs. A lone message is a chat of one turn."""
     if _holds_chat(columns):
-        raise BadPrompt("the prompt is an object with a chat inside; give the chat its own column")
+        raise BadPrompt(
+            "the prompt is an object with a chat inside; give the chat its own column, or name it "
+            "by a path, as in --prompt-column body.messages"
+        )
     if isinstance(columns.get("role", columns.get("from")), str):
         return [columns]
     lists = {name: values for name, values in columns.items() if isinstance(values, list)}
@@ -139,7 +173,7 @@ def _turns_of(columns: dict[str, Any]) -> list[Any]:
 
 def _message(turn: Any) -> Message:
     """A message in transformers' form, with its tool calls' arguments parsed as vLLM does."""
-    if not _is_message(turn := _decoded(turn)):
+    if not _is_message(turn := decoded(turn)):
         raise BadPrompt("a message has neither role and content, nor from and value")
     message = {name: _unpadded(value) for name, value in turn.items() if value is not None}
     if "role" not in message:
@@ -166,23 +200,23 @@ def _message(turn: Any) -> Message:
     if call := message.pop("function_call", None):  # OpenAI's older form
         message.setdefault("tool_calls", [call])
     if calls := message.get("tool_calls"):
-        calls = _decoded(calls)
+        calls = decoded(calls)
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
     return message
 
 
 def _call(call: Any) -> dict[str, Any]:
-    if not isinstance(call := _decoded(call), dict):
+    if not isinstance(call := decoded(call), dict):
         raise BadPrompt("a tool call is not an object")
     if "function" not in call:
         inner = {key: call[key] for key in ("name", *ARGUMENT_KEYS) if key in call}
         outer = {key: value for key, value in call.items() if key not in inner}
         call = {"type": "function"} | outer | {"function": inner}
-    if not isinstance(function := _decoded(call["function"]), dict):
+    if not isinstance(function := decoded(call["function"]), dict):
         raise BadPrompt("a tool call's function is not an object")
     key = next((key for key in ARGUMENT_KEYS if key in function), "arguments")
     function = {"arguments" if name == key else name: value for name, value in function.items()}
-    arguments = _decoded(function.get("arguments"))
+    arguments = decoded(function.get("arguments"))
     if isinstance(arguments, str) and arguments.strip():
         raise BadPrompt(f"a tool call's arguments are not valid JSON: {arguments[:60]!a}")
     return call | {"function": function | {"arguments": arguments or {}}}

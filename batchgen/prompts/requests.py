@@ -2,10 +2,10 @@
 
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +13,17 @@ import pyarrow as pa
 
 from batchgen.engine.request import Request, Sample, Tokens, noise_key
 from batchgen.inputs.cells import BadCell, CellReader, Row
-from batchgen.prompts.builder import Cells, Conversation, PromptBuilder, RowSettings, read_settings
+from batchgen.prompts.advice import unused_settings
+from batchgen.prompts.builder import (
+    Cells,
+    Conversation,
+    PromptBuilder,
+    RowSettings,
+    input_columns,
+    read_settings,
+)
 from batchgen.prompts.chat_template import ChatTemplate
-from batchgen.prompts.chats import BadPrompt
+from batchgen.prompts.chats import BadPrompt, Chat, Tools
 from batchgen.prompts.detokenizer import Detokenizer
 from batchgen.prompts.documents import fitting_length, leading_tokens, text_tokenizer
 from batchgen.prompts.special_tokens import MARK, SpecialTokens, unmark
@@ -43,6 +51,18 @@ class Encoded(NamedTuple):
     whole: bool  # False if a prompt far past the context was not tokenized to its end
 
 
+@contextmanager
+def _as_bad_prompt() -> Iterator[None]:
+    try:
+        yield
+    except BadCell as error:
+        raise BadPrompt(str(error)) from error
+    except UnicodeError as error:
+        raise BadPrompt(f"the prompt is not valid UTF-8: {error}") from error
+    except RecursionError as error:
+        raise BadPrompt("the prompt's JSON is nested too deeply") from error
+
+
 class RequestBuilder:
     """Renders and tokenizes a row's prompt, and builds the engine's request for each sample."""
 
@@ -54,11 +74,12 @@ class RequestBuilder:
         self._special_tokens = special = SpecialTokens(tokenizer) if recipe.edition > 1 else None
         self._builder = builder = PromptBuilder(recipe, special)
         self._template = ChatTemplate(tokenizer, recipe, date, special, builder.draws)
-        names = [*builder.columns, *recipe.setting_columns]
+        names = [*builder.columns, *input_columns(recipe, recipe.setting_columns)]
         self._cells = CellReader({name: name for name in names}, recipe.edition)
         # The first release did not seed templates' draws, so those prompts are lost.
         self._trusts_length = same_weights and (recipe.edition > 1 or not builder.draws)
         self._warned: set[str] = set()
+        self.per_sample = builder.per_sample  # whether a row's samples have prompts of their own
 
     @cached_property
     def detokenizer(self) -> Detokenizer:
@@ -67,19 +88,29 @@ class RequestBuilder:
     def rows(self, table: pa.Table) -> Iterator[Row]:
         return self._cells.rows(table)
 
-    def prompt(self, row: int, arrow_cells: Row) -> Prompt:
+    def prompt(self, row: int, arrow_cells: Row, sample_index: int = 0) -> Prompt:
         """Tokenize a row and read its settings. Raises BadPrompt if it can't be generated."""
-        try:
+        with _as_bad_prompt():
             cells = self._cells.values(arrow_cells)
             draws = self._builder.draws
             with self._builder.drawing(row, cells, "chat") if draws else nullcontext():
-                return self._prompt(row, cells)
-        except BadCell as error:
-            raise BadPrompt(str(error)) from error
-        except UnicodeError as error:
-            raise BadPrompt(f"the prompt is not valid UTF-8: {error}") from error
-        except RecursionError as error:
-            raise BadPrompt("the prompt's JSON is nested too deeply") from error
+                return self._prompt(row, cells, sample_index)
+
+    def tools(self, row: int, arrow_cells: Row, sample_index: int = 0) -> Tools | None:
+        """The tools that a row's chat has. Raises BadPrompt as `prompt` does."""
+        with _as_bad_prompt():
+            cells = self._cells.values(arrow_cells)
+            return unmark(self._builder.conversation(row, cells, sample_index=sample_index).tools)
+
+    def call(self, prompt: str | Chat, tools: Tools | None = None) -> Prompt:
+        """Tokenize a rollout's call, with the job's settings. Raises BadPrompt as `prompt` does."""
+        settings = RowSettings(self.recipe.max_tokens, self.recipe.sampling, 0)
+        no_cells = dict.fromkeys(self._cells.names)
+        drawing = self._builder.drawing(0, no_cells, "chat")
+        with _as_bad_prompt(), drawing if self._builder.draws else nullcontext():
+            return self._checked(
+                self._encode(self._builder.call(prompt, tools)), settings, "A call"
+            )
 
     def request(self, row: int, sample_index: int, prompt: Prompt, sample: Sample) -> Request:
         """A sample that was begun from another prompt starts again, so that none is spliced."""
@@ -94,17 +125,34 @@ class RequestBuilder:
         sample.continues_thought = bool(prompt.thought and prompt.thought.strip())
         limit = max(settings.max_tokens, recipe.raised_max_tokens)
         limit = min(limit, recipe.max_model_len - len(tokens))
-        return Request(row, sample_index, tokens, limit, settings.sampling, key, sample)
+        return Request(
+            row,
+            sample_index,
+            tokens,
+            limit,
+            settings.sampling,
+            key,
+            sample,
+            constraint=settings.constraint,
+        )
 
     def can_continue(self, prompt_tokens: int, prompt: Prompt) -> bool:
         """Whether a sample may go on, if nothing but the length of its prompt was recorded."""
         return self._trusts_length and prompt_tokens == len(prompt.tokens)
 
-    def _prompt(self, row: int, cells: Cells) -> Prompt:
-        context, settings = self.recipe.max_model_len, read_settings(self.recipe, row, cells)
-        encoded, cut = self._encode(row, cells), 0
-        if self.recipe.truncate_documents and len(encoded.tokens) > context - settings.max_tokens:
-            encoded, cut = self._truncate(row, cells, context - settings.max_tokens)
+    def _prompt(self, row: int, cells: Cells, sample_index: int) -> Prompt:
+        build = partial(self._builder.conversation, row, cells, sample_index=sample_index)
+        settings = read_settings(self.recipe, row, cells)
+        encoded, cut = self._encode(build()), 0
+        room = self.recipe.max_model_len - max(settings.max_tokens, 1)
+        if self.recipe.truncate_documents and len(encoded.tokens) > room:
+            encoded, cut = self._truncate(build, self._builder.document(cells), room)
+        for surprise in unused_settings(self.recipe, cells):
+            self._warn_once(f"Row {row}", surprise)
+        return self._checked(encoded, settings, f"Row {row}", cut)
+
+    def _checked(self, encoded: Encoded, settings: RowSettings, who: str, cut: int = 0) -> Prompt:
+        context = self.recipe.max_model_len
         tokens, whole = encoded.tokens, encoded.whole
         if not len(tokens):
             raise BadPrompt("the prompt has no tokens")
@@ -116,15 +164,11 @@ class RequestBuilder:
             )
         if tokens.max() >= self._vocab:
             raise BadPrompt(f"the prompt has token {tokens.max()}, which the model lacks")
-        self._warn_of_surprises(row, encoded)
+        self._warn_of_surprises(who, encoded)
         return Prompt(tokens, settings, cut, self._open_thought(encoded))
 
-    def _encode(self, row: int, cells: Cells, cut: int = 0) -> Encoded:
-        conversation, context = (
-            self._builder.conversation(row, cells, cut),
-            self.recipe.max_model_len,
-        )
-        is_raw = self.recipe.chat_template is None
+    def _encode(self, conversation: Conversation) -> Encoded:
+        context, is_raw = self.recipe.max_model_len, self.recipe.chat_template is None
         text = (
             conversation.messages[0]["content"] if is_raw else self._template.render(conversation)
         )
@@ -154,12 +198,13 @@ class RequestBuilder:
         framed, bare = (self._tokenizer.encode("a", add_special_tokens=s) for s in (True, False))
         return framed[: framed.index(bare[0])] if bare else []
 
-    def _truncate(self, row: int, cells: Cells, room: int) -> tuple[Encoded, int]:
+    def _truncate(
+        self, build: Callable[[int], Conversation], document: str, room: int
+    ) -> tuple[Encoded, int]:
         """Truncate the document to fit `room`. Also returns the number of characters removed."""
-        document, budget = self._builder.document(cells), room
-        tokenizer = text_tokenizer(self._tokenizer, self.recipe.edition)
+        tokenizer, budget = text_tokenizer(self._tokenizer, self.recipe.edition), room
         while budget > 0 and (kept := fitting_length(tokenizer, document, budget)):
-            encoded = self._encode(row, cells, len(document) - kept)
+            encoded = self._encode(build(len(document) - kept))
             if len(encoded.tokens) <= room:
                 return encoded, len(document) - kept
             budget = max(budget - (len(encoded.tokens) - room), budget // 2)
@@ -186,7 +231,7 @@ class RequestBuilder:
         turn_ends = self._special_tokens.pattern.search(thought)
         return None if turn_ends or (in_sentence and thought.strip()) else unmark(thought)
 
-    def _warn_of_surprises(self, row: int, encoded: Encoded) -> None:
+    def _warn_of_surprises(self, who: str, encoded: Encoded) -> None:
         """Warn once of each way in which a row is not shown as its author may expect."""
         surprises = [SPELLS_TOKEN] * (MARK in encoded.text)
         if self._special_tokens and self.recipe.chat_template is not None:
@@ -194,6 +239,9 @@ class RequestBuilder:
                 what = part if part in ("tools", "tool calls") else f"a {part} turn"
                 surprises.append(f"has {what}, which the model's chat template does not show")
         for surprise in surprises:
-            if surprise not in self._warned:
-                self._warned.add(surprise)
-                log.warning("Row %d %s", row, surprise)
+            self._warn_once(who, surprise)
+
+    def _warn_once(self, who: str, surprise: str) -> None:
+        if surprise not in self._warned:
+            self._warned.add(surprise)
+            log.warning("%s %s", who, surprise)

@@ -1,4 +1,4 @@
-"""`--prompt-template`: sandboxed Jinja over a row's cells."""
+"""A prompt's template: sandboxed Jinja over a row's cells."""
 
 import math
 import random
@@ -22,6 +22,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from batchgen.errors import Refusal
 from batchgen.prompts.chats import BadPrompt
+from batchgen.prompts.message_blocks import MessageBlocks, check_outside, has_blocks
 from batchgen.prompts.special_tokens import MARK, SpecialTokens
 
 ROW = "row"  # `row["a name"]` reaches a column whose name is no identifier
@@ -58,11 +59,17 @@ def _printable(value: Any) -> Any:
 
 
 @pass_context  # so that Jinja never takes a draw from a constant list for a constant
-def _draw(context: Context, items: Sequence[Any]) -> Any:
-    """The `random` filter. Of Python's draws, only `random()` is the same in every version."""
+def _draw(context: Context, items: Sequence[Any], salt: Any = None) -> Any:
+    """The `random` filter. Of Python's draws, only `random()` is the same in every version.
+
+    Each value of `salt`, such as `sample_index`, gives a draw of its own.
+    """
     if not len(items):
         raise BadPrompt("the prompt template draws from an empty list")
-    return items[int(random.random() * len(items))]
+    share = random.random()
+    if salt is not None:
+        share = random.Random(f"{share} {salt}").random()
+    return items[int(share * len(items))]
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -71,7 +78,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("*", "**", "-"))
 
     def __init__(self) -> None:
-        super().__init__(undefined=StrictUndefined, finalize=_printable)
+        super().__init__(undefined=StrictUndefined, finalize=_printable, extensions=[MessageBlocks])
         self.tests["none"] = lambda value: value is None or isinstance(value, Undefined)
         self.filters |= {"random": _draw, "counted": self._counted}
         self.steps = 0
@@ -117,21 +124,32 @@ def _check_size(characters: int) -> None:
 
 
 class PromptTemplate:
-    """`columns` lists those that it reads. Its draws come from Python's `random` module."""
+    """`columns` lists those that it reads. Its draws come from Python's `random` module.
 
-    def __init__(self, source: str, special_tokens: SpecialTokens | None = None) -> None:
+    `flag` is what a refusal calls it.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        special_tokens: SpecialTokens | None = None,
+        flag: str = "--prompt-template",
+    ) -> None:
         self._source, self._sandbox, self._special_tokens = source, Sandbox(), special_tokens
         try:
             tree = self._sandbox.parse(source)
             self._template = self._sandbox.build(self._sandbox.parse(source))
             names = meta.find_undeclared_variables(tree)
+            self.builds_chat = has_blocks(tree)
+            if self.builds_chat:
+                check_outside(tree)
         except TemplateSyntaxError as error:
-            raise Refusal(f"--prompt-template, line {error.lineno}: {error.message}") from error
+            raise Refusal(f"{flag}, line {error.lineno}: {error.message}") from error
         except (RecursionError, SyntaxError, MemoryError) as error:
-            raise Refusal("--prompt-template is nested too deeply for Jinja.") from error
+            raise Refusal(f"{flag} is nested too deeply for Jinja.") from error
         if ROW in names and (keys := _keys_of_row(tree)):
             names = names - {ROW} | keys
-        self.columns = sorted(names)
+        self.columns, self.draws = sorted(names), draws(source)
         self.has_defaults = _has_defaults(tree)
         self._with_own_tokens = []
         if special_tokens and special_tokens.pattern.search(source):

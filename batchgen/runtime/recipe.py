@@ -2,12 +2,13 @@
 
 import json
 import logging
-import os
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from jinja2 import TemplateSyntaxError
 
 from batchgen.engine.stops import StopRules
 from batchgen.errors import Refusal
@@ -15,9 +16,18 @@ from batchgen.inputs import columns
 from batchgen.inputs.text_files import read_text
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.prompts.advice import left_out
+from batchgen.prompts.builder import PromptBuilder
 from batchgen.prompts.detokenizer import Detokenizer
-from batchgen.prompts.template import PromptTemplate
 from batchgen.runtime.model_settings import model_settings
+from batchgen.runtime.output_settings import resolve_outputs
+from batchgen.runtime.prompt_settings import (
+    JINJA,
+    check_exclusive,
+    most_rows,
+    read_template,
+    resolve_prompt,
+)
+from batchgen.runtime.rollout_settings import with_rollout
 from batchgen.settings import PinnedSettings, Recipe, TextSettings
 from batchgen.settings.declaration import flag_of
 
@@ -27,11 +37,15 @@ MOST_SAMPLES = 10**6  # of one row
 GRAMMARS = ("json_schema", "regex", "choice")
 # Of the settings in a group, at most one may be given.
 EXCLUSIVE = (
-    ("prompt_column", "prompt_template"),
+    ("chat_template", "no_chat_template"),
     ("continue_final_message", "drop_final_message"),
     *((*GRAMMARS, other) for other in ("stop", "ignore_eos", "min_tokens")),
+    *(("json_schema_column", other) for other in ("stop", "ignore_eos", "min_tokens")),
 )
-FOR_CHATS = ("system_prompt", "chat_template_kwargs", "continue_final_message", "tools_column")
+FOR_CHATS = (
+    *("system_prompt", "system_template"),
+    *("chat_template_kwargs", "continue_final_message", "tools_column"),
+)
 # Arguments of `apply_chat_template` itself, which never reach the template.
 RESERVED_KWARGS = {
     *("add_generation_prompt", "chat_template", "continue_final_message", "conversation"),
@@ -47,8 +61,8 @@ def resolve_recipe(text: TextSettings, checkpoint: Checkpoint, schema: pa.Schema
             "memory. For more, repeat the row."
         )
     tokenizer = checkpoint.tokenizer
-    templated = bool(tokenizer.chat_template) and not text.no_chat_template
-    _check_together(text, templated)
+    chat_template = _chat_template(text, tokenizer)
+    _check_together(text, chat_template is not None)
     decided = model_settings(text, checkpoint)
     context = decided["max_model_len"]
     if text.truncate_documents and text.max_tokens >= context:
@@ -63,60 +77,71 @@ def resolve_recipe(text: TextSettings, checkpoint: Checkpoint, schema: pa.Schema
 
     values = {f.name: getattr(text, f.name) for f in fields(PinnedSettings)}
     values |= {
-        "chat_template": tokenizer.get_chat_template() if templated else None,
+        "chat_template": chat_template,
         "chat_template_kwargs": _chat_template_kwargs(text),
         "json_schema": text.json_schema
         and json.dumps(_json_object(text.json_schema, "--json-schema")),
         "edition": checkpoint.edition,
         "stop": tuple(sorted(set(text.stop))),
         "end_tokens": tuple(sorted(end_tokens)),
-        "token_ids": text.token_ids or text.logprobs,
         "reasoning_tags": (text.reasoning_start, text.reasoning_end) if text.reasoning else (),
-        "keep_columns": _kept_columns(text, schema),
+        "max_examples": most_rows(text),
     }
     recipe = Recipe(**values | decided | resolve_prompt(text, schema))
-    if templated and recipe.edition > 1:
-        recipe = _with_tools(recipe, checkpoint, schema)
-    if recipe.prompt_column is not None:
-        columns.check_column(schema.field(recipe.prompt_column), templated)
-    for name in ("max_tokens_column", "temperature_column", "seed_column", "tools_column"):
-        columns.require_columns(schema, filter(None, [getattr(text, name)]), flag_of(name))
+    if chat_template and recipe.edition > 1:
+        recipe = _with_tools(recipe, text, tokenizer, schema)
+    _check_prompts(recipe, schema)
+    recipe = with_rollout(recipe, text, schema)
     for warning in left_out(recipe, schema.names, text.prompt_column is not None):
         log.warning("%s", warning)
-    return recipe
+    return resolve_outputs(recipe, schema)
 
 
-def _with_tools(recipe: Recipe, checkpoint: Checkpoint, schema: pa.Schema) -> Recipe:
-    named = [name for name in schema.names if name.lower() == "tools" != recipe.prompt_column]
-    if named and recipe.tools_column is None and recipe.prompt_column is not None:
-        recipe = replace(recipe, chat_tools_column="tools" if "tools" in named else named[0])
-    template = checkpoint.tokenizer.get_chat_template(tools=[])
+def _chat_template(text: TextSettings, tokenizer: Any) -> str | None:
+    if (source := read_template(text, "chat_template")) is None:
+        templated = tokenizer.chat_template and not text.no_chat_template
+        return tokenizer.get_chat_template() if templated else None
+    if not (JINJA.search(source) and "messages" in source):
+        raise Refusal("--chat-template is neither a file's name nor Jinja that reads `messages`.")
+    try:
+        chat = [{"role": "user", "content": "a"}]
+        tokenizer.apply_chat_template(chat, chat_template=source, tokenize=False)
+    except TemplateSyntaxError as error:
+        raise Refusal(f"--chat-template, line {error.lineno}: {error.message}") from error
+    except Exception as error:  # It may want other chats than this one.
+        log.warning("--chat-template rejects a chat of one user turn: %s", error)
+    return source
+
+
+def _with_tools(recipe: Recipe, text: TextSettings, tokenizer: Any, schema: pa.Schema) -> Recipe:
+    prompt = recipe.prompt_column
+    if prompt is not None and recipe.tools_column is None:
+        named = [name for name in schema.names if name.lower() == "tools" != prompt]
+        if named:
+            recipe = replace(recipe, chat_tools_column="tools" if "tools" in named else named[0])
+        if prompt in recipe.derived_columns:
+            with suppress(Refusal):  # No row has tools beside its prompt.
+                beside = f"{prompt.rpartition('.')[0]}.tools"
+                columns.field_at(schema, beside, "--tools-column")
+                derived = sorted({*recipe.derived_columns, beside} - {*schema.names})
+                recipe = replace(recipe, chat_tools_column=beside, derived_columns=tuple(derived))
+    template = None if text.chat_template else tokenizer.get_chat_template(tools=[])
     return replace(recipe, tool_use_template=None if template == recipe.chat_template else template)
 
 
-def resolve_prompt(text: TextSettings, schema: pa.Schema) -> dict[str, Any]:
-    """The recipe's `prompt_column`, `prompt_template` and `document_column`."""
-    column, source = None, text.prompt_template
-    if source is None:
-        used = [column := columns.choose_column(schema, text.prompt_column)]
-    else:
-        source = read_text(Path(source)) if os.path.isfile(source) else source  # noqa: PTH113
-        if not (used := PromptTemplate(source).columns):
-            raise Refusal(
-                "--prompt-template is neither a file's name nor a template that uses a column, "
-                "as in 'Summarise: {{ text }}'."
-            )
-        added = columns.PIECE_COLUMNS if text.split_tokens else ()
-        columns.require_columns(schema, (n for n in used if n not in added), "--prompt-template")
-    cuts = text.truncate_documents or text.split_tokens
-    document = columns.choose_document(schema, used, text.document_column) if cuts else None
-    return {"prompt_column": column, "prompt_template": source, "document_column": document}
+def _check_prompts(recipe: Recipe, schema: pa.Schema) -> None:
+    """Refuse chats if there is no chat template, and a column that holds no prompts."""
+    templated, column = recipe.chat_template is not None, recipe.prompt_column
+    if column is not None and (field := columns.field_at(schema, column, "--prompt-column")):
+        columns.check_column(field, templated)
+    if not templated and PromptBuilder(recipe).builds_chats:
+        raise Refusal(
+            "Message blocks need a chat template, and none is in use. Give --chat-template."
+        )
 
 
 def _check_together(text: TextSettings, templated: bool) -> None:
-    for group in EXCLUSIVE:
-        if len(given := [flag_of(name) for name in group if getattr(text, name)]) > 1:
-            raise Refusal(f"{' and '.join(given)} can't be used together.")
+    check_exclusive(text, *EXCLUSIVE)
     for name in FOR_CHATS:
         if getattr(text, name) and not templated:
             raise Refusal(f"{flag_of(name)} needs a model's chat template, and none is in use.")
@@ -142,14 +167,6 @@ def _chat_template_kwargs(text: TextSettings) -> str | None:
     if reserved := RESERVED_KWARGS.intersection(values):
         raise Refusal(f"--chat-template-kwargs can't set {min(reserved)}.")
     return json.dumps(dict(sorted(values.items())))
-
-
-def _kept_columns(text: TextSettings, schema: pa.Schema) -> tuple[str, ...] | None:
-    if text.keep_columns is None:
-        return None
-    names = {name.strip() for name in text.keep_columns.split(",")} - {""}
-    columns.require_columns(schema, names, "--keep-columns")
-    return tuple(sorted(names.union(columns.PIECE_COLUMNS if text.split_tokens else ())))
 
 
 def stop_rules(recipe: Recipe, checkpoint: Checkpoint) -> StopRules:
