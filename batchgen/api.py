@@ -18,6 +18,10 @@ import pyarrow.parquet as pq
 from batchgen.errors import Refusal, file_errors
 from batchgen.inputs.json_rows import python_table
 from batchgen.inputs.json_values import COMPANION, without_companions
+from batchgen.pipeline.definition import read_pipeline
+from batchgen.pipeline.folder import PipelineFolder
+from batchgen.pipeline.run import complete_pipeline
+from batchgen.pipeline.status import status_of
 from batchgen.process.signals import StopSignal
 from batchgen.runtime.run import build_job, complete_job, one_path, output_path
 from batchgen.settings import EDITION, PathLike, Safeguards, SpeedSettings, TextSettings
@@ -25,7 +29,6 @@ from batchgen.settings.declaration import Setting, settings_class
 from batchgen.settings.files import expand_home, read_job_file
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import read_manifest
-from batchgen.store.status import read_status
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,8 @@ Result = TypeVar("Result")
 @settings_class
 class _Keywords(Safeguards, SpeedSettings, TextSettings):
     job: PathLike | None = None
+    stages: Sequence[Mapping[str, Any]] | None = None
+    export: Mapping[str, Any] | None = None
 
 
 @settings_class
@@ -68,7 +73,7 @@ def _takes(arguments: Callable[P, Any]) -> Callable[[Callable[..., Result]], Cal
 
 @_takes(_RunArguments)
 def run(input: Any = None, output: Any = None, **flags: Any) -> Path:
-    """Run or resume a job, and return its output folder once that is complete.
+    """Run or resume a job or a pipeline, and return its output folder once that is complete.
 
     Raises Refusal for bad settings or input, and Failure if the job can't be finished.
     """
@@ -85,10 +90,14 @@ def run(input: Any = None, output: Any = None, **flags: Any) -> Path:
     from_file = (
         read_job_file(one_path("job", expand_home("job", given["job"]))) if "job" in given else {}
     )
-    job = build_job(from_file | {name: expand_home(name, v) for name, v in given.items()})
+    keywords = from_file | {name: expand_home(name, v) for name, v in given.items()}
+    job = build_job(keywords)
     with file_errors():
         # With no handler installed, Ctrl-C saves the work and raises KeyboardInterrupt.
-        complete_job(job, StopSignal(), log.info)
+        if (pipeline := read_pipeline(keywords, given)) is None:
+            complete_job(job, StopSignal(), log.info)
+        else:
+            complete_pipeline(pipeline, StopSignal(), log.info)
     return job.output
 
 
@@ -107,7 +116,8 @@ def generate(prompts: Any, output: PathLike | None = None, **flags: Any) -> Any:
         edition = begun.recipe.edition if begun else EDITION
         table = prompts.with_format("arrow")[:] if is_dataset else _table(prompts, edition)
         _write_input(table, source)
-        samples = _read_output(OutputFolder(run(source, output, **flags)))
+        outline = PipelineFolder(root := run(source, output, **flags)).read()
+        samples = _read_output(OutputFolder(root / outline.names[-1] if outline else root))
     if not is_dataset:
         return _own_rows(samples)
     from datasets import Dataset
@@ -118,7 +128,7 @@ def generate(prompts: Any, output: PathLike | None = None, **flags: Any) -> Any:
 def status(output: PathLike) -> dict[str, Any]:
     """What `batchgen status --json` prints."""
     with file_errors():
-        return read_status(OutputFolder(output_path(output))).to_record()
+        return status_of(output_path(output)).to_record()
 
 
 def _check_prompts(prompts: Any, is_dataset: bool) -> None:

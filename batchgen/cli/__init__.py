@@ -13,7 +13,7 @@ except Refusal as refusal:
 
 import click
 
-from batchgen.cli import generate, measure, output, slurm
+from batchgen.cli import export, generate, measure, output, plan, report, slurm
 from batchgen.cli.options import Commands, reporting
 
 # `submit` checks for itself, since its dry run needs no torch.
@@ -23,8 +23,8 @@ WITH_MODEL = ("plan", "run", "bench", "tune", "doctor")
 @click.group(
     cls=Commands,
     commands=[
-        *(generate.plan, generate.run, slurm.submit, slurm.cancel, slurm.progress),
-        *(output.status, output.verify, output.retry, output.report, output.export),
+        *(plan.plan, generate.run, slurm.submit, slurm.cancel, slurm.progress),
+        *(output.status, output.verify, output.retry, report.report, export.export),
         *(measure.bench, measure.tune, measure.doctor),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

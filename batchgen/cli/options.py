@@ -5,15 +5,19 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from batchgen.cluster.gpus import GPUS
 from batchgen.errors import Failure, Refusal, file_errors
 from batchgen.process.logs import logging_to_stderr
 from batchgen.settings import JOB_GROUPS
 from batchgen.settings.declaration import declared, text
+
+if TYPE_CHECKING:
+    from batchgen.pipeline.definition import Pipeline
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -22,7 +26,8 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 INPUT_FLAGS = (
     *("--job", "--prompt-template", "--prompt-column", "--system-prompt", "--tools-column"),
     *("--chat-template-kwargs", "--json-schema", "--regex", "--keep-columns"),
-    *("--input-dataset-split", "--input-dataset-config"),
+    *("--input-dataset-split", "--input-dataset-config", "--where", "--prompt-variants"),
+    *("--system-template", "--rollout"),
 )
 
 
@@ -67,9 +72,14 @@ def _load_job_file(context: click.Context, option: click.Parameter, path: Path |
         from batchgen.settings.files import read_job_file
 
         try:
-            context.default_map = read_job_file(path)
+            context.default_map = values = read_job_file(path)
         except Refusal as refusal:
             raise click.BadParameter(str(refusal)) from refusal
+        if "stages" in values and all(p.name != "stages" for p in context.command.params):
+            raise click.BadParameter(
+                f"{path} has stages, and `{context.command.name}` takes one job. Give one "
+                "stage's settings as flags."
+            )
 
 
 job_file_option = click.option(
@@ -84,10 +94,9 @@ input_option = click.option(
     "--input",
     type=text,
     multiple=True,
-    required=True,
     metavar="PATH",
     help="Parquet, JSONL, CSV, TSV or documents, as a file, a folder or a glob; a save_to_disk "
-    "folder; or a Hub dataset. May be repeated.",
+    "folder; or a Hub dataset. May be repeated. Required, unless --rows is given.",
 )
 output_option = click.option(
     "--output",
@@ -113,7 +122,21 @@ output_argument = click.argument(
 
 
 def job_options(command: Command) -> Command:
+    # A job file gives these as mappings, and a batch script as JSON.
+    for flag in ("--stages", "--export"):
+        repeats = flag == "--stages"
+        command = click.option(flag, type=click.UNPROCESSED, multiple=repeats, hidden=True)(command)
     return job_file_option(input_option(output_option(setting_options(*JOB_GROUPS)(command))))
+
+
+def given_pipeline() -> "Pipeline | None":
+    """The pipeline that the current command's `job_options` describe. None for a plain job."""
+    from batchgen.pipeline.definition import read_pipeline
+
+    context = click.get_current_context()
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    given = {k: v for k, v in context.params.items() if sources[k] != ParameterSource.DEFAULT}
+    return read_pipeline(given, [k for k in given if sources[k] == ParameterSource.COMMANDLINE])
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from batchgen.cli.options import gpu_option, job_options, output_argument, reporting
+from batchgen.cli.options import given_pipeline, gpu_option, job_options, output_argument, reporting
 from batchgen.cluster import commands
 from batchgen.cluster.commands import minutes
 from batchgen.cluster.environment import unwanted_variables
@@ -23,7 +23,9 @@ from batchgen.settings import Job, Safeguards
 from batchgen.settings.declaration import COUNT
 
 if TYPE_CHECKING:
-    from batchgen.cluster.script import Allocation
+    from batchgen.cluster.script import Allocation, Work
+    from batchgen.pipeline.check import Placement
+    from batchgen.pipeline.definition import Pipeline
 
 log = logging.getLogger(__name__)
 
@@ -60,35 +62,45 @@ def name(text: str) -> str:
 @click.pass_context
 def submit(context: click.Context, /, dry_run: bool, **flags: Any) -> None:
     """Queue a chain of Slurm jobs that ends when the output is complete."""
-    from batchgen.cluster.script import chain_folder, render_script
+    from batchgen.cluster.script import Work, chain_folder, render_script
     from batchgen.runtime.run import build_job
 
-    if context.get_parameter_source("model") == ParameterSource.DEFAULT:
-        raise click.UsageError("submit has no default model. Name one with --model.")
     with reporting():
-        job = build_job(flags)
-        allocation = _allocate(flags, job.speed.tensor_parallel_size, ask_slurm=not dry_run)
-        workers = allocation.tasks // job.speed.tensor_parallel_size
+        pipeline = given_pipeline()
+        named = context.get_parameter_source("model") != ParameterSource.DEFAULT
+        if not (all(stage.names_model for stage in pipeline.stages) if pipeline else named):
+            raise click.UsageError("submit has no default model. Name one with --model.")
+        if pipeline and pipeline.export and pipeline.export.push_to_hub:
+            raise Refusal(
+                "A chain runs offline, so its `export` can't have `push-to-hub`. Push with "
+                "`batchgen export` once it is complete."
+            )
+        work = pipeline.work if pipeline else Work.of(build_job(flags))
+        allocation = _allocate(flags, work.group_sizes, ask_slurm=not dry_run)
         gpu = GPUS.get(flags["gpu"] or allocation.site.gpu)
+
+        def place(job: Job) -> tuple[int, Gpu | None]:
+            return allocation.tasks // job.speed.tensor_parallel_size, gpu
+
         if dry_run:
             # As bytes, since click would strip escape sequences from text.
-            click.echo(render_script(job, allocation, fetched=False), nl=False)
+            click.echo(render_script(work, allocation, fetched=False), nl=False)
         for doubt in allocation.doubts():
             log.warning("Warning: %s", doubt)
         if dry_run:
-            _check(job, allocation, workers, gpu)
+            _check(work, pipeline, allocation, place)
             return
         check_packages(with_model=True)
-        if not _begin(job, workers, gpu):
-            click.echo(f"{job.output} is complete, so nothing was queued.", err=True)
+        if (begun := _begin(work, pipeline, place)) is None:
+            click.echo(f"{work.output} is complete, so nothing was queued.", err=True)
             return
-        script = chain_folder(job.output) / "chain.sh"
+        script = chain_folder(work.output) / "chain.sh"
         script.parent.mkdir(exist_ok=True)
-        script.write_bytes(render_script(job, allocation, fetched=True))
-        _queue(job, allocation, script)
+        script.write_bytes(render_script(begun, allocation, fetched=True))
+        _queue(begun, allocation, script)
 
 
-def _allocate(flags: dict[str, Any], ranks: int, ask_slurm: bool) -> "Allocation":
+def _allocate(flags: dict[str, Any], group_sizes: set[int], ask_slurm: bool) -> "Allocation":
     """Each value from its flag, else from the environment, else from the site's profile."""
     from batchgen.cluster.script import Allocation, enclosing_container
     from batchgen.cluster.sites import load_site
@@ -103,10 +115,13 @@ def _allocate(flags: dict[str, Any], ranks: int, ask_slurm: bool) -> "Allocation
         gpus = commands.gpus_per_node(partition)
     if gpus is None:
         log.warning("Assuming --gpus-per-node %d", gpus := USUAL_GPUS_PER_NODE)
-    if gpus % ranks:
-        raise Refusal(f"-tp {ranks} must divide a node's {gpus} GPUs: a group stays on one node.")
-    if ranks > 1 and not site.node_srun:
-        raise Refusal(f"-tp {ranks} needs `node-srun` in the profile {flags['site']}.")
+    for ranks in sorted(group_sizes):
+        if gpus % ranks:
+            raise Refusal(
+                f"-tp {ranks} must divide a node's {gpus} GPUs: a group stays on one node."
+            )
+        if ranks > 1 and not site.node_srun:
+            raise Refusal(f"-tp {ranks} needs `node-srun` in the profile {flags['site']}.")
     return Allocation(
         site=site,
         nodes=flags["nodes"],
@@ -126,53 +141,65 @@ def _name_in(variable: str) -> str | None:
     return value if re.fullmatch(NAME, value) else None
 
 
-def _check(job: Job, allocation: "Allocation", workers: int, gpu: Gpu | None) -> None:
+def _check(
+    work: "Work", pipeline: "Pipeline | None", allocation: "Allocation", place: "Placement"
+) -> None:
     """Warn of what would go wrong with a dry run's script."""
     from batchgen.cluster.script import rival_variables
     from batchgen.runtime.dry_run import warn_of_refusals
 
-    if unwanted := unwanted_variables(os.environ, rival_variables(job, allocation)):
+    if unwanted := unwanted_variables(os.environ, rival_variables(work, allocation)):
         log.warning(
             "Warning: variables here could override the script in its first job. Start it with: %s",
             shlex.join([*_without(unwanted), "sbatch", "FILE"]),
         )
-    warn_of_refusals(job, workers, gpu)
+    warn_of_refusals(work.jobs[0], pipeline, place)
 
 
-def _queue(job: Job, allocation: "Allocation", script: Path) -> None:
+def _queue(work: "Work", allocation: "Allocation", script: Path) -> None:
     """Submit the script, or print the command that does."""
     from batchgen.cluster.script import job_name, requested_options, rival_variables
 
     # The options repeat the header, since the host may have variables that a container lacks.
-    arguments = [*requested_options(job, allocation), str(script)]
-    unwanted = unwanted_variables(os.environ, rival_variables(job, allocation))
+    arguments = [*requested_options(work, allocation), str(script)]
+    unwanted = unwanted_variables(os.environ, rival_variables(work, allocation))
     if not commands.has_slurm():
         log.warning("Nothing is queued yet: there is no sbatch here. Run this on the host:")
         click.echo(os.fsencode(shlex.join([*_without(unwanted), "sbatch", *arguments])))
         return
-    if others := commands.queued_jobs(job_name(job.output)):
+    if others := commands.queued_jobs(job_name(work.output)):
         log.warning("Jobs %s also write this output, and will share the work", ", ".join(others))
     click.echo(f"Submitted batch job {commands.sbatch(arguments, unwanted)}")
-    log.info("Watch it with: batchgen status %s", shlex.quote(str(job.output)))
+    log.info("Watch it with: batchgen status %s", shlex.quote(str(work.output)))
 
 
 def _without(variables: list[str]) -> list[str]:
     return ["env", *(f"--unset={variable}" for variable in variables)] if variables else []
 
 
-def _begin(job: Job, workers: int, gpu: Gpu | None) -> bool:
-    """Fetch the models, check the input and write the manifest. False if no work is left."""
+def _begin(work: "Work", pipeline: "Pipeline | None", place: "Placement") -> "Work | None":
+    """Fetch the models, check the input and write the manifest. None if no work is left."""
     from transformers.utils.logging import disable_progress_bar
 
     from batchgen.measure.survey import warn_of_small_cache
+    from batchgen.pipeline.check import accept, prepare_stages
+    from batchgen.pipeline.status import status_of
     from batchgen.runtime.prepare import prepare
     from batchgen.store.resume import join_job
 
     if not sys.stderr.isatty():
         disable_progress_bar()
-    prepared = prepare(job, workers, gpu)
-    warn_of_small_cache(job.speed, prepared, gpu)
-    return not join_job(prepared.folder, prepared.manifest).is_complete(prepared.folder)
+    job = work.jobs[0]
+    prepared = prepare_stages(pipeline, place, None) if pipeline else [prepare(job, *place(job))]
+    warn_of_small_cache(job.speed, first := prepared[0], place(job)[1])
+    if pipeline is None:
+        complete = join_job(first.folder, first.manifest).is_complete(first.folder)
+        return None if complete else work
+    # A later stage has no manifest yet to hold its commit, so the script does.
+    pipeline = pipeline.pinned(ready.target.commit for ready in prepared)
+    accept(pipeline, prepared, chain=pipeline.digest)
+    join_job(first.folder, first.manifest)
+    return None if status_of(work.output).complete else pipeline.work
 
 
 @click.command()
@@ -207,23 +234,33 @@ def cancel(output: Path) -> None:
 @click.option("--max-truncated-share", type=float, required=True)
 def progress(output: Path, **shares: float) -> None:
     """For batch scripts: print `complete`, `failing`, or a word that changes as work is done."""
-    from batchgen.job.early_stop import MostlyFailing, check_early_samples
+    from batchgen.job.early_stop import MostlyFailing
+    from batchgen.pipeline.folder import CHAIN_VARIABLE, PipelineFolder
+    from batchgen.pipeline.status import pipeline_progress
+
+    with reporting():
+        try:
+            if (outline := (folder := PipelineFolder(output)).read()) is None:
+                word = _job_progress(output, Safeguards(**shares))
+            else:  # The outline has each stage's own shares.
+                word = pipeline_progress(folder, outline, os.environ.get(CHAIN_VARIABLE))
+        except MostlyFailing as failure:
+            click.echo(failure, err=True)
+            word = "failing"
+    click.echo(word)
+
+
+def _job_progress(output: Path, safeguards: Safeguards) -> str:
+    from batchgen.job.early_stop import check_early_samples
     from batchgen.store.folder import OutputFolder
     from batchgen.store.manifest import read_manifest
     from batchgen.store.status import saved_work
     from batchgen.store.verify import confirm_complete
 
-    folder = OutputFolder(output)
-    with reporting():
-        if (manifest := read_manifest(folder)) is None:
-            click.echo("0-0")
-            return
-        try:
-            check_early_samples(folder, manifest, Safeguards(**shares))
-        except MostlyFailing as failure:
-            click.echo(failure, err=True)
-            click.echo("failing")
-            return
-        if complete := manifest.is_complete(folder):
-            confirm_complete(folder, manifest)
-        click.echo("complete" if complete else saved_work(folder, manifest))
+    if (manifest := read_manifest(folder := OutputFolder(output))) is None:
+        return "0-0"
+    check_early_samples(folder, manifest, safeguards)
+    if not manifest.is_complete(folder):
+        return saved_work(folder, manifest)
+    confirm_complete(folder, manifest)
+    return "complete"

@@ -6,15 +6,17 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
+from typing import Self
 
 import jinja2
 
 from batchgen.cluster.environment import FILTERS, GPU_VARIABLES, SITE_VARIABLES, rivals_of
 from batchgen.cluster.sites import SLURM_FILES, Site
 from batchgen.settings import Job
-from batchgen.settings.declaration import flag_of
+from batchgen.settings.declaration import changed, flag_of
 
 # Slurm may send the signal a minute early, which would leave a short job no time at all.
 SHORTEST_SIGNALLED_MINUTES = 10
@@ -67,6 +69,24 @@ def _clock(minutes: int) -> str:
     return f"{minutes // 60}:{minutes % 60:02d}:00"
 
 
+@dataclass(frozen=True)
+class Work:
+    """What a chain runs: one job, or a job for each stage of a pipeline."""
+
+    output: Path
+    jobs: tuple[Job, ...]
+    flags: tuple[str, ...]  # of `run`, without --output
+    environment: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        return cls(job.output, (job,), tuple(_run_flags(job)))
+
+    @property
+    def group_sizes(self) -> set[int]:
+        return {job.speed.tensor_parallel_size for job in self.jobs}
+
+
 def chain_folder(output: Path) -> Path:
     """The chain's files are outside .batchgen/, which exists only once the job has begun."""
     return output.resolve() / ".batchgen-slurm"
@@ -83,13 +103,14 @@ def enclosing_container() -> str | None:
     return os.environ.get("APPTAINER_CONTAINER") or os.environ.get("SINGULARITY_CONTAINER")
 
 
-def render_script(job: Job, allocation: Allocation, fetched: bool) -> bytes:
+def render_script(work: Work, allocation: Allocation, fetched: bool) -> bytes:
     """Return the script. With `fetched`, the models are cached, so nodes run offline."""
     site = allocation.site
     # RCCL needs a group's GPUs visible to each other, which binding them to tasks would prevent.
-    grouped = job.speed.tensor_parallel_size > 1
+    grouped = max(work.group_sizes) > 1
     srun = site.node_srun if grouped else site.srun
     environment = {name: os.environ[name] for name in CACHE_VARIABLES if name in os.environ}
+    environment |= work.environment
     if fetched or site.offline:
         environment["HF_HUB_OFFLINE"] = "1"
     jinja = jinja2.Environment(
@@ -101,23 +122,23 @@ def render_script(job: Job, allocation: Allocation, fetched: bool) -> bytes:
     )
     jinja.filters["quote"] = _quote
     text = jinja.get_template("chain.sh.jinja").render(
-        header=list(_header(job, allocation)),
+        header=list(_header(work, allocation)),
         folder=Path.cwd(),
-        output=job.output.resolve(),
-        cancel_file=chain_folder(job.output) / "cancelled",
+        output=work.output.resolve(),
+        cancel_file=chain_folder(work.output) / "cancelled",
         environment=environment,
         site=site,
         in_container=allocation.container is not None,
-        rivals=rival_variables(job, allocation),
+        rivals=rival_variables(work, allocation),
         filters=FILTERS,
         site_variables=SITE_VARIABLES,
         gpu_variables=GPU_VARIABLES,
         grouped=grouped,
         setup=allocation.setup and allocation.setup.resolve(),
-        command=" ".join(map(_quote, _command(job, allocation))),
+        command=" ".join(map(_quote, _command(work, allocation))),
         srun=shlex.join(_fill(option, allocation) for option in srun),
-        flags=list(_run_flags(job)),
-        safeguards=job.safeguards,
+        flags=work.flags,
+        safeguards=work.jobs[0].safeguards,
     )
     return os.fsencode(text)
 
@@ -127,15 +148,15 @@ def _quote(value: object) -> str:
     return shlex.quote(str(value)).replace("\r", "'$'\\r''")
 
 
-def rival_variables(job: Job, allocation: Allocation) -> list[str]:
+def rival_variables(work: Work, allocation: Allocation) -> list[str]:
     """The environment variables that would override what the script asks for."""
-    return rivals_of((*_header(job, allocation), *allocation.site.srun))
+    return rivals_of((*_header(work, allocation), *allocation.site.srun))
 
 
-def requested_options(job: Job, allocation: Allocation) -> Iterator[str]:
+def requested_options(work: Work, allocation: Allocation) -> Iterator[str]:
     """The options of sbatch that come from `submit`'s own flags."""
     site = allocation.site
-    yield f"--job-name={job_name(job.output)}"
+    yield f"--job-name={job_name(work.output)}"
     yield f"--nodes={allocation.nodes}"
     yield f"--time={_clock(allocation.minutes)}"
     if allocation.account:
@@ -145,10 +166,10 @@ def requested_options(job: Job, allocation: Allocation) -> Iterator[str]:
         yield f"--partition={allocation.partition}"
 
 
-def _header(job: Job, allocation: Allocation) -> Iterator[str]:
+def _header(work: Work, allocation: Allocation) -> Iterator[str]:
     # Of two equal options the later wins, so the user's come after the profile's.
     yield from (_fill(option, allocation) for option in allocation.site.sbatch)
-    yield from requested_options(job, allocation)
+    yield from requested_options(work, allocation)
     yield from ("--requeue", "--output=batchgen-%j.log", "--open-mode=append")
     if allocation.minutes >= SHORTEST_SIGNALLED_MINUTES:
         yield "--signal=USR1@30"
@@ -165,26 +186,23 @@ def _fill(option: str, allocation: Allocation) -> str:
     return re.sub(pattern, lambda match: str(numbers[match[1]] * int(match[2] or 1)), option)
 
 
-def _command(job: Job, allocation: Allocation) -> list[str]:
+def _command(work: Work, allocation: Allocation) -> list[str]:
     """How a node starts batchgen. -P keeps the working folder off Python's path."""
     this_python = [sys.executable, "-P", "-m", "batchgen"]
     if allocation.container is None:
         return this_python
     binds = [
-        word for path in (*allocation.binds, *_needed_folders(job)) for word in ("--bind", path)
+        word for path in (*allocation.binds, *_needed_folders(work)) for word in ("--bind", path)
     ]
     runtime = [*shlex.split(allocation.site.container_command), *binds, allocation.container]
     return runtime + (this_python if enclosing_container() else ["batchgen"])
 
 
-def _needed_folders(job: Job) -> list[str]:
-    """The outermost folders that hold the job's files. A bind can't name a comma or a colon."""
-    caches = [*(os.environ.get(name) for name in CACHE_VARIABLES), job.speed.tune_cache]
-    models = [m for m in (job.text.model, job.speed.draft_model) if m and Path(m).is_dir()]
-    named = (job.text.prompt_template, job.text.json_schema, job.text.chat_template_kwargs)
-    files = [name for name in named if name and os.path.isfile(name)]  # noqa: PTH113
+def _needed_folders(work: Work) -> list[str]:
+    """The outermost folders that hold the jobs' files. A bind can't name a comma or a colon."""
+    caches = filter(None, map(os.environ.get, CACHE_VARIABLES))
     folders = set()
-    for name in (".", str(job.output), *job.inputs, *models, *files, *filter(None, caches)):
+    for name in (".", str(work.output), *caches, *chain.from_iterable(map(_paths, work.jobs))):
         path = Path(name).absolute()
         while not path.is_dir() or re.search("[,:]", str(path)):
             path = path.parent
@@ -193,17 +211,26 @@ def _needed_folders(job: Job) -> list[str]:
     return sorted(str(path) for path in folders if folders.isdisjoint(path.parents))
 
 
+def _paths(job: Job) -> list[str]:
+    text = job.text
+    models = [m for m in (text.model, job.speed.draft_model) if m and Path(m).is_dir()]
+    named = (
+        *(text.prompt_template, text.prompt_variants, text.system_template, text.chat_template),
+        *(text.json_schema, text.chat_template_kwargs),
+        (text.rollout or "").rpartition(":")[0],
+        *(draw.partition("=")[2] for draw in text.draw),
+    )
+    files = [name for name in named if name and os.path.exists(name)]  # noqa: PTH110
+    return [*job.inputs, *models, *files, *filter(None, [job.speed.tune_cache])]
+
+
 def _run_flags(job: Job) -> Iterator[str]:
     """The flags that give this job again, whatever mix of flags and a job file described it."""
     yield from (f"--input={pattern}" for pattern in job.inputs)
     yield f"--model={job.text.model}"
-    for settings in (job.text, job.speed, job.safeguards):
-        defaults = vars(type(settings)())
-        for name, value in vars(settings).items():
-            flag = flag_of(name)
-            if name == "model" or value == defaults[name]:
-                continue
-            if value is True:
-                yield flag
-            else:
-                yield from (f"{flag}={v}" for v in (value if isinstance(value, tuple) else [value]))
+    for name, value in (changed(job.text) | changed(job.speed) | changed(job.safeguards)).items():
+        flag = flag_of(name)
+        if value is True:
+            yield flag
+        elif name != "model":
+            yield from (f"{flag}={v}" for v in (value if isinstance(value, tuple) else [value]))

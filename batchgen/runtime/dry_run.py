@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
-from batchgen.cluster.gpus import Gpu
 from batchgen.errors import Failure, Refusal
 from batchgen.inputs import columns
 from batchgen.inputs.files import find_files
@@ -15,10 +15,14 @@ from batchgen.inputs.hf_datasets import is_hub_name
 from batchgen.inputs.shards import scan
 from batchgen.inputs.sources import find_shards
 from batchgen.packages import check_packages
+from batchgen.pipeline.definition import Pipeline
 from batchgen.settings import EDITION, Job
 from batchgen.settings.declaration import flag_of
 from batchgen.store.folder import STAGING, OutputFolder
 from batchgen.store.resume import check_new_output
+
+if TYPE_CHECKING:
+    from batchgen.pipeline.check import Placement
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +30,11 @@ CONFIGS = ("config.json", "adapter_config.json")
 COLUMN_SETTINGS = ("max_tokens_column", "temperature_column", "seed_column", "tools_column")
 
 
-def warn_of_refusals(job: Job, workers: int, gpu: Gpu | None) -> None:
-    """Log each fault that can be found. Only a sound input and model get all of submit's checks."""
+def warn_of_refusals(job: Job, pipeline: Pipeline | None, place: "Placement") -> None:
+    """Log each fault that can be found. Only a sound input and model get all of submit's checks.
+
+    For a pipeline, `job` is its first stage's.
+    """
     faults: list[str] = []
     with _noting(faults):
         check_packages(with_model=True)
@@ -45,17 +52,24 @@ def warn_of_refusals(job: Job, workers: int, gpu: Gpu | None) -> None:
         if has_input:
             with _noting(faults):
                 _check_columns(job, staging)
-        with _noting(faults):
-            _check_model(job)
+        for each in pipeline.work.jobs if pipeline else [job]:
+            with _noting(faults):
+                _check_model(each)
         if not faults:
             with _noting(faults):
                 from transformers.utils.logging import disable_progress_bar
 
                 from batchgen.measure.survey import warn_of_small_cache
+                from batchgen.pipeline.check import prepare_stages
                 from batchgen.runtime.prepare import prepare
 
                 disable_progress_bar()
-                warn_of_small_cache(job.speed, prepare(job, workers, gpu, staging), gpu)
+                workers, gpu = place(job)
+                if pipeline is None:
+                    prepared = prepare(job, workers, gpu, staging)
+                else:
+                    prepared = prepare_stages(pipeline, place, staging)[0]
+                warn_of_small_cache(job.speed, prepared, gpu)
 
 
 @contextmanager
@@ -63,8 +77,9 @@ def _noting(faults: list[str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The script has been printed, so nothing may fail the command.
-        faults.append(str(error) if isinstance(error, Failure) else repr(error))
-        log.warning("Warning: %s", faults[-1])
+        if (fault := str(error) if isinstance(error, Failure) else repr(error)) not in faults:
+            faults.append(fault)
+            log.warning("Warning: %s", fault)
 
 
 @contextmanager

@@ -33,13 +33,16 @@ ENTRY = "batchgen.runtime.prepare:run_job"
 def build_job(keywords: Mapping[str, Any]) -> Job:
     """From `input`, `output` and the settings, by their Python names. Other keys are ignored."""
     inputs = tuple(map(str, items_of("input", keywords.get("input") or (), many=True)))
-    if not inputs or not all(inputs):
-        raise Refusal("--input is missing or empty.")
+    text = TextSettings.select(keywords)
+    if inputs and text.rows:
+        raise Refusal("--rows makes rows in place of an --input, so give only one of the two.")
+    if not (inputs or text.rows) or not all(inputs):
+        raise Refusal("--input is missing or empty. For a job with no input, give --rows N.")
     inputs, output = tuple(map(_input_pattern, inputs)), keywords.get("output")
     return Job(
         inputs=inputs,
-        output=_default_output(inputs[0]) if output is None else output_path(output),
-        text=TextSettings.select(keywords),
+        output=_default_output(inputs) if output is None else output_path(output),
+        text=text,
         speed=SpeedSettings.select(keywords),
         safeguards=Safeguards.select(keywords),
     )
@@ -69,17 +72,19 @@ def _input_pattern(pattern: str) -> str:
     return pattern if is_literal else home
 
 
-def _default_output(first_input: str) -> Path:
+def _default_output(inputs: tuple[str, ...]) -> Path:
     """Named after the file or the folder. A glob takes the name of the folder that it is in."""
-    path = Path(os.path.abspath(first_input))  # noqa: PTH100 (`resolve` would follow links)
+    if not inputs:
+        return Path("rows-completions")
+    path = Path(os.path.abspath(inputs[0]))  # noqa: PTH100 (`resolve` would follow links)
     while not path.exists() and re.search(r"[*?[]", str(path)):
         path = path.parent
     is_file = path.is_file() or path.suffix.lower() in FILE_KINDS
     return Path(f"{uncompressed(path).stem if is_file else path.name}-completions")
 
 
-def complete_job(job: Job, stop: StopSignal, show: Callable[[str], None]) -> None:
-    """Run this node's workers, and return if the job is then complete. Otherwise raise.
+def complete_job(job: Job, stop: StopSignal, show: Callable[[str], None]) -> Manifest:
+    """Run this node's workers, and return the manifest if the job is then complete, or else raise.
 
     The files decide that, not the workers' exit codes, since other nodes may have finished it.
     """
@@ -110,14 +115,21 @@ def complete_job(job: Job, stop: StopSignal, show: Callable[[str], None]) -> Non
             check_early_samples(folder, manifest, job.safeguards)
         else:
             check_early_samples(folder, manifest, job.safeguards, FEW_EARLY_CHUNKS)
-    elif failures:
+        return manifest
+    if failures:
         raise failures[0]
-    else:
-        # A full summary would read every part's footer, and a signal leaves only seconds.
-        done = "work left" if manifest else "no parts written"
-        if manifest and relist:
-            done = f"{len(manifest.bind(folder).finished()):,} of {manifest.chunks:,} parts written"
-        raise Stopped(f"Stopped with {done}. Run the same command again to resume.")
+    # A full summary would read every part's footer, and a signal leaves only seconds.
+    done = "work left" if manifest else "no parts written"
+    if manifest and relist:
+        done = f"{len(manifest.bind(folder).finished()):,} of {manifest.chunks:,} parts written"
+    raise Stopped(f"Stopped with {done}. Run the same command again to resume.")
+
+
+def run_apart(assignment: Assignment, stop: StopSignal) -> None:
+    """Call an entry that is no worker in a process of its own, and raise its Failure."""
+    for outcome in Supervisor(assignment, stop).run():
+        if isinstance(outcome, Failure):
+            raise outcome
 
 
 def _own_manifest(

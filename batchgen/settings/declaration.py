@@ -83,6 +83,12 @@ def declared(*groups: type) -> list[Setting[Any, Any]]:
     return [f.default for group in groups for f in fields(group) if isinstance(f.default, Setting)]
 
 
+def changed(settings: object) -> dict[str, Any]:
+    """A group's values that are not its defaults."""
+    values = vars(settings)
+    return {s.name: values[s.name] for s in declared(type(settings)) if values[s.name] != s.default}
+
+
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
