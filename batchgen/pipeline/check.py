@@ -66,7 +66,7 @@ def check_stages(
     """
     checked: list[CheckedStage] = []
     for stage in pipeline.stages:
-        with stage.blamed():
+        with _with_remedy(pipeline, stage):
             if not checked:
                 checked.append(_resolve(stage, stage.job, staging or scratch / STAGING))
                 continue
@@ -114,20 +114,13 @@ def prepare_stages(pipeline: Pipeline, place: Placement, staging: Path | None) -
     check_output(pipeline)
     folder, names, prepared = pipeline.folder, pipeline.names, []
     with TemporaryDirectory() as scratch:
-        first_staging = staging or folder.stage(names[0]).staging
-        try:
-            checked = check_stages(pipeline, Path(scratch), first_staging)
-        except Refusal as refusal:
-            raise _with_remedy(refusal, pipeline, 0) from refusal
+        checked = check_stages(pipeline, Path(scratch), staging or folder.stage(names[0]).staging)
         for index, (stage, *_, placeholder) in enumerate(checked):
             stored = read_manifest(folder.stage(stage.name))
             job = placeholder if stored is None else stage.job
-            try:
-                # The warnings have been given above.
-                with stage.blamed(), _without_logs(logging.WARNING):
-                    prepared.append(ready := prepare(job, *place(job), staging))
-            except Refusal as refusal:
-                raise _with_remedy(refusal, pipeline, index) from refusal
+            # The warnings have been given above.
+            with _with_remedy(pipeline, stage), _without_logs(logging.WARNING):
+                prepared.append(ready := prepare(job, *place(job), staging))
             later = names[index + 1 :]
             grows = stored is not None and check_same_job(ready.folder, stored, ready.manifest)
             if grows and folder.begun(later):
@@ -138,12 +131,17 @@ def prepare_stages(pipeline: Pipeline, place: Placement, staging: Path | None) -
     return prepared
 
 
-def _with_remedy(refusal: Refusal, pipeline: Pipeline, index: int) -> Refusal:
+@contextmanager
+def _with_remedy(pipeline: Pipeline, stage: Stage) -> Iterator[None]:
     """Where a job's refusal advises a new --output, a pipeline can keep its earlier stages."""
-    names = pipeline.names[index:]
-    if "new --output" not in str(refusal) or not pipeline.folder.begun(names[:1]):
-        return refusal
-    return Refusal(f"{refusal}\n{pipeline.folder.how_to_redo(names)}")
+    try:
+        with stage.blamed():
+            yield
+    except Refusal as refusal:
+        if "new --output" not in str(refusal) or not pipeline.folder.begun([stage.name]):
+            raise
+        remedy = pipeline.folder.how_to_redo(pipeline.names[pipeline.stages.index(stage) :])
+        raise Refusal(f"{refusal}\n{remedy}") from refusal
 
 
 def accept(pipeline: Pipeline, prepared: list[Prepared], chain: str | None) -> None:

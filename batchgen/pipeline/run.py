@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from batchgen.cluster.gpus import Task, reconcile_visible_devices
 from batchgen.errors import Failure, Refusal, Stopped
+from batchgen.inputs.sources import NoRows
 from batchgen.inputs.staging import digest
 from batchgen.job.early_stop import FEW_EARLY_CHUNKS, check_early_samples
 from batchgen.pipeline.definition import Pipeline
@@ -157,19 +158,16 @@ class _Run:
         try:
             with stage.blamed():
                 return complete_job(stage.job, self._stop, lambda summary: None)
-        except Refusal:
-            if index and self._first and not self._folder.begun([stage.name]):
-                self._refuse_if_empty(index)
-            raise
-
-    def _refuse_if_empty(self, index: int) -> None:
-        status = read_pipeline_status(self._folder, self._pipeline.outline(self._chain))
-        if (before := status.stages[index - 1]).kept == 0:
+        except NoRows as refusal:
+            if not (index and self._first):
+                raise
+            status = read_pipeline_status(self._folder, self._pipeline.outline(self._chain))
+            before = status.stages[index - 1]
             raise Refusal(
-                f"Stage `{self._names[index]}` has no rows, since `{before.name}` lost all its "
-                f"samples: {before.describe_lost()}. Read them with `batchgen report`. Then use "
-                f"`batchgen retry`, or change `where` or `accept` in `{self._names[index]}`."
-            )
+                f"Stage `{stage.name}` has no rows, since `{before.name}` lost all its samples: "
+                f"{before.describe_lost()}. Read them with `batchgen report`. Then use `batchgen "
+                f"retry`, or change `where` or `accept` in `{stage.name}`."
+            ) from refusal
 
     def _apart(self, entry: str) -> None:
         job = replace(self._pipeline.stages[0].job, output=self._folder.state)

@@ -9,7 +9,6 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from batchgen.errors import Failure, Refusal
-from batchgen.inputs import columns
 from batchgen.inputs.files import find_files
 from batchgen.inputs.hf_datasets import is_hub_name
 from batchgen.inputs.shards import scan
@@ -17,7 +16,6 @@ from batchgen.inputs.sources import find_shards
 from batchgen.packages import check_packages
 from batchgen.pipeline.definition import Pipeline
 from batchgen.settings import EDITION, Job
-from batchgen.settings.declaration import flag_of
 from batchgen.store.folder import STAGING, OutputFolder
 from batchgen.store.resume import check_new_output
 
@@ -27,7 +25,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 CONFIGS = ("config.json", "adapter_config.json")
-COLUMN_SETTINGS = ("max_tokens_column", "temperature_column", "seed_column", "tools_column")
 
 
 def warn_of_refusals(job: Job, pipeline: Pipeline | None, place: "Placement") -> None:
@@ -110,17 +107,14 @@ def _check_output(output: Path) -> None:
 
 
 def _check_columns(job: Job, staging: Path) -> None:
-    from batchgen.runtime.recipe import resolve_prompt
+    from batchgen.runtime.job_input import input_schema
 
-    shards = find_shards(job.inputs, job.text, staging, job.output, EDITION)
-    paths, partitions = zip(*shards, strict=True)
-    _, schema = scan(paths, partitions)
-    resolve_prompt(job.text, schema)
-    named = {name: [getattr(job.text, name)] for name in COLUMN_SETTINGS}
-    named["keep_columns"] = [name.strip() for name in (job.text.keep_columns or "").split(",")]
-    added = (None, "", *(columns.PIECE_COLUMNS if job.text.split_tokens else ()))
-    for setting, names in named.items():
-        columns.require_columns(schema, (n for n in names if n not in added), flag_of(setting))
+    source = None
+    if job.inputs:
+        shards = find_shards(job.inputs, job.text, staging, job.output, EDITION)
+        paths, partitions = zip(*shards, strict=True)
+        _, source = scan(paths, partitions)
+    input_schema(job.text, source)
 
 
 def _check_model(job: Job) -> None:
