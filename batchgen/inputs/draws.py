@@ -13,7 +13,7 @@ import pyarrow as pa
 from batchgen.errors import Refusal
 from batchgen.inputs.cells import BadCell, CellReader
 from batchgen.inputs.columns import own_fields
-from batchgen.inputs.files import kind_of
+from batchgen.inputs.files import kind_of, uncompressed
 from batchgen.inputs.json_values import COMPANION, dump
 from batchgen.inputs.listing import cached_fingerprints
 from batchgen.inputs.rewrites import Batch, Rewrite, take_rows
@@ -111,8 +111,11 @@ def _texts(records: pa.Table, names: list[str]) -> list[str | None]:
 
 
 def _shards_of(path: Path, staging: Path) -> list[tuple[Path, Partition]]:
-    if path.is_dir() or kind_of(path) not in ("documents", None):
+    kind = kind_of(path) if uncompressed(path).suffix else "documents"
+    if path.is_dir() or kind not in ("documents", None):
         return find_shards([str(path)], TextSettings(), staging, None, EDITION)
+    if kind is None:
+        raise Refusal(f"{path} must be .txt with an item a line, or JSONL, CSV, TSV or Parquet.")
     identify = partial(identify_files, "lines", [path], None, staging, EDITION)
     if not (shards := stage([Source(path.name, identify, partial(_lines, path))], staging, None)):
         raise Refusal(f"{path} has no lines.")

@@ -29,6 +29,7 @@ FILE_KINDS = {
     **dict.fromkeys((".txt", ".md", ".markdown", ".rst"), "documents"),
 }
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+PIPELINE_STATE = ".batchgen-pipeline"  # marks the folder that holds a pipeline's stages
 HIDDEN = ("_", ".")  # A search passes over names that start so (_SUCCESS), as Arrow's does.
 
 
@@ -75,6 +76,11 @@ def find_files(pattern: str, output: Path | None, edition: int) -> list[Found]:
         if _is_saved_dataset(path):
             found.append(Found(path, "saved", path.parent))
         elif path.is_dir():
+            if (path / PIPELINE_STATE).exists():
+                raise Refusal(
+                    f"--input {path} is a pipeline's folder. Name one stage's folder in it, or its "
+                    "dataset."
+                )
             found += _choose(path, files_under(path), root)
         elif exact or not path.name.startswith(HIDDEN):
             found.append(Found(path, kind_of(path) or "Parquet", root))

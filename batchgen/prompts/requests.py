@@ -70,7 +70,7 @@ class RequestBuilder:
         self, tokenizer: Any, recipe: Recipe, date: datetime, vocab: int, same_weights: bool = True
     ) -> None:
         """Without `same_weights`, samples that the first release began are not continued."""
-        self.recipe, self._tokenizer, self._vocab = recipe, tokenizer, vocab
+        self.recipe, self._tokenizer, self.vocab = recipe, tokenizer, vocab
         self._special_tokens = special = SpecialTokens(tokenizer) if recipe.edition > 1 else None
         self._builder = builder = PromptBuilder(recipe, special)
         self._template = ChatTemplate(tokenizer, recipe, date, special, builder.draws)
@@ -162,7 +162,7 @@ class RequestBuilder:
                 f"leaves no room in a context of {context} (--max-model-len)",
                 tokens=len(tokens) if whole else 0,
             )
-        if tokens.max() >= self._vocab:
+        if tokens.max() >= self.vocab:
             raise BadPrompt(f"the prompt has token {tokens.max()}, which the model lacks")
         self._warn_of_surprises(who, encoded)
         return Prompt(tokens, settings, cut, self._open_thought(encoded))

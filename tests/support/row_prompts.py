@@ -20,6 +20,7 @@ from batchgen.runtime.job_input import open_input
 from batchgen.runtime.recipe import resolve_recipe
 from batchgen.settings import TextSettings
 from batchgen.store.folder import STAGING
+from batchgen.store.manifest import count_rows
 from random_models import CHAT_TEMPLATE, byte_tokenizer
 
 # Shows every field of every turn, and the tools.
@@ -36,24 +37,30 @@ class Rows:
         self._checkpoint, self._folder = Checkpoint(model), folder
         self._checkpoint.config.max_position_embeddings = 2**14
 
-    def prompts(self, rows, tokenizer=None, **settings):
-        """Each row's Prompt, or its error. Dicts are saved as JSONL, and a table as Parquet."""
-        source = rows if isinstance(rows, Path) else save_rows(self._folder, rows)
+    def open(self, rows, /, tokenizer=None, **settings):
+        """The job's RequestBuilder and its rows. Dicts are saved as JSONL, a table as Parquet."""
+        source = rows if isinstance(rows, Path | None) else save_rows(self._folder, rows)
         checkpoint, text = self._checkpoint, TextSettings(**settings)
         checkpoint.tokenizer = tokenizer = tokenizer or with_template(TOOL_TEMPLATE)
-        found = open_input([str(source)], text, lambda: checkpoint, self._folder / STAGING)
+        patterns = [str(source)] if source else []
+        found = open_input(patterns, text, lambda: checkpoint, self._folder / STAGING)
         recipe = resolve_recipe(text, checkpoint, found.schema)
         builder = RequestBuilder(tokenizer, recipe, datetime.now(), len(tokenizer))
-        table = RowReader(*found).read(range(sum(shard.rows for shard in found.shards)))
+        return builder, RowReader(*found).read(range(count_rows(found.shards, recipe)))
+
+    def prompts(self, rows, /, tokenizer=None, **settings):
+        """Each row's Prompt, or its error. If its samples have their own, then each sample's."""
+        builder, table = self.open(rows, tokenizer, **settings)
         outcomes = []
         for row, cells in enumerate(builder.rows(table)):
-            try:
-                outcomes.append(builder.prompt(row, cells))
-            except BadPrompt as error:
-                outcomes.append(f"error: {error}")
+            for sample in range(builder.recipe.n if builder.per_sample else 1):
+                try:
+                    outcomes.append(builder.prompt(row, cells, sample))
+                except BadPrompt as error:
+                    outcomes.append(f"error: {error}")
         return outcomes
 
-    def texts(self, rows, tokenizer=None, **settings):
+    def texts(self, rows, /, tokenizer=None, **settings):
         """Each prompt as text, with its control tokens in ⟦brackets⟧."""
         tokenizer = tokenizer or with_template(TOOL_TEMPLATE)
         prompts = self.prompts(rows, tokenizer, **settings)
