@@ -1,7 +1,8 @@
 """The state of a chunk that a worker has claimed."""
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import BinaryIO
 
 import pyarrow as pa
@@ -10,7 +11,7 @@ from batchgen.engine.request import Request, Sample
 from batchgen.engine.stops import StopRules, join_thinking
 from batchgen.inputs.cells import Row
 from batchgen.job.crash_recovery import Suspicion
-from batchgen.prompts.chats import BadPrompt
+from batchgen.prompts.chats import BadPrompt, Tools
 from batchgen.prompts.requests import Prompt, RequestBuilder
 from batchgen.store.columns import TextOf, answer_of, build_part, plain_columns
 from batchgen.store.identity import Identity
@@ -18,6 +19,8 @@ from batchgen.store.journal import Journal
 from batchgen.store.json_types import misfit
 from batchgen.store.parts import Totals, write_part
 from batchgen.store.rounds import EarlierSamples, Written
+
+log = logging.getLogger(__name__)
 
 # What a truncated sample takes from its part as it is, when `retry` continues it.
 CONTINUED_COLUMNS = {
@@ -60,6 +63,7 @@ class Chunk:
         self._totals = Totals.of(inherited, self._first)
         self._unsaved: dict[int, Sample] = {}  # finished since the last save
         self._in_engine: set[int] = set()
+        self._warned = False
 
     @property
     def done(self) -> int:
@@ -84,9 +88,20 @@ class Chunk:
         """JSON that its column can't hold is an error, before any journal's totals count it."""
         recipe, decode = self._recipe, self._request_builder.detokenizer.decode
         answer = answer_of(sample, recipe, StopRules(recipe.end_tokens, (), decode).text)
-        if why := misfit(answer, plain_columns(recipe)["completion"], other_keys=True):
+        kind = plain_columns(recipe)["completion"]
+        if (difference := misfit(answer, kind)) is None:
+            return
+        if why := misfit(answer, kind, other_keys=True):
             sample.finish_reason = "error"
             sample.error = f"the JSON is only in {recipe.text_column}, since {why}"
+        elif not self._warned:
+            self._warned = True
+            log.warning(
+                "In a sample's JSON, %s. Such keys are only in %s. To rule them out, put "
+                '"additionalProperties": false in the schema',
+                difference,
+                recipe.text_column,
+            )
 
     def write(self, file: BinaryIO, text_of: TextOf, identity: Identity) -> None:
         table, recipe = self.to_part(text_of), self._recipe
@@ -100,7 +115,18 @@ class Chunk:
             if self.samples[i].error and not self.samples[i].tokens
         }
         kept = self._kept | failed
-        return build_part(self._inputs, self.rows, self.samples, self._recipe, text_of, kept)
+        recipe, tools = self._recipe, self._tools()
+        return build_part(self._inputs, self.rows, self.samples, recipe, text_of, kept, tools)
+
+    def _tools(self) -> Iterator[Tools | None]:
+        """Each sample's tools. A row with no tokens is not read again: it may crash its reader."""
+        n, builder = self._recipe.n, self._request_builder
+        for offset, cells in enumerate(builder.rows(self._inputs)):
+            samples, tools = self.samples[offset * n : (offset + 1) * n], None
+            if made := [index for index, sample in enumerate(samples) if sample.tokens]:
+                with suppress(BadPrompt):
+                    tools = builder.tools(self.rows[offset], cells, made[0])
+            yield from [tools] * n
 
     def save(self, release: bool = False) -> bool:
         """Append the changed samples to the journal. False if the chunk is no longer ours."""
@@ -125,23 +151,29 @@ class Chunk:
         self, announced: Callable[[int], AbstractContextManager[None]]
     ) -> Iterator[Request | None]:
         """Yield a request for each unfinished sample, tokenizing lazily, and None for a bad row."""
-        recipe = self._recipe
         for row, cells, unfinished in self.unfinished_rows():
-            with announced(row):
-                prompt = self._prompt(row, cells, list(unfinished.values()))
-            if prompt is None:
-                self._unsaved |= unfinished
-                yield None
-                continue
-            for number, sample in unfinished.items():
-                self._in_engine.add(number)
-                request = self._request_builder.request(row, number % recipe.n, prompt, sample)
-                if number in self._continued and not sample.tokens:
-                    self._continue(self._continued[number], request, prompt)
-                if sample.finish_reason:
-                    self.finish(request)
+            alone = ({number: sample} for number, sample in unfinished.items())
+            for sharing in alone if self._request_builder.per_sample else [unfinished]:
+                with announced(row):
+                    prompt = self._prompt(row, cells, sharing)
+                if prompt is None:
+                    self._unsaved |= sharing
+                    yield None
                 else:
-                    yield request
+                    yield from self._requests_from(row, prompt, sharing)
+
+    def _requests_from(
+        self, row: int, prompt: Prompt, samples: dict[int, Sample]
+    ) -> Iterator[Request]:
+        for number, sample in samples.items():
+            self._in_engine.add(number)
+            request = self._request_builder.request(row, number % self._recipe.n, prompt, sample)
+            if number in self._continued and not sample.tokens:
+                self._continue(self._continued[number], request, prompt)
+            if sample.finish_reason:
+                self.finish(request)
+            else:
+                yield request
 
     def _continue(self, written: Written, request: Request, prompt: Prompt) -> None:
         """Restore a truncated sample, from its token ids or else from its text.
@@ -166,14 +198,14 @@ class Chunk:
         if len(tokens) >= request.max_tokens:
             sample.finish_reason = "length"
 
-    def _prompt(self, row: int, cells: Row, samples: list[Sample]) -> Prompt | None:
-        """Tokenize a row. If it can't be generated, fail its samples and return None."""
+    def _prompt(self, row: int, cells: Row, samples: dict[int, Sample]) -> Prompt | None:
+        """Tokenize these samples' prompt. If it can't be generated, fail them and return None."""
         try:
             if row in self.suspects and (message := self.suspects[row].error_message):
                 raise BadPrompt(message)
-            return self._request_builder.prompt(row, cells)
+            return self._request_builder.prompt(row, cells, min(samples) % self._recipe.n)
         except BadPrompt as error:
-            for sample in samples:
+            for sample in samples.values():
                 sample.prompt_tokens = error.tokens
                 sample.fail(str(error))
             return None

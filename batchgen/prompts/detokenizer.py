@@ -5,22 +5,24 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
+from batchgen.prompts.tool_calls import CALL_TOKENS
 from batchgen.settings import Recipe
 
 REPLACEMENT = "\ufffd"
 
 
 class Detokenizer:
-    """Leaves out special tokens, but for those that the job keeps, splits at or stops at."""
+    """Leaves out special tokens, but for those that the job keeps, stops at or parses."""
 
     def __init__(self, tokenizer: Any, recipe: Recipe) -> None:
         self._tokenizer = tokenizer
         tags = " ".join(recipe.reasoning_tags)
+        markup = CALL_TOKENS if recipe.tool_calls or recipe.rollout else ()
         self._hidden = {
             i
             for i, token in tokenizer.added_tokens_decoder.items()
             if token.special
-            and not (recipe.keep_special_tokens or token.content in tags)
+            and not (recipe.keep_special_tokens or token.content in tags or token.content in markup)
             and (token.content not in recipe.stop or i in recipe.end_tokens)
         }
         # SentencePiece drops the space that opens a text, so a completion is decoded after a word.

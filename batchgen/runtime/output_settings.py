@@ -8,18 +8,14 @@ from batchgen.errors import Refusal
 from batchgen.inputs.columns import PIECE_COLUMNS
 from batchgen.inputs.json_values import COMPANION
 from batchgen.settings import Recipe
-from batchgen.settings.declaration import flag_of
 from batchgen.store.columns import plain_columns, result_columns
-
-# These describe one completion, while a rollout's sample is what its function returns.
-NOT_FOR_ROLLOUTS = ("parse_json", "top_logprobs", "prompt_logprobs", "logprobs", "token_ids")
 
 
 def resolve_outputs(recipe: Recipe, schema: pa.Schema) -> Recipe:
     """Add what the output's flags imply. `schema` is the input's."""
     _check_output_column(recipe)
     if recipe.rollout:
-        _check_rollout(recipe)
+        _check_result_keys(recipe)
     if recipe.parse_json and not recipe.json_schema:
         raise Refusal(
             "--parse-json needs --json-schema, which gives the column its type."
@@ -31,7 +27,13 @@ def resolve_outputs(recipe: Recipe, schema: pa.Schema) -> Recipe:
         if recipe.constrained or recipe.json_schema_column:
             raise Refusal("--max-tokens 0 leaves no room for structured output.")
     logprobs = recipe.logprobs or recipe.top_logprobs > 0
-    return replace(recipe, logprobs=logprobs, token_ids=recipe.token_ids or logprobs)
+    has_tools = bool(recipe.tools_column or recipe.chat_tools_column) and recipe.edition > 1
+    return replace(
+        recipe,
+        logprobs=logprobs,
+        token_ids=recipe.token_ids or logprobs,
+        tool_calls=has_tools and not recipe.rollout,
+    )
 
 
 def _check_output_column(recipe: Recipe) -> None:
@@ -42,13 +44,7 @@ def _check_output_column(recipe: Recipe) -> None:
         raise Refusal(f"--output-column can't be {name!r}. Choose a name such as answer.")
 
 
-def _check_rollout(recipe: Recipe) -> None:
-    for name in NOT_FOR_ROLLOUTS:
-        if getattr(recipe, name):
-            raise Refusal(
-                f"{flag_of(name)} can't be used with --rollout, whose columns are what the "
-                "function returns."
-            )
+def _check_result_keys(recipe: Recipe) -> None:
     ours = {name for name in plain_columns(recipe) if name != "completion"}
     for name in result_columns(recipe) if recipe.output_column is None else ():
         if name.lower() in ours or name.endswith(COMPANION):

@@ -5,8 +5,9 @@ A sample's column has a plain name, such as `finish_reason`, and is stored as `R
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,14 @@ import pyarrow as pa
 
 from batchgen.engine.request import Sample
 from batchgen.engine.stops import split_thinking
-from batchgen.inputs.json_values import with_companions
+from batchgen.inputs.json_values import dump, with_companions
+from batchgen.prompts.chats import Tools
+from batchgen.prompts.tool_calls import parse_tool_calls
 from batchgen.settings import Recipe
-from batchgen.store.json_types import arrow_type, build_array, to_cell
+from batchgen.store.json_types import JSON, arrow_type, build_array, to_cell
 from batchgen.store.parts import MOST_COPIED_BYTES
 
+CALLED = pa.struct({"name": pa.string(), "arguments": JSON})
 SAMPLE_COLUMNS = {
     "row_index": pa.int64(),
     "sample_index": pa.int32(),
@@ -47,6 +51,7 @@ EXTRA_COLUMNS = {
     "top_logprobs": pa.list_(pa.list_(pa.float32())),
     "prompt_token_ids": pa.list_(pa.int32()),
     "prompt_logprobs": pa.list_(pa.float32()),
+    "tool_calls": pa.list_(pa.struct({"id": pa.string(), "type": pa.string(), "function": CALLED})),
     "calls": pa.int32(),
 }
 
@@ -60,12 +65,17 @@ def build_part(
     recipe: Recipe,
     text_of: TextOf,
     kept: Mapping[int, Mapping[str, Any]],
+    tools: Iterable[Tools | None] = (),
 ) -> pa.Table:
     """Build a chunk's table from `samples`, which are ordered by row and then by sample index.
 
     `kept` holds, by sample number and stored name, the values to copy from an earlier round's part.
+    `tools` has each sample's, if the job parses tool calls.
     """
     computed = _results(samples, recipe) if recipe.rollout else _texts(samples, recipe, text_of)
+    if "tool_calls" in plain_columns(recipe):
+        texts = computed.get("completion_text", computed["completion"])
+        computed["tool_calls"] = list(starmap(_tool_calls, zip(texts, tools, strict=True)))
     computed["row_index"] = np.repeat(rows, recipe.n)
     computed["sample_index"] = np.tile(np.arange(recipe.n), len(rows))
     stored = {recipe.column(name): values for name, values in computed.items()}
@@ -127,6 +137,11 @@ def _texts(samples: list[Sample], recipe: Recipe, text_of: TextOf) -> dict[str, 
     return computed
 
 
+def _tool_calls(text: str | None, tools: Tools | None) -> Any:
+    calls = text and parse_tool_calls(text, tools)[1]
+    return to_cell(dump(calls), EXTRA_COLUMNS["tool_calls"]) if calls else None
+
+
 def answer_of(sample: Sample, recipe: Recipe, text_of: TextOf) -> str:
     """A finished sample's text after any thinking."""
     text = text_of(sample.tokens, sample.begins_thinking)
@@ -163,6 +178,7 @@ def plain_columns(recipe: Recipe) -> dict[str, pa.DataType]:
         "completion_text": recipe.parse_json,
         **dict.fromkeys(("top_token_ids", "top_logprobs"), recipe.top_logprobs),
         **dict.fromkeys(("prompt_token_ids", "prompt_logprobs"), recipe.prompt_logprobs),
+        "tool_calls": recipe.tool_calls,
         "calls": False,
     }
     if recipe.rollout:

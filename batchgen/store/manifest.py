@@ -77,6 +77,7 @@ class Reopening:
     kept: dict[int, Totals] = field(default_factory=dict)  # by chunk, of samples not redone
     errors: bool = False
     truncated: bool = False
+    top_up: bool = False  # whether the parts are from before `--n` was raised
 
 
 class Segment(NamedTuple):
@@ -172,8 +173,11 @@ class Manifest:
         recipe = {k: v for k, v in recipe.items() if k in FORMAT_1_SETTINGS or v != off[k]}
         kept = {chunk: totals.to_record() for chunk, totals in self.reopening.kept.items()}
         reopening = vars(self.reopening) | {"kept": kept}
+        if not self.reopening.top_up:
+            del reopening["top_up"]
+        is_format_1 = recipe.keys() <= FORMAT_1_SETTINGS and not self.reopening.top_up
         record = {
-            "format": 1 if recipe.keys() <= FORMAT_1_SETTINGS else FORMAT,
+            "format": 1 if is_format_1 else FORMAT,
             "created": self.created.isoformat(),
             "model": asdict(self.model),
             "recipe": recipe,

@@ -3,7 +3,7 @@
 This module checks the command against the stored manifest (manifest.py). Chunks that have a part
 (folder.py) are then skipped. A worker claims each other chunk (claims.py) and replays its journal
 (journal.py), so its samples continue from their last saved token. If a finished job is given more
-rows, it starts a new round (rounds.py).
+rows or a higher `--n`, it starts a new round (rounds.py).
 """
 
 import errno
@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from batchgen.errors import Refusal
-from batchgen.inputs.columns import own_fields
+from batchgen.inputs.columns import PLACEHOLDER, own_fields
 from batchgen.inputs.shards import changed_input
 from batchgen.settings import Recipe
 from batchgen.settings.declaration import flag_of
@@ -35,6 +35,7 @@ WITHOUT_FLAGS = {
     "begin_suppress_tokens": "the model's begin_suppress_tokens",
     "reasoning_tags": "--reasoning",
     "tool_calls": "the column of tool calls",
+    "derived_columns": "what the templates and paths read besides columns",
 }
 
 
@@ -101,7 +102,7 @@ def _begin_job(folder: OutputFolder, manifest: Manifest) -> None:
 
 
 def check_same_job(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> bool:
-    """Refuse any difference from the stored job but added rows. True if rows were added."""
+    """Refuse any difference from the stored job but added rows or samples. True if it grows."""
     differences = []
     if stored.model.weights != wanted.model.weights:
         differences.append(
@@ -123,7 +124,8 @@ def check_same_job(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> 
     for before, after in zip(stored.shards, wanted.shards, strict=False):
         if not before.matches(after):
             raise changed_input(f"{after.name} has other content than {before.name} had")
-    if not _more_rows(stored.recipe, wanted.recipe) and len(wanted.shards) == len(stored.shards):
+    more_rows = _more_rows(stored.recipe, wanted.recipe) or len(wanted.shards) > len(stored.shards)
+    if not more_rows and wanted.recipe.n == stored.recipe.n:
         return False
     _check_growth(folder, stored, wanted)
     return True
@@ -138,6 +140,7 @@ def recipe_differences(stored: Recipe, wanted: Recipe) -> list[str]:
         now["max_tokens"] = then["max_tokens"]
     if _more_rows(stored, wanted):
         now["max_examples"] = then["max_examples"]
+    now["n"] = min(now["n"], then["n"])
     return [_describe(k, then[k], now[k]) for k in then if then[k] != now[k]]
 
 
@@ -148,23 +151,29 @@ def _more_rows(stored: Recipe, wanted: Recipe) -> bool:
 def _check_growth(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> None:
     if not stored.is_complete(folder):
         was, it_is = stored.recipe.max_examples, wanted.recipe.max_examples
-        how = f"it had {len(stored.shards)} files and now has {len(wanted.shards)}"
+        if stored.recipe.n != wanted.recipe.n:
+            how = _describe("n", stored.recipe.n, wanted.recipe.n)
+        elif PLACEHOLDER in stored.schema.names:
+            how = f"it had {stored.rows:,} rows, and --rows now gives {wanted.rows:,}"
+        elif was != it_is:
+            how = _describe("max_examples", was, it_is)
+        else:
+            how = f"it had {len(stored.shards)} files and now has {len(wanted.shards)}"
         raise Refusal(
-            f"{folder.root} is unfinished, and only a finished job can grow: "
-            f"{how if was == it_is else _describe('max_examples', was, it_is)}. "
+            f"{folder.root} is unfinished, and only a finished job can grow: {how}. "
             "Finish it with the earlier input and settings first."
         )
     if own_fields(wanted.schema) != own_fields(stored.schema):
         odd = [f"{f.name} ({f.type})" for f in own_fields(wanted.schema) if f not in stored.schema]
         raise changed_input(f"the new rows have other columns: {', '.join(odd)}")
-    if stored.chunks == MOST_CHUNKS:
+    if stored.chunks == MOST_CHUNKS and wanted.rows > stored.rows:
         raise Refusal(f"{folder.root} has the most parts that a job can. Choose a new --output.")
 
 
 def _describe(setting: str, then: Any, now: Any) -> str:
     if setting == "chat_template":
         if then and now:
-            return "the model's chat template has changed"
+            return "the model's chat template has changed, or --chat-template has"
         was, it_is = ("in use", "off") if then else ("off", "in use")
         return f"the chat template was {was} and is now {it_is} (see --no-chat-template)"
 
@@ -180,6 +189,6 @@ def _describe(setting: str, then: Any, now: Any) -> str:
     def show(value: Any) -> str:
         return "not set" if value is None or value == () else json.dumps(value, ensure_ascii=False)
 
-    return (
-        f"{WITHOUT_FLAGS.get(setting) or flag_of(setting)} was {show(then)} and is now {show(now)}"
-    )
+    name = WITHOUT_FLAGS.get(setting) or flag_of(setting)
+    hint = ", but a job can only gain samples" if setting == "n" and now < then else ""
+    return f"{name} was {show(then)} and is now {show(now)}{hint}"

@@ -119,8 +119,8 @@ def reopen(folder: OutputFolder, stored: Manifest, errors: bool, max_tokens: int
 
 
 def grow(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> None:
-    """Start a round with `wanted`'s added rows. The last chunk is reopened if it gains rows."""
-    recipe = replace(stored.recipe, max_examples=wanted.recipe.max_examples)
+    """Start a round with `wanted`'s added rows or samples. Chunks that gain any are reopened."""
+    recipe = replace(stored.recipe, max_examples=wanted.recipe.max_examples, n=wanted.recipe.n)
     shards = [
         max(old, new, key=lambda shard: len(shard.checksums))
         for old, new in zip(stored.shards, wanted.shards, strict=False)
@@ -135,11 +135,20 @@ def grow(folder: OutputFolder, stored: Manifest, wanted: Manifest) -> None:
     last = stored.chunks - 1
     gains = grown.chunk_rows(last) != stored.chunk_rows(last)
     # If the new rows need a companion column, every part is written again with it.
-    first = last + (not gains) if wanted.schema.equals(stored.schema) else 0
+    top_up = recipe.n > stored.recipe.n
+    first = last + (not gains) if wanted.schema.equals(stored.schema) and not top_up else 0
+
+    def keep(chunk: int) -> Totals:
+        if top_up and chunk in stored.early_chunks:
+            # With more samples a row, fewer of these are among the job's first.
+            return sum_samples(_read_counts(folder, stored, chunk), recipe.n, recipe.column)
+        return read_footer(folder.part(chunk), stored.identity).totals
+
     with _ending_round(folder, stored) as state:
         reopened = range(first, last + 1)
-        kept = {c: read_footer(folder.part(c), stored.identity).totals for c in reopened}
-        _begin_round(folder, state, grown, Reopening(kept))
+        with ThreadPoolExecutor(16) as pool:
+            kept = dict(zip(reopened, pool.map(keep, reopened), strict=True))
+        _begin_round(folder, state, grown, Reopening(kept, top_up=top_up))
 
 
 def grown_segments(stored: Manifest, wanted: Manifest) -> tuple[Segment, ...]:

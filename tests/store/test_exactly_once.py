@@ -24,7 +24,7 @@ def test_no_fault_loses_doubles_or_splices_a_sample():
     assert seen.pop("stall") > 50 and seen.pop("sample continued by another worker") > 50
     assert seen["faults"] >= 700 and seen["stale worker stopped"] > 5
     assert {"output deleted", "output moved", "output swapped for a copy"} <= seen.keys()
-    assert "input rewritten" in seen
+    assert "input rewritten" in seen and seen["job topped up"] > 0
     points = {"open .tmp", "sync .tmp", "os.link .parquet", "os.link journal", "os.remove .tmp"}
     assert points | {"open journal", "sync journal", "os.remove journal"} <= seen.keys()
     assert {"os.rename .parquet", "os.rename .done", "os.rename .tmp"} <= seen.keys()

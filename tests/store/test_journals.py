@@ -8,6 +8,7 @@ from batchgen.store.claims import STALL_SECONDS, Claims
 from batchgen.store.journal import Journal, Owner, replay
 from batchgen.store.manifest import read_manifest
 from batchgen.store.parts import Totals
+from batchgen.store.status import read_status, saved_work
 from fake_job import FakeJob
 
 HERE = Owner.this_process()
@@ -92,3 +93,35 @@ def test_a_link_that_is_made_but_reported_as_failed_counts(folder, monkeypatch):
 
     monkeypatch.setattr(os, "link", misreport)
     assert folder.publish(0, folder.part(0), lambda file: file.write(b"ours"))
+
+
+def test_each_log_probability_is_saved_once_and_goes_when_its_sample_restarts(folder):
+    sample = Sample(key=1, prompt_token_ids=[7001, 7002], prompt_logprobs=[-7.003])
+    journal = begin(folder, 0, {})
+    for token in (8001, 8002, 8003):
+        sample.tokens.append(token)
+        sample.logprobs.append(-1.0)
+        sample.top_token_ids.append([token + 1000])
+        sample.top_logprobs.append([-token / 1000])
+        assert journal.append({0: sample}, Totals())
+        assert replay(folder, 0, [0]) == {0: sample}
+    content = folder.journal(0, 0).read_text()
+    assert [content.count(item) for item in ("7001,", "-7.003", "[9001]", "-8.002")] == [1] * 4
+
+    other_prompt = Sample([1], key=2, prompt_token_ids=[5, 6], prompt_logprobs=[-2.0])
+    for later in (other_prompt, Sample(key=2, finish_reason="error")):
+        assert journal.append({0: later}, Totals())
+        assert replay(folder, 0, [0]) == {0: later}
+
+
+def test_a_rollouts_calls_are_saved_work_but_not_samples(tmp_path):
+    job = FakeJob(tmp_path, rows=10)
+    before, calls = saved_work(job.output, job.manifest), {-1: Sample([1, 2], "length", key=5)}
+    begin(job.folder, 0, calls)
+    assert replay(job.folder, 0, [0]) == calls
+    # Without its last line, a journal's totals come from its samples.
+    for torn in (b"", b"torn"):
+        with job.folder.journal(0, 0).open("ab") as file:
+            file.write(torn)
+        assert read_status(job.output).totals == Totals()
+        assert saved_work(job.output, read_manifest(job.output)) != before

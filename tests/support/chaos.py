@@ -46,6 +46,7 @@ EVENTS = {"open", "os.link", "os.remove", "os.rename", "os.mkdir", "os.scandir",
 UPSETS = (None, "output deleted", "input rewritten", "output moved", "output swapped for a copy")
 CONTINUED = "sample continued by another worker"
 STOPPED = "stale worker stopped"
+TOPPED_UP = "job topped up"
 
 
 def checksum(key, tokens):
@@ -105,7 +106,7 @@ def doomed_worker(job, salt, seed, log, limit, upset):
         )
     except (Failure, OSError) as error:
         # This worker was started before the job grew.
-        if f"--max-examples was {ROWS}" not in str(error):
+        if not any(grown in str(error) for grown in (f"--max-examples was {ROWS}", "only gain")):
             assert upset, error
             assert upset != "input rewritten" or "input has changed" in str(error), error
             if "no longer holds" in str(error) or "input has changed" in str(error):
@@ -125,10 +126,11 @@ def fork(function, *arguments):
 
 def check(job, log, limit):
     assert not (problems := list(find_problems(job.folder, require_manifest(job.folder)))), problems
-    assert read_status(job.folder).totals.samples_done == job.manifest.rows * N
+    n = job.manifest.recipe.n
+    assert read_status(job.folder).totals.samples_done == job.manifest.rows * n
     rows = pq.read_table(job.folder.root).to_pylist()
     places = [(row["row_index"], row["sample_index"], row["prompt"]) for row in rows]
-    assert places == [(r, s, f"prompt {r}") for r in range(job.manifest.rows) for s in range(N)]
+    assert places == [(r, s, f"prompt {r}") for r in range(job.manifest.rows) for s in range(n)]
     for row in rows:
         prompt, tokens = list(row["prompt"].encode()), row["completion_token_ids"]
         key = noise_key(
@@ -143,13 +145,16 @@ def check(job, log, limit):
 
 def is_done(job, limit):
     stored = read_manifest(job.output)
-    if stored is None or stored.rows < job.manifest.rows:
+    if stored is None or stored.samples < job.manifest.samples:
         return False
     return max(stored.recipe.raised_max_tokens, TOKENS) == limit and stored.is_complete(job.folder)
 
 
 class Trial:
-    """Every third job grows, and is then continued to a higher limit, among its old workers."""
+    """Every third job grows, and is then continued to a higher limit, among its old workers.
+
+    Another third is topped up twice, the second time with more rows too.
+    """
 
     def __init__(self, seed, root, log):
         self.seed, self.root, self.log = seed, root, log
@@ -159,11 +164,14 @@ class Trial:
         self.limit = TOKENS
 
     def run(self):
-        phases = [(ROWS, TOKENS)]
+        phases = [(ROWS, N, TOKENS)]
         if self.seed % 3 == 1:
-            phases = [(ROWS - 17, TOKENS), (ROWS, TOKENS), (ROWS, TOKENS + 3), (ROWS, TOKENS + 6)]
-        for phase, (rows, self.limit) in enumerate(phases):
-            self.change(max_examples=rows)
+            phases = [(ROWS - 17, N, TOKENS), *((ROWS, N, TOKENS + more) for more in (0, 3, 6))]
+        if self.seed % 3 == 2:
+            phases = [(ROWS - 17, 1, TOKENS), (ROWS - 17, N, TOKENS), (ROWS, N + 1, TOKENS)]
+            os.write(self.log, f"{TOPPED_UP}\n".encode())
+        for phase, (rows, n, self.limit) in enumerate(phases):
+            self.change(max_examples=rows, n=n)
             self.job.manifest = replace(
                 self.job.manifest, rows_per_part=self.rng.choice([2, 5, 12])
             )
@@ -256,7 +264,8 @@ def main(faults, first_seed=0):
             Trial(seed, Path(name, str(seed)), log).run()
             shutil.rmtree(Path(name, str(seed)))
             seen = Counter(Path(name, "log").read_text().splitlines())
-            if (injected := seen.total() - seen[CONTINUED] - seen[STOPPED]) >= faults:
+            injected = seen.total() - seen[CONTINUED] - seen[STOPPED] - seen[TOPPED_UP]
+            if injected >= faults:
                 break
         print(json.dumps({"faults": injected, "jobs": seed + 1 - first_seed, **seen}))
 
