@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from batchgen.device.context import StepContext
@@ -122,8 +123,21 @@ class Forward(Phases):
         logit_start, size = lay_out(ctx, self._ranks.broadcast(counts), size)
         query_start, prompt_length = kernels.prefix_sums(fed), ctx.slots.prompt_length
         rows = kernels.logit_rows(logit_start, query_start, first, prompt_length, size)
-        hidden = [buffer.index_select(0, rows.token_index) for buffer in self._hidden]
-        return Logits(self._model.head(hidden), logit_start, rows)
+        return Logits(self._head(rows.token_index), logit_start, rows)
+
+    def logits_at(
+        self,
+        indices: Tensor,  # [rows] int64: of tokens in the body's batch
+    ) -> Tensor:  # [rows, vocab]
+        """On rank 0: run the head with no graph, and order the other ranks to join."""
+        self._ranks.send(RunPhase(self._index, "logits_at", len(indices), False, False))
+        return self._head(self._ranks.broadcast(indices))
+
+    def _head(self, indices: Tensor) -> Tensor:
+        return self._model.head([buffer.index_select(0, indices) for buffer in self._hidden])
+
+    def _follow_logits_at(self, size: int) -> None:
+        self._head(self._ranks.broadcast(self._first.new_empty(size, dtype=torch.int64)))
 
     def _follow_body(self, size: int) -> None:
         self.body(self._first, self._fed, size)

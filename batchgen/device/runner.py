@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
 from batchgen.device.context import StepContext
 from batchgen.device.forward import Forward
+from batchgen.device.logprobs import PromptScorer, TopLogprobs
 from batchgen.device.sampler import Sampler, SamplingRules
 from batchgen.device.transfer import Download, Layout, Stopwatch
 from batchgen.distributed.orders import AddPages, CopyState
@@ -40,14 +41,15 @@ class ReportBuffer:
         ctx.buffers.watched += tensors.values()
         self.report = Report(**tensors)
 
-    def read(self, block: np.ndarray, timing: Timing, errors: dict[int, str]) -> StepResult:
-        return StepResult(timing=timing, grammar_errors=errors, **self._layout.arrays(block))
+    def read(self, block: np.ndarray, **others: Any) -> StepResult:
+        return StepResult(**self._layout.arrays(block), **others)
 
 
 class Launched(NamedTuple):
     """A step that has yet to be collected."""
 
-    download: Download
+    download: Download  # the report, and then the arrays that `extras` names
+    extras: list[str]  # fields of a StepResult
     stopwatch: Stopwatch
     pass_sizes: dict[int, Sequence[tuple[int, int]]]  # by drafter
     grammar_errors: dict[int, str]  # by slot
@@ -62,6 +64,7 @@ class DeviceRunner:
         model: PagedModel,
         drafters: Sequence["Drafter"],
         rules: SamplingRules,
+        pages: int = 0,  # that the caches have; needed only to score prompts
     ) -> None:
         self.ctx, self.ranks, self.steps_ahead = ctx, model.ranks, int(ctx.overlap)
         self.drafters = [
@@ -74,6 +77,8 @@ class DeviceRunner:
         self._aux_layers = sorted({layer for drafter in drafters for layer in drafter.aux_layers})
         self._end_tokens = ctx.slots.length.new_tensor([NO_TOKEN, *rules.end_tokens])
         self._results = ReportBuffer(ctx, len(drafters), rules.logprobs)
+        self._top = TopLogprobs(ctx, rules.top_logprobs) if rules.top_logprobs else None
+        self._scorer = PromptScorer(ctx, self._forward, pages) if rules.prompt_logprobs else None
         self._launched: deque[Launched] = deque()
 
     @torch.inference_mode()
@@ -87,11 +92,12 @@ class DeviceRunner:
             raise OutOfMemory(str(error)) from None
 
     def collect(self) -> StepResult:
-        download, stopwatch, pass_sizes, grammar_errors = self._launched.popleft()
-        (block,) = download.wait()
+        download, extras, stopwatch, pass_sizes, errors = self._launched.popleft()
+        block, *arrays = download.wait()
         target, upkeep, *seconds, choosing = stopwatch.laps()
         passes = dict(zip(pass_sizes, map(PassTiming, seconds, pass_sizes.values()), strict=True))
-        return self._results.read(block, Timing(target, upkeep + choosing, passes), grammar_errors)
+        timing, named = Timing(target, upkeep + choosing, passes), zip(extras, arrays, strict=True)
+        return self._results.read(block, timing=timing, grammar_errors=errors, **dict(named))
 
     def learned(self) -> dict[str, torch.Tensor]:
         return {
@@ -107,15 +113,14 @@ class DeviceRunner:
         tokens = ctx.size(plan.tokens, capacity.step_tokens)
         ctx.run(self._allot_drafts)
         ctx.graphs.postponing = self._repeats_only_decoding and bool(plan.feed.max() > 1)
-        grammar_errors = {}
-        if (masks := self._sampler.masks) is None:
-            self._forward.run(self._feed, "body", tokens)
-        else:
-            # The host computes the grammar's masks while the device runs the layers.
-            newest = masks.download_tokens()
-            self._forward.run(self._feed, "body", tokens)
-            grammar_errors = masks.compute(newest)
+        masks, extras = self._sampler.masks, {}
+        newest = masks.download_tokens(plan) if masks else None
+        self._forward.run(self._feed, "body", tokens)
         ctx.graphs.postponing = False
+        if self._scorer and plan.scored:
+            extras["prompt_logprobs"] = self._scorer.score(plan.scored)
+        # The host computes the grammars' masks while the device runs the layers.
+        grammar_errors = masks.compute(newest) if masks else {}
         self._forward.run(self._verify, "head", ctx.size(plan.logit_rows, capacity.step_logits))
         stopwatch.lap()
 
@@ -131,8 +136,12 @@ class DeviceRunner:
         if self._drafters:
             ctx.run(self._choose_drafts)
         stopwatch.lap()
-        download = Download(self._results.block)
-        self._launched.append(Launched(download, stopwatch, pass_sizes, grammar_errors))
+        if self._top:
+            extras |= self._top.results(plan.logit_rows)
+        download = Download(self._results.block, *extras.values())
+        self._launched.append(
+            Launched(download, list(extras), stopwatch, pass_sizes, grammar_errors)
+        )
 
     def _upload(self, plan: Plan) -> None:
         self.ctx.upload_plan(plan)
@@ -165,6 +174,8 @@ class DeviceRunner:
         """Sample at every position, and accept drafts for as long as they equal the samples."""
         state, work, report = self.ctx.slots, self.ctx.slots.work, self._results.report
         logits = self._forward.head(work.first, work.fed, work.num_logits, logit_rows)
+        if self._top:
+            self._top.find(logits.values)  # before the logits processors change them
         sampled, logprobs = self._sampler.sample(logits)
         self.ctx.kernels.accept(
             sampled, logprobs, logits.logit_start, self._end_tokens, state.sequences, work, report

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from batchgen.device.context import StepContext
 from batchgen.device.forward import Logits
-from batchgen.device.grammar import Grammar, GrammarMasks
+from batchgen.device.grammar import Grammar
+from batchgen.device.masks import GrammarMasks
 from batchgen.settings import Penalties
 from batchgen_kernels import logits_processors
 
@@ -26,6 +27,8 @@ class SamplingRules:
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()  # only as a completion's first token
     dialogues: bool = False  # whether the requests are a rollout's calls
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
 
     @property
     def has_logits_processors(self) -> bool:

@@ -20,7 +20,7 @@ def sparse_layers(cache: KVCache, context: int) -> list[AttentionCache]:
     A sparse pass leaves inexact KV, which the next step overwrites. It would damage a state.
     """
     layers = [layer for layer in cache.layers if isinstance(layer, AttentionCache)]
-    full = [layer for layer in layers if not 0 < layer.shape.window < context]
+    full = [layer for layer in layers if layer.shape.reads_all(context)]
     return full if len(layers) == len(cache.layers) else []
 
 

@@ -29,11 +29,17 @@ class Capacity:
     state_positions: int = 0  # a slot's recurrent state is as large as the KV of this many
     draft_margin: int = 0  # positions that a drafter writes past its last draft's input
     kept_pages: int = 0  # the most that a sparse pass reads of a slot; 0 without self-drafting
+    scores_prompts: bool = False  # whether requests get their prompts' log probabilities
 
     @property
     def requests(self) -> int:
         """How many may run at once. Each takes a slot, and a token and a logit row a step."""
         return min(self.slots, self.step_tokens, self.step_logits)
+
+    @property
+    def most_logit_rows(self) -> int:
+        """In a step, with their padding."""
+        return int(self.padded(min(self.step_logits, self.step_tokens)))
 
     @property
     def queue(self) -> int:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +41,7 @@ class Completions:
         # When tokens are trimmed at a stop, this shows which steps to take out of the statistics.
         self._step_logits: NDArray[np.int32] | None = None
         self._logprobs: NDArray[np.float32] | None = None
+        self._top: list[NDArray[Any]] = []  # ids and log probabilities, [slots, tokens, K]
         self._gathered = np.zeros(slots, np.int32)
         self._steps = np.zeros(slots, np.int32)  # that gave the gathered tokens
         self._drafts = np.zeros(slots, np.int32)  # that those steps verified
@@ -53,7 +55,7 @@ class Completions:
         if self._step_logits is None and (stops.strings or stops.loops):
             self._step_logits = np.zeros_like(self._tokens)
         self._clear(slot)
-        self._room[slot] = request.max_tokens - len(request.sample.tokens)
+        self._room[slot] = request.limit - len(request.prompt) - len(request.sample.tokens)
         self._flushed_at[slot] = time.monotonic()
 
     def extend(self, slots: NDArray[np.int64], result: StepResult) -> list[int]:
@@ -72,6 +74,14 @@ class Completions:
             if self._logprobs is None:
                 self._logprobs = np.zeros(self._tokens.shape, np.float32)
             self._logprobs.ravel()[targets] = result.logprobs.take(sources)
+        if result.top_token_ids is not None and result.top_logprobs is not None:
+            rows = (result.verified + 1) * (result.counts > 0)
+            own_rows = ((rows.cumsum() - rows)[slots] - earlier).repeat(counts) + new
+            tops = (result.top_token_ids, result.top_logprobs)
+            shape = (*self._tokens.shape, tops[0].shape[1])
+            self._top = self._top or [np.zeros(shape, top.dtype) for top in tops]
+            for kept, top in zip(self._top, tops, strict=True):
+                kept.reshape(-1, shape[2])[targets] = top[own_rows]
         if self._step_logits is not None:
             step_logits = self._step_logits.ravel()
             step_logits[targets] = 0
@@ -108,6 +118,9 @@ class Completions:
         sample.tokens += self._tokens[slot, :count].tolist()
         if self._logprobs is not None:
             sample.logprobs += self._logprobs[slot, :count].tolist()
+        if self._top:
+            sample.top_token_ids += self._top[0][slot, :count].tolist()
+            sample.top_logprobs += self._top[1][slot, :count].tolist()
         sample.decode_steps += int(self._steps[slot])
         sample.draft_tokens += int(self._drafts[slot])
         self._clear(slot)
@@ -115,8 +128,9 @@ class Completions:
         if sample.finish_reason is None:
             return False
 
-        del sample.logprobs[len(sample.tokens) :]
-        if self._step_logits is not None and sample.finish_reason != "error":
+        for values in (sample.logprobs, sample.top_token_ids, sample.top_logprobs):
+            del values[len(sample.tokens) :]
+        if self._step_logits is not None and sample.tokens:
             trimmed = self._step_logits[slot, max(len(sample.tokens) - before, 0) : count]
             steps = int(np.count_nonzero(trimmed))
             sample.decode_steps -= steps
@@ -129,6 +143,10 @@ class Completions:
     def _check_stops(self, request: Request, checked: int, grammar_error: str | None) -> None:
         """Set the finish reason, if any. The first `checked` tokens have been searched before."""
         sample, stops = request.sample, self._stops.of(request)
+        if not request.max_tokens and sample.tokens[-1] >= 0:
+            sample.tokens, sample.decode_steps, sample.draft_tokens = [], 0, 0
+            sample.finish_reason = "stop"
+            return
         looped = find_loop(sample.tokens, checked) if stops.loops else None
         if looped is not None:
             del sample.tokens[looped:]

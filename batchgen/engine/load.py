@@ -27,6 +27,25 @@ class Load(NamedTuple):
     routed: int = 0  # unpadded tokens, for the experts' cost: padding activates no more of them
 
 
+class Chunk(NamedTuple):
+    """The positions of a slot's known tokens that a step feeds as a prompt."""
+
+    slot: int
+    start: int
+    end: int
+    samples: bool  # whether they are its last, so that it gets a token
+
+
+def step_load(decoding: int, context: int, chunks: list[Chunk], state_positions: int) -> Load:
+    """The size of a step without drafts. `context` is the decoding slots' lengths, summed."""
+    tokens, logits, pairs = decoding, decoding, context
+    for _, start, end, samples in chunks:
+        fed = end - start
+        tokens, logits = tokens + fed, logits + samples
+        context, pairs = context + end, pairs + fed * (end - fed // 2)
+    return Load(tokens, logits, context + (decoding + len(chunks)) * state_positions, pairs)
+
+
 class Demand(NamedTuple):
     """A step before its drafts are chosen."""
 

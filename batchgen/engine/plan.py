@@ -34,6 +34,16 @@ class Admissions(NamedTuple):
     top_p: NDArray[np.float32]
     min_p: NDArray[np.float32]
     thinking: NDArray[np.bool_]  # whether the prompt has opened the thinking
+    constraints: Sequence[Constraint | None]  # None for the job's
+
+
+class ScoredSpan(NamedTuple):
+    """Positions of a prompt, each of which gives the log probability of the token after it."""
+
+    slot: int
+    first: int  # the first to report. Up to `first_fed` they are in pages from the prefix cache
+    first_fed: int
+    end: int
 
 
 class Passes(NamedTuple):
@@ -60,6 +70,7 @@ class Plan:
     passes: Mapping[int, Passes] = field(default_factory=dict)  # by drafter; the others pause
     # Rows of recurrent state to copy before the step, in this order, each as (from, to).
     state_copies: Sequence[tuple[int, int]] = ()
+    scored: Sequence[ScoredSpan] = ()
 
     @property
     def tokens(self) -> int:
@@ -98,6 +109,10 @@ class StepResult(NamedTuple):
     timing: Timing
     logprobs: NDArray[np.float32] | None = None  # [slots, drafts + 1]
     grammar_errors: Mapping[int, str] = {}  # by slot: why its grammar allowed no token
+    # Both [logit rows, K]. In turn, each slot with new tokens has 1 + `verified` of the rows.
+    top_token_ids: NDArray[np.int32] | None = None
+    top_logprobs: NDArray[np.float32] | None = None
+    prompt_logprobs: NDArray[np.float32] | None = None  # the plan's scored spans, end to end
 
 
 class DrafterInfo(NamedTuple):

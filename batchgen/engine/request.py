@@ -78,6 +78,11 @@ class Request:
     # Whether it follows an earlier call, and so goes first while that one's pages are cached.
     follows: bool = False
 
+    @property
+    def limit(self) -> int:
+        """The length at which the device ends it. With `max_tokens` 0, its one token is dropped."""
+        return len(self.prompt) + max(self.max_tokens, 1)
+
     def known_tokens(self) -> Tokens:
         if not self.sample.tokens:
             return self.prompt

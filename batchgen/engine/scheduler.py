@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.completions import Completions
 from batchgen.engine.forecast import Forecast, Growth, Lengths
-from batchgen.engine.load import Demand, DraftRoom, Load, Progress, Schedule
-from batchgen.engine.pages import Pages, PageTables, page_hashes
-from batchgen.engine.plan import Plan, StepResult
+from batchgen.engine.load import Chunk, Demand, DraftRoom, Progress, Schedule, step_load
+from batchgen.engine.pages import Pages, PageTables
+from batchgen.engine.plan import Plan, ScoredSpan, StepResult
+from batchgen.engine.prompt_scores import add_prompt_logprobs, scored_spans
 from batchgen.engine.request import Request
 from batchgen.engine.snapshots import Snapshots
 from batchgen.engine.waiting import Entry, Waiting, describe_admissions
@@ -31,6 +32,7 @@ class Uncollected(NamedTuple):
 
     sampling: NDArray[np.int64]  # [slots]: the admission number if the slot gets tokens, else 0
     max_draft_len: int
+    scored: list[tuple[Request, ScoredSpan]]
 
 
 class Scheduler:
@@ -75,14 +77,13 @@ class Scheduler:
         return len(self._uncollected)
 
     def add(self, request: Request) -> None:
-        needed = len(request.prompt) + request.max_tokens
-        if needed > self.capacity.width:
+        if (needed := request.limit) > self.capacity.width:
             raise Failure(
                 f"Row {request.row_index} needs room for {needed} tokens, and the KV cache holds "
                 f"{self.capacity.longest_request}. Raise --kv-cache-memory-bytes or "
                 "--gpu-memory-utilization, and run the same command again."
             )
-        self.waiting.add(entry := self._queued(request))
+        self.waiting.add(entry := Entry.of(request, self.capacity))
         self._snapshots.add_waiting(self._wanted_pages(entry))
 
     def schedule(self, drafts: DraftRoom) -> Schedule | None:
@@ -128,20 +129,38 @@ class Scheduler:
         feed = decoding.astype(np.int32)
         for slot, chunk in chunks.items():
             feed[slot] = chunk
-        load = self._load(count, decoding_context, chunks)
-        self._uncollected.append(Uncollected(self._admission * (self._unfed == 0), max_draft_len))
+        ends = self._length - self._unfed if chunks else self._length
+        fed = [
+            Chunk(s, int(ends[s]) - n, int(ends[s]), not self._unfed[s]) for s, n in chunks.items()
+        ]
+        load = step_load(count, decoding_context, fed, capacity.state_positions)
+        spans = scored_spans(fed, admitted, self._prompt) if capacity.scores_prompts else []
+        scored = [(self.running[span.slot].request, span) for span in spans]
+        self._uncollected.append(
+            Uncollected(self._admission * (self._unfed == 0), max_draft_len, scored)
+        )
         admissions = describe_admissions(admitted, self.running, self._shared) if admitted else None
         changes, copies = self.tables.take_changes(), self._snapshots.take_copies()
         crowded, state = not room and load.tokens > count, count * capacity.state_positions
         return Schedule(
-            Plan(admissions, changes, feed, load.logits, max_draft_len, state_copies=copies),
+            Plan(
+                admissions,
+                changes,
+                feed,
+                load.logits,
+                max_draft_len,
+                state_copies=copies,
+                scored=spans,
+            ),
             Demand(load, count, decoding_context, crowded, state, draining=not self.waiting),
             decoding,
         )
 
     def update(self, result: StepResult) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Apply the oldest result. Return the slots that got tokens, and those that go on."""
-        planned = self._uncollected.popleft().sampling
+        planned, _, scored = self._uncollected.popleft()
+        if result.prompt_logprobs is not None:
+            add_prompt_logprobs(scored, result.prompt_logprobs)
         (slots,) = ((planned == self._admission) & (planned > 0) & (result.counts > 0)).nonzero()
         counts = result.counts[slots]
         self._length[slots] += counts
@@ -183,14 +202,6 @@ class Scheduler:
             self._preempt(slot)
         self.capacity, self.tables = capacity, PageTables(capacity)
         self._snapshots.forget()
-
-    def _queued(self, request: Request) -> Entry:
-        tokens, capacity = request.known_tokens(), self.capacity
-        if not capacity.prefix_caching:
-            return Entry(request, tokens, [])
-        return Entry(
-            request, tokens, page_hashes(tokens, capacity.page_size, capacity.page_lookahead)
-        )
 
     def _shareable(self, entry: Entry) -> list[bytes]:
         """The last token must be fed for its logits, so its page never comes from the cache."""
@@ -234,8 +245,7 @@ class Scheduler:
         if len(self.running) == capacity.requests or (found := self._next_entry()) is None:
             return None
         entry, shared, borders = found
-        request, length = entry.request, len(entry.tokens)
-        limit = len(request.prompt) + request.max_tokens
+        request, length, limit = entry.request, len(entry.tokens), entry.request.limit
         fresh = capacity.peak_pages(-(-min(length + draft_positions, limit) // size) - len(shared))
         # A page is left for each running request, or the newcomer would be preempted at once.
         spare = self.tables.free_after(shared) - fresh - len(self.running)
@@ -283,7 +293,7 @@ class Scheduler:
         if spare < 0:
             return False
         generated = len(request.sample.tokens)
-        left = request.max_tokens - generated
+        left = request.limit - len(request.prompt) - generated
         if not self.running or self._allowed + left <= spare:
             self._growth = None
             return True
@@ -329,18 +339,6 @@ class Scheduler:
         self._unfed[slot] -= chunk
         return chunk
 
-    def _load(self, decoding: int, decoding_context: int, chunks: dict[int, int]) -> Load:
-        """The size of a step without drafts, once its prompt chunks are planned."""
-        tokens = logits = decoding
-        context = pairs = decoding_context
-        for slot, chunk in chunks.items():
-            unfed = int(self._unfed[slot])
-            end = int(self._length[slot]) - unfed
-            tokens, logits = tokens + chunk, logits + (unfed == 0)
-            context, pairs = context + end, pairs + chunk * (end - chunk // 2)
-        context += (decoding + len(chunks)) * self.capacity.state_positions
-        return Load(tokens, logits, context, pairs)
-
     def _preempt(self, slot: int) -> None:
         """Send a request back to the queue. Its full pages stay in the prefix cache."""
         if self.completions.flush(slot):
@@ -358,7 +356,7 @@ class Scheduler:
         They end before its last token. From there on the KV may be missing, or be that of a draft,
         a sparse pass or a token that was trimmed.
         """
-        entry = self._queued(self.running[slot].request)
+        entry = Entry.of(self.running[slot].request, self.capacity)
         if not self._unfed[slot]:
             self.tables.publish(slot, slice(len(self._shareable(entry))), entry.hashes)
         return entry

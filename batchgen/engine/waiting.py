@@ -3,10 +3,13 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from batchgen.engine.capacity import Capacity
+from batchgen.engine.pages import page_hashes
 from batchgen.engine.plan import Admissions
 from batchgen.engine.request import Request, Tokens
 
@@ -27,6 +30,17 @@ class Entry:
         while page < len(self.hashes):
             self.landmarks.append(self.hashes[page])
             page += 1 + page // 4
+
+    @classmethod
+    def of(cls, request: Request, capacity: Capacity) -> Self:
+        tokens = request.known_tokens()
+        if not capacity.prefix_caching:
+            return cls(request, tokens, [])
+        # A prompt that is scored takes the scores with a page, and generated tokens have none.
+        shared = request.prompt if capacity.scores_prompts else tokens
+        return cls(
+            request, tokens, page_hashes(shared, capacity.page_size, capacity.page_lookahead)
+        )
 
 
 class Waiting:
@@ -117,11 +131,12 @@ def describe_admissions(
         length=np.array([len(entry.tokens) for entry in entries], np.int32),
         computed=cached.take(slots),
         prompt_length=np.array([len(r.prompt) for r in requests], np.int32),
-        limit=np.array([len(r.prompt) + r.max_tokens for r in requests], np.int32),
+        limit=np.array([r.limit for r in requests], np.int32),
         key=np.array([r.key for r in requests], np.int64),
         temperature=np.array([r.sampling.temperature for r in requests], np.float32),
         top_k=np.array([r.sampling.top_k for r in requests], np.int32),
         top_p=np.array([r.sampling.top_p for r in requests], np.float32),
         min_p=np.array([r.sampling.min_p for r in requests], np.float32),
         thinking=np.array([r.sample.begins_thinking for r in requests], np.bool_),
+        constraints=[r.constraint for r in requests],
     )

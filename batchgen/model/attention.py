@@ -24,6 +24,10 @@ class LayerShape(NamedTuple):
     has_sinks: bool = False
     mask: Mask = Mask.CAUSAL
 
+    def reads_all(self, context: int) -> bool:
+        """Whether each token attends to all earlier ones, in sequences up to this long."""
+        return not (self.mask or 0 < self.window < context)
+
 
 class Batch(NamedTuple):
     """One ragged batch, flattened to a single sequence, with its attention metadata."""

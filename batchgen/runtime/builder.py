@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from batchgen.device.backend import Backend
 from batchgen.device.context import Launching, StepContext, warm_up_pages
+from batchgen.device.logprobs import PAGE_SCORE_BYTES, with_prompt_scores
 from batchgen.device.memory import (
     allocating,
     batch_bytes,
@@ -182,6 +183,7 @@ def build_engine(
         expert_share=target.weights.expert_share,
     )
     batch = replace(batch, kept_pages=count_kept_pages(speed, target.cache, batch))
+    batch = with_prompt_scores(batch) if rules.prompt_logprobs else batch
     if batch.fixed_drafts and batch.drafts < (speed.num_speculative_tokens or 0) and batch.drafts:
         log.warning("This model's recurrent layers can take back %d drafts at most", batch.drafts)
     widths = sum(width for model in models.decoders for width in model.decoder.widths)
@@ -208,6 +210,7 @@ def build_engine(
     trial = partial(warmed_up, batch, warm_up_pages(batch))
     states = batch.slots + batch.snapshots
     scores = score_bytes(target.cache, context) if batch.kept_pages else 0
+    scores += PAGE_SCORE_BYTES * rules.prompt_logprobs
     logical = count_logical_pages(speed, target.device, layout, states, trial, ranks, scores)
     capacity = replace(batch, pages=min(logical * layout.groups.size, batch.pages))
     log.info(
@@ -241,4 +244,4 @@ def build_runner(
     if ctx.capacity.kept_pages:
         phases = SparsePhases(ctx, models.target, order.pages)
         drafters.append(SelfDrafter(ctx, phases, [drafter.proposal for drafter in drafters]))
-    return DeviceRunner(ctx, models.target, drafters, rules)
+    return DeviceRunner(ctx, models.target, drafters, rules, order.pages)

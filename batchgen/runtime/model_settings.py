@@ -78,18 +78,17 @@ def can_continue_samples(recipe: Recipe, checkpoint: Checkpoint) -> bool:
 
 
 def sampling_rules(recipe: Recipe, checkpoint: Checkpoint) -> SamplingRules:
-    ends = set(recipe.end_tokens)
-    if recipe.constrained and ends and ends <= set(recipe.suppress_tokens):
-        raise Refusal(
-            f"The suppress_tokens of {checkpoint.name} hold all its end tokens, so a sample under "
-            "--json-schema, --regex or --choice could never end."
-        )
+    if recipe.top_logprobs > checkpoint.vocab:
+        raise Refusal(f"--top-logprobs can be at most {checkpoint.vocab}, the model's vocabulary.")
+    grammars = recipe.constrained or recipe.json_schema_column is not None or recipe.rollout
     return SamplingRules(
         end_tokens=recipe.end_tokens,
         min_tokens=recipe.min_tokens,
         penalties=recipe.penalties,
-        grammar=Grammar(recipe, checkpoint) if recipe.constrained else None,
+        grammar=Grammar(recipe, checkpoint) if grammars else None,
         logprobs=recipe.logprobs,
+        top_logprobs=recipe.top_logprobs,
+        prompt_logprobs=recipe.prompt_logprobs,
         suppress_tokens=recipe.suppress_tokens,
         begin_suppress_tokens=recipe.begin_suppress_tokens,
         dialogues=recipe.rollout is not None,

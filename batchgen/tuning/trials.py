@@ -56,7 +56,9 @@ def list_trials(
     ]
     # Each matmul has up to three token counts. The third nearest a full batch are tuned first.
     yield from (*trials[: len(trials) // 3], *(prefill for _, prefill in pairs))
-    full = (shape for shape in dict.fromkeys(model.cache.shapes) if _reads_all(shape, capacity))
+    full = (
+        shape for shape in dict.fromkeys(model.cache.shapes) if shape.reads_all(capacity.context)
+    )
     yield from (_prefix_trial(checks, shape, capacity) for shape in full)
     yield Trial(
         f"sampler, vocabulary {model.vocab}, {dtype}, {requests} rows",
@@ -115,13 +117,9 @@ def _count_requests(checks: Checks, shape: LayerShape, capacity: Capacity) -> in
     return min(capacity.slots, MOST_REQUESTS, MOST_KV_BYTES // request_bytes)
 
 
-def _reads_all(shape: LayerShape, capacity: Capacity) -> bool:
-    return not (shape.mask or 0 < shape.window < capacity.context)
-
-
 def _features(shape: LayerShape, capacity: Capacity) -> dict[str, Any]:
     own = {name: getattr(shape, name) for name in ("window", "softcap", "has_sinks", "mask")}
-    return own | {"scored": capacity.kept_pages > 0 and _reads_all(shape, capacity)}
+    return own | {"scored": capacity.kept_pages > 0 and shape.reads_all(capacity.context)}
 
 
 def _delta_trials(checks: Checks, shape: DeltaShape, capacity: Capacity) -> tuple[Trial, Trial]:
@@ -169,7 +167,7 @@ def check_kernels(
             sizes = (shape.heads, shape.kv_heads, shape.head_dim)
             features = _features(shape, capacity)
             checks.attention_paths(*sizes, **features, slots=capacity.slots)
-            if _reads_all(shape, capacity):
+            if shape.reads_all(capacity.context):
                 checks.shared_prefixes(*sizes, **features, slots=capacity.slots)
             if features["scored"]:
                 checks.chosen_pages(*sizes[:2])

@@ -1,9 +1,12 @@
 """How many launches a step takes outside the layers, with its copies to and from the device."""
 
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
 from batchgen.device.sampler import SamplingRules
 from batchgen.drafters.draft_model import draft_model_spec
+from batchgen.engine.plan import Constraint
 from batchgen.runtime.builder import Models
 from batchgen_kernels import triton_kernels
 from batchgen_kernels.chips import CHIPS
@@ -44,6 +47,14 @@ def test_a_step_with_n_gram_drafts_has_few_launches_outside_the_layers():
 def test_penalties_a_minimum_length_and_logprobs_add_few_launches():
     fixed = outside_the_layers(RULES)
     assert fixed["penalize_kernel"] and fixed.total() <= 60, fixed
+
+
+def test_scoring_and_a_rollout_s_grammars_read_nothing_on_the_host():
+    """The meta device holds no values. No request of this step has a grammar."""
+    grammar = SimpleNamespace(model_words=4008, default=Constraint())
+    rules = replace(PLAIN, grammar=grammar, top_logprobs=20, prompt_logprobs=True)
+    found = launches(Models(llama(1)), rules)
+    assert (found["logprobs_kernel"], found["topk"], found["restrict_kernel"]) == (2, 1, 1)
 
 
 def drafting(drafter, speculate):

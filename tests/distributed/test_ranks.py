@@ -23,7 +23,9 @@ from batchgen.settings import SpeedSettings
 from checkpoints import WIDE, busy_model, load, save_fp8, save_mxfp4
 from command import DEFAULTS, SUPPORT, ids, invoke, refused, run, run_arguments, spawn, wait_for
 from engines import (
+    SCORING,
     assert_generates_as,
+    assert_scored_as,
     assert_self_drafting_keeps_the_text,
     complete,
     engine_on,
@@ -83,6 +85,11 @@ class TestTwoRanks:
     def test_however_a_model_is_saved_the_ranks_match_transformers(self, pair, seed, tmp_path):
         module = save_somehow(tmp_path, seed)
         assert_generates_as(module, load(tmp_path, pair), PROMPTS[1:2], 4)
+
+    def test_prompts_are_scored_on_both_ranks(self, pair, tmp_path):
+        module = busy_model()
+        runner = real_runner(load(save_model(tmp_path, module), pair), rules=SCORING, **SPEED)
+        assert_scored_as(module, PROMPTS, complete(engine_on(runner), PROMPTS, 4))
 
     @pytest.mark.slow
     def test_both_ranks_merge_an_adapter(self, pair, tmp_path):

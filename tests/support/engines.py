@@ -1,6 +1,7 @@
 """Real engines on models in memory, and transformers' `generate` as their oracle."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import torch
@@ -100,6 +101,23 @@ def assert_generates_as(module, models, prompts, max_tokens=12, **speed):
         expected = logprobs.gather(1, tokens[1:, None])[len(prompt) - 1 :, 0]
         torch.testing.assert_close(torch.tensor(sample.logprobs), expected, rtol=0, atol=2e-4)
     return engine
+
+
+SCORING = SamplingRules((END,), top_logprobs=3, prompt_logprobs=True)
+
+
+def assert_scored_as(module, prompts, samples):
+    """Under SCORING, the samples have the log probabilities of transformers' forward pass."""
+    close = partial(torch.testing.assert_close, rtol=0, atol=2e-4)
+    for prompt, sample in zip(prompts, samples, strict=True):
+        tokens, last = torch.tensor([*prompt, *sample.tokens]).long(), len(prompt) - 1
+        with torch.no_grad():
+            logprobs = module(tokens[None]).logits[0, :-1].log_softmax(1)
+        assert sample.prompt_token_ids == prompt.tolist()
+        close(torch.tensor(sample.prompt_logprobs), logprobs.gather(1, tokens[1:, None])[:last, 0])
+        best = logprobs[last:].topk(3)
+        assert sample.top_token_ids == best.indices.tolist()
+        close(torch.tensor(sample.top_logprobs).view(-1, 3), best.values)
 
 
 def assert_logits_as(module, model):

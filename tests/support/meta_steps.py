@@ -13,6 +13,7 @@ import torch
 from transformers import AutoConfig
 
 from batchgen.device.context import Launching
+from batchgen.device.logprobs import with_prompt_scores
 from batchgen.device.memory import fit_layout, plan_capacity
 from batchgen.device.sampler import SamplingRules
 from batchgen.distributed.group import SINGLE_RANK
@@ -130,6 +131,7 @@ def first_step(models, rules=RULES, pages=24000, **speed):
     )
     capacity = replace(capacity, pages=pages, fixed_drafts=True)
     capacity = replace(capacity, kept_pages=count_kept_pages(speed, models.target.cache, capacity))
+    capacity = with_prompt_scores(capacity) if rules.prompt_logprobs else capacity
     runner = build_runner(models, speed, rules, Allocate(capacity, pages, Launching(overlap=True)))
     budget = Budget(capacity, runner.drafters, steps_ahead=1)
     scheduler = Scheduler(capacity, Completions(capacity.slots, capacity.drafts, NO_STOPS))

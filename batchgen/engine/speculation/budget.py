@@ -130,7 +130,8 @@ class Budget:
             seconds = prices.per_token(self._acceptance, even=even)
             if self._priced_steps % EXPLORE_STEPS == 0:
                 affordable = seconds <= (1 + EXPLORE_LOSS) * seconds.min()
-                seconds = np.where(affordable, prices.per_token(self._acceptance, 0, 0.5), np.inf)
+                discounted = prices.per_token(self._acceptance, discount=0.5, even=even)
+                seconds = np.where(affordable, discounted, np.inf)
             probed = sum(sparse.probed_drafts for sparse in self._sparse.values())
             self._wanted = int(prices.totals[seconds.argmin()])
             drafts = max(self._wanted, min(probed, int(prices.totals[-1])))
