@@ -18,13 +18,15 @@ class Detokenizer:
         self._tokenizer = tokenizer
         tags = " ".join(recipe.reasoning_tags)
         markup = CALL_TOKENS if recipe.tool_calls or recipe.rollout else ()
+        added = tokenizer.added_tokens_decoder
         self._hidden = {
             i
-            for i, token in tokenizer.added_tokens_decoder.items()
+            for i, token in added.items()
             if token.special
             and not (recipe.keep_special_tokens or token.content in tags or token.content in markup)
             and (token.content not in recipe.stop or i in recipe.end_tokens)
         }
+        self._unseen = {added[i].content for i in self._hidden.difference(recipe.end_tokens)}
         # SentencePiece drops the space that opens a text, so a completion is decoded after a word.
         # Any word does, since a prompt never ends inside a character.
         self._anchor: list[int] = []
@@ -35,6 +37,10 @@ class Detokenizer:
             ids = enumerate(tokenizer.convert_tokens_to_ids(names))
             self._bytes = {i: b for b, i in ids if i not in (None, tokenizer.unk_token_id)}
         self._anchor_length = len(self._plain(self._anchor))
+
+    def hides(self, text: str) -> bool:
+        """Whether `text` is a special token that is left out, and that does not end a sample."""
+        return text in self._unseen
 
     def decode(self, tokens: list[int]) -> str:
         """Bytes that make no character, as where a sample was cut, become U+FFFD."""

@@ -65,3 +65,10 @@ def test_special_tokens_are_kept_on_request_but_never_the_end_token(keep, text):
     tokens += tokenizer.convert_tokens_to_ids(list("<turn>"))
     assert StopRules((1,), (), subject.decode).text([*tokens, 1]) == text
     assert subject.decode(subject.encode(text)) == text
+
+
+def test_it_tells_which_special_tokens_a_stop_string_could_never_see():
+    tokenizer = byte_tokenizer()
+    subject = detokenizer(tokenizer, end_tokens=(tokenizer.eos_token_id,))
+    assert [subject.hides(text) for text in ("<turn>", "</s>", "a")] == [True, False, False]
+    assert not detokenizer(tokenizer, keep_special_tokens=True).hides("<turn>")

@@ -265,7 +265,7 @@ def main(faults, first_seed=0):
             shutil.rmtree(Path(name, str(seed)))
             seen = Counter(Path(name, "log").read_text().splitlines())
             injected = seen.total() - seen[CONTINUED] - seen[STOPPED] - seen[TOPPED_UP]
-            if injected >= faults:
+            if injected >= faults and seed + 1 - first_seed >= len(UPSETS):
                 break
         print(json.dumps({"faults": injected, "jobs": seed + 1 - first_seed, **seen}))
 
