@@ -41,11 +41,13 @@ def _unwinding_on_signals() -> Iterator[None]:
 def export(output: Path, destination: Path, **flags: Any) -> None:
     """Write the samples in OUT to DEST as a dataset with a card, ready to train on or share.
 
-    Errors and empty completions are always left out.
+    OUT is a job or a pipeline. Errors and empty completions are always left out.
     """
+    from batchgen.pipeline.output import last_stage
     from batchgen.results.export import export_dataset
     from batchgen.store.folder import OutputFolder
 
     with reporting(), _unwinding_on_signals():
-        counts = export_dataset(OutputFolder(output), destination, ExportSettings.select(flags))
+        folder = OutputFolder(last_stage(output, destination))
+        counts = export_dataset(folder, destination, ExportSettings.select(flags))
     click.echo(f"Wrote {counts.written:,} records to {destination}.\n{counts.describe_dropped()}")

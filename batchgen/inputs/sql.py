@@ -155,15 +155,8 @@ class Expression:
         return self._refusal(f"can't tell {' from '.join(names)}, since SQL ignores letter case.")
 
     def _unknown(self, what: str, name: str, known: list[str]) -> Refusal:
-        if not known:
-            return self._refusal(f"names {name}, and there are no {what}s.")
-        folded = {other.casefold(): other for other in known}
-        nearest = folded[difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0)[0]]
         hint = " Text goes in single quotes." * (f'"{name}"' in self.sql)
-        return self._refusal(
-            f"names {name}, and there is no such {what}. The nearest is {_quoted(nearest)}; the "
-            f"{what}s are {', '.join(map(_quoted, known))}.{hint}"
-        )
+        return self._refusal(describe_unknown(what, name, known) + hint)
 
     def _bind(self, nulls: pa.Table) -> pa.DataType:
         """Try it on a row of nulls, which also shows a constant of the wrong type."""
@@ -218,6 +211,18 @@ class Condition(Expression):
         return self.evaluate(table).fill_null(False).to_numpy(zero_copy_only=False)
 
 
+def describe_unknown(what: str, name: str, known: list[str]) -> str:
+    """The end of a sentence about a flag that names a column or a field that does not exist."""
+    if not known:
+        return f"names {name}, and there are no {what}s."
+    folded = {other.casefold(): other for other in known}
+    nearest = folded[difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0)[0]]
+    return (
+        f"names {name}, and there is no such {what}. The nearest is {_quoted(nearest)}; the "
+        f"{what}s are {', '.join(map(_quoted, known))}."
+    )
+
+
 def _connect() -> Any:
     import duckdb
 
@@ -232,16 +237,22 @@ def _connect() -> Any:
 @cache
 def _unstable_functions() -> set[str]:
     """The functions whose value depends on more than their arguments, and macros that call one."""
-    listing = "SELECT lower(function_name), stability, macro_definition FROM duckdb_functions()"
-    functions = _connect().execute(listing).fetchall()
-    names = {
-        name
-        for name, stability, _ in functions
-        if UNSTABLE.fullmatch(name) or (stability not in (None, "CONSISTENT") and name != "error")
+    # One that is consistent only within a query reads the clock, or if it has parameters, the time
+    # zone, which is fixed.
+    functions = (
+        _connect()
+        .execute(
+            "SELECT lower(function_name), macro_definition, stability = 'VOLATILE' OR "
+            "(stability != 'CONSISTENT' AND len(parameters) = 0) FROM duckdb_functions()"
+        )
+        .fetchall()
+    )
+    names = {name for name, _, varies in functions if varies or UNSTABLE.fullmatch(name)} - {
+        "error"
     }
     return names | {
         name
-        for name, _, body in functions
+        for name, body, _ in functions
         for word in re.findall(r"\w+(?=\()|current_\w+", (body or "").lower())
         if word in names or UNSTABLE.fullmatch(word)
     }

@@ -12,11 +12,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from batchgen.engine.stops import join_thinking, split_thinking
 from batchgen.inputs.cells import CellReader, Row
 from batchgen.prompts.builder import Conversation, PromptBuilder
-from batchgen.prompts.chats import Chat, Message
+from batchgen.prompts.chats import Chat, Message, Tools
 from batchgen.prompts.special_tokens import MARK
+from batchgen.prompts.tool_calls import parse_tool_calls
 from batchgen.settings import Recipe
 from batchgen.store.columns import kept_names, part_columns
-from batchgen.store.manifest import Manifest
 from batchgen.store.rounds import Written
 
 # Where chat templates read an assistant's thinking. The first is the usual one, and always written.
@@ -26,9 +26,8 @@ THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 class Prompts:
     """Rebuilds conversations from the input columns that the parts kept, as the job built them."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._recipe = recipe = manifest.recipe
-        self._builder, kept = PromptBuilder(recipe), kept_names(manifest.schema, recipe)
+    def __init__(self, input_schema: pa.Schema, recipe: Recipe) -> None:
+        self._builder, kept = PromptBuilder(recipe), kept_names(input_schema, recipe)
         self._cells = CellReader(
             {name: kept[name] for name in self._builder.columns if name in kept}, recipe.edition
         )
@@ -38,22 +37,31 @@ class Prompts:
         )
         if recipe.edition == 1 and self._builder.prompt_draws:
             self.lost = "was begun by an earlier batchgen, which did not seed its template's draws"
-        available = part_columns(manifest.schema, recipe)
+        available = part_columns(input_schema, recipe)
         self.cell_columns = [] if self.lost else self._cells.columns(available)
-        cut = ["cut_characters"] * recipe.truncate_documents
-        self.columns = [*self.cell_columns, "row_index", *cut]
+        own = ["row_index", "sample_index", *["cut_characters"] * recipe.truncate_documents]
+        self.own_columns = list(map(recipe.column, own))
+        self.columns = [*self.cell_columns, *self.own_columns]
         self._tools = json.loads(recipe.chat_template_kwargs or "{}").get("tools")
 
     def rows(self, table: pa.Table) -> Iterator[Row]:
         return self._cells.rows(table)
 
+    def key(self, sample: Written) -> tuple[int, int, int]:
+        """The row, the cut and the sample's index if it matters, which decide a conversation."""
+        row, index, *cut = (sample[name] for name in self.own_columns)
+        return row, sum(cut), index if self._builder.per_sample else 0
+
     def conversation(self, sample: Written, cells: Row) -> Conversation:
         """Raises as `RequestBuilder.prompt` did for a row that failed."""
-        row, cut = sample["row_index"], sample.get("cut_characters", 0)
-        messages, tools = self._builder.conversation(row, self._cells.values(cells), cut)
-        # Many templates fail on a turn without content.
-        turns = [{"role": m["role"], "content": ""} | m for m in messages]
-        return Conversation(turns, tools or self._tools)
+        row, cut, index = self.key(sample)
+        messages, tools = self._builder.conversation(row, self._cells.values(cells), cut, index)
+        return Conversation(with_content(messages), tools or self._tools)
+
+
+def with_content(chat: Chat) -> Chat:
+    """Many templates fail on a turn without content."""
+    return [{"role": turn["role"], "content": ""} | turn for turn in chat]
 
 
 class Answers:
@@ -75,13 +83,27 @@ class Answers:
             self.fields = list(dict.fromkeys([THINKING_FIELDS[0], *filter(None, [read])]))
             self.thinking_is_shown = read is not None
 
-    def chat(self, messages: Chat, sample: Written) -> Chat:
+    def turn(self, turn: Message) -> Message:
+        """A turn that a rollout returned, with its thinking where a sample's would be."""
+        thinks = turn["role"] == "assistant" and THINKING_FIELDS[0] in turn
+        return self.chat([turn], "")[0] if thinks else turn
+
+    def chat(
+        self,
+        messages: Chat,
+        answer: str,
+        thinking: str | None = None,
+        has_calls: bool = False,
+        tools: Tools | None = None,
+    ) -> Chat:
         turn: Message = {"role": "assistant", "content": ""}
-        thinking, answer = sample.get("reasoning"), sample["completion"]
         if messages[-1]["role"] == "assistant":
             *messages, turn = messages
         elif self._adds_space:
             answer = answer.removeprefix(" ")
+        if has_calls:
+            answer, calls = parse_tool_calls(answer, tools)
+            turn = turn | {"tool_calls": [*turn.get("tool_calls", []), *calls]}
         begun = turn["content"].rstrip() if self._trims else turn["content"]
         if not self._tags:
             return [*messages, turn | {"content": begun + answer}]

@@ -3,84 +3,97 @@
 import base64
 import json
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from batchgen.inputs.cells import BadCell, CellReader
 from batchgen.inputs.json_values import COMPANION, SURROGATE, without_surrogates
-from batchgen.results.records import Batch, Records
-from batchgen.settings import EDITION
+from batchgen.results.samples import column_values
+from batchgen.store.json_types import JSON, build_array
 
-JSON = pa.json_()
 # With more fields than this, each message is one JSON value rather than a struct.
 MOST_MESSAGE_FIELDS = 32
+TURN = dict.fromkeys(("role", "content"), pa.string())
+# The types that `datasets` guesses rightly from any lines of JSON.
+PLAIN = (
+    pa.string(),
+    pa.list_(pa.struct(TURN)),
+    pa.list_(pa.struct(TURN | {"reasoning_content": pa.string()})),
+)
+
+
+class Batch(NamedTuple):
+    records: list[dict[str, Any]]  # without the carried columns
+    carried: pa.Table  # a row for each record, with the parts' own names and companions
 
 
 class Encoder:
-    """`schema` is the dataset's. A value that Arrow's types would change has the JSON type."""
+    """`schema` is the dataset's. A value that Arrow's types would change has the JSON type.
 
-    def __init__(self, records: Records) -> None:
-        self._records, stored = records, records.carried_schema
-        self._own = pa.schema([("text", pa.string())])
-        self._is_plain = True
-        if records.selection.form == "messages":
-            self._own = pa.schema(self._chat_columns())
-        self._exact = [name for name in records.carried if name + COMPANION in stored.names]
-        carried = [
-            (new, JSON if old in self._exact else stored.field(old).type)
-            for old, new in records.carried.items()
-        ]
-        self.schema = pa.schema([*self._own, *carried])
+    `own` has the records' columns, and `constants` the values of those that are the same in all.
+    `carried` maps the other columns from their names in `stored` to those in the dataset.
+    """
+
+    def __init__(
+        self,
+        own: Mapping[str, pa.DataType],
+        constants: dict[str, Any],
+        carried: Mapping[str, str],
+        stored: pa.Schema,
+    ) -> None:
+        self._own, self._constants, self._carried = own, constants, carried
+        self._exact = [name for name in carried if name + COMPANION in stored.names]
+        types = {old: JSON if old in self._exact else stored.field(old).type for old in carried}
+        self.schema = pa.schema([*own.items(), *((carried[old], types[old]) for old in carried)])
 
     def table(self, batch: Batch) -> pa.Table:
         records = list(map(self._completed, batch.records))
-        columns = [_array([r[field.name] for r in records], field.type) for field in self._own]
-        for name in self._records.carried:
-            exact = name in self._exact
-            columns.append(_array(_values(batch, name), JSON) if exact else batch.carried[name])
+        columns = [_array([r[name] for r in records], kind) for name, kind in self._own.items()]
+        for name in self._carried:
+            values = column_values(batch.carried, name) if name in self._exact else None
+            columns.append(batch.carried[name] if values is None else _array(values, JSON))
         return pa.Table.from_arrays(columns, schema=self.schema)
 
     def lines(self, batch: Batch) -> Iterator[bytes]:
-        carried = {new: _values(batch, old) for old, new in self._records.carried.items()}
+        carried = {new: column_values(batch.carried, old) for old, new in self._carried.items()}
         for index, record in enumerate(map(self._completed, batch.records)):
-            yield f"{_dump(record | {k: v[index] for k, v in carried.items()})}\n".encode()
+            yield f"{dump(record | {k: v[index] for k, v in carried.items()})}\n".encode()
 
     def jsonl_features(self) -> list[dict[str, Any]] | None:
         """For the card. `datasets` would guess them from the first lines alone."""
-        if self._is_plain:
+        if self._own and all(k in PLAIN for n, k in self._own.items() if n not in self._constants):
             return None
         return [
             {"name": field.name, "list": "json"}
-            if field.name in ("messages", "tools")
+            if field.name in self._own and pa.types.is_list(field.type)
             else {"name": field.name, "dtype": _jsonl_type(field.type)}
             for field in self.schema
         ]
 
     def _completed(self, record: dict[str, Any]) -> dict[str, Any]:
-        values = record | {"chat_template_kwargs": self._records.template_kwargs}
-        return {name: values[name] for name in self._own.names}
+        values = record | self._constants
+        return {name: values[name] for name in self._own}
 
-    def _chat_columns(self) -> dict[str, pa.DataType]:
-        fields, has_tools = dict.fromkeys(("role", "content"), pa.string()), False
-        for messages, tools in self._records.conversations():
-            has_tools |= bool(tools)
-            for name, value in (item for message in messages for item in message.items()):
-                if len(fields) <= MOST_MESSAGE_FIELDS and (kind := _type_of(value)) != fields.get(
-                    name
-                ):
-                    fields[name] = JSON if name in fields else kind
-        self._is_plain = len(fields) == 2 and fields["content"] != JSON and not has_tools
-        self._is_plain &= len(self._records.answers.fields) < 2
-        fields = fields | {n: fields.get(n, pa.string()) for n in self._records.answers.fields}
-        message = pa.struct(fields) if len(fields) <= MOST_MESSAGE_FIELDS else JSON
-        columns = {"messages": pa.list_(message)}
-        if has_tools:
-            columns["tools"] = pa.list_(JSON)
-        if self._records.template_kwargs:
-            columns["chat_template_kwargs"] = JSON
-        return columns
+
+def chat_columns(
+    names: Iterable[str], records: Iterable[dict[str, Any]], answer: Mapping[str, pa.DataType]
+) -> dict[str, pa.DataType]:
+    """The types of columns of chats, with the fields of these records' turns and of `answer`."""
+    fields, has_tools = dict(TURN), False
+    for record in records:
+        has_tools |= bool(record["tools"])
+        turns = (turn for key, chat in record.items() if key != "tools" for turn in chat)
+        for name, value in (item for turn in turns for item in turn.items() if item[1] is not None):
+            if len(fields) <= MOST_MESSAGE_FIELDS and (kind := _type_of(value)) != fields.get(name):
+                fields[name] = JSON if name in fields else kind
+    fields |= {
+        name: kind if fields.get(name, kind) == kind else JSON for name, kind in answer.items()
+    }
+    message = pa.struct(fields) if len(fields) <= MOST_MESSAGE_FIELDS else JSON
+    return dict.fromkeys(names, pa.list_(message)) | (
+        {"tools": pa.list_(JSON)} if has_tools else {}
+    )
 
 
 def _jsonl_type(kind: pa.DataType) -> str:
@@ -100,57 +113,21 @@ def _type_of(value: Any) -> pa.DataType:
 
 
 def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
-    """Arrow builds a nested extension type only from its storage type."""
-
-    def stored_type(kind: pa.DataType) -> pa.DataType:
-        if pa.types.is_struct(kind):
-            return pa.struct({field.name: stored_type(field.type) for field in kind})
-        return pa.list_(stored_type(kind.value_type)) if pa.types.is_list(kind) else pa.string()
-
     def stored(value: Any, kind: pa.DataType) -> Any:
         if value is None or pa.types.is_string(kind):
             return value
         if pa.types.is_struct(kind):
             return {field.name: stored(value.get(field.name), field.type) for field in kind}
-        return _dump(value) if kind == JSON else [stored(v, kind.value_type) for v in value]
+        return dump(value) if kind == JSON else [stored(v, kind.value_type) for v in value]
 
-    storage = stored_type(kind)
-    values = values if storage == kind else [stored(value, kind) for value in values]
+    values = values if kind in PLAIN else [stored(value, kind) for value in values]
     try:
-        return pa.array(values, storage).cast(kind)
+        return build_array(values, kind)
     except UnicodeEncodeError:
-        return pa.array(without_surrogates(values), storage).cast(kind)
+        return build_array(without_surrogates(values), kind)
 
 
-def _values(batch: Batch, column: str) -> list[Any]:
-    """A carried column's own values."""
-    reader, values = CellReader({column: column}, EDITION, math.inf), []
-    for row in reader.rows(batch.carried):
-        try:
-            values.append(reader.values(row)[column])
-        except (BadCell, UnicodeError):
-            values.append(_nearest_value(row[column]))
-    return values
-
-
-def _nearest_value(cell: pa.Scalar) -> Any:
-    """For a cell with no Python value, such as Latin-1 text or a date in the year 20000."""
-    if not cell.is_valid:
-        return None
-    if isinstance(cell, pa.StringScalar):
-        return cell.as_buffer().to_pybytes().decode(errors="replace")
-    if isinstance(cell, pa.StructScalar):
-        return {field.name: _nearest_value(cell[i]) for i, field in enumerate(cell.type)}
-    if isinstance(cell, pa.ListScalar):
-        return list(map(_nearest_value, cell.values))
-    if isinstance(cell, pa.DictionaryScalar | pa.ExtensionScalar):
-        return _nearest_value(cell.value)
-    if pa.types.is_temporal(cell.type):
-        return cell.cast(pa.string()).as_py()
-    return cell.as_py()
-
-
-def _dump(value: Any) -> str:
+def dump(value: Any) -> str:
     """Valid JSON, with bytes in base64, and dates and decimals as text."""
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)

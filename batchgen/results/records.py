@@ -1,44 +1,35 @@
-"""Turns a job's samples into a dataset's records, without flawed ones and duplicates."""
+"""Streams an export's records: filters the samples, chooses among them, and drops duplicates."""
 
 import json
-import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import compress, groupby, repeat
-from typing import Any, NamedTuple
+from itertools import compress, groupby, islice
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from batchgen.errors import Refusal
-from batchgen.inputs.cells import Row
-from batchgen.inputs.columns import PIECE_COLUMNS, require_columns
-from batchgen.inputs.json_values import with_companions, without_companions
-from batchgen.prompts.builder import Conversation
-from batchgen.results.chats import Answers, Prompts
-from batchgen.results.samples import Seen, read_samples
-from batchgen.settings.export import ExportSettings
-from batchgen.store.columns import kept_names, sample_columns
+from batchgen.inputs.columns import PIECE_COLUMNS
+from batchgen.inputs.json_values import with_companions
+from batchgen.prompts.chats import value_at
+from batchgen.results.examples import Example, Examples, LeftOut, Source, split_pair
+from batchgen.results.formats import Batch
+from batchgen.results.layout import Layout
+from batchgen.results.near_duplicates import NearDuplicates
+from batchgen.results.samples import Seen, column_values, read_samples, take_rows
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import Manifest
-from batchgen.store.rounds import Written
-
-log = logging.getLogger(__name__)
 
 BATCH_RECORDS, BATCH_BYTES = 1024, 2**23
-FLAWS = {"error": "errors", "length": "truncated", "loop": "loops"}
-# TRL takes a dataset with one of these columns for another kind of dataset.
-TRL_COLUMNS = {
-    *("prompt", "completion", "chosen", "rejected", "messages", "conversations", "tools"),
-    *("chat_template_kwargs", "input_ids", "labels", "image", "images"),
-}
-
-
-Selection = ExportSettings
+FLAWS = {"error": "errors", "dropped": "dropped", "length": "truncated", "loop": "loops"}
 
 
 @dataclass
 class Counts:
+    """`dropped` counts samples by the first reason that applies, or joined documents."""
+
     written: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
 
@@ -49,152 +40,210 @@ class Counts:
         return f"Left out: {reasons or 'nothing'}."
 
 
-class Source(NamedTuple):
-    """A sample as it was read from its part."""
-
-    sample: Written
-    cells: Row  # those that made its prompt
-    table: pa.Table
-    offset: int  # in the table
-
-
-class Batch(NamedTuple):
-    records: list[dict[str, Any]]  # without the carried columns
-    carried: pa.Table  # a row for each record, with the parts' own names and companions
-
-
 class Records:
-    """Streams the records. `carried` maps each column of `--keep-columns` to its exported name."""
+    def __init__(self, folder: OutputFolder, manifest: Manifest, layout: Layout) -> None:
+        self.counts, self.examples = Counts(), Examples(layout)
+        self._folder, self._manifest, self._layout = folder, manifest, layout
+        self.carried_schema = pa.schema(map(layout.schema.field, self._stored(layout.carried)))
+        # A job that only scores its prompts ends every sample at the limit.
+        keeps_cut = layout.settings.keep_truncated or not layout.recipe.max_tokens
+        self._flaws = {
+            k: v for k, v in FLAWS.items() if not (keeps_cut and k in ("length", "loop"))
+        }
+        stages = [layout.own, *(field.stage for field in layout.fields.values() if field.stage)]
+        self._reasons = list(dict.fromkeys(f"{stage.prefix}finish_reason" for stage in stages))
 
-    def __init__(self, folder: OutputFolder, manifest: Manifest, selection: Selection) -> None:
-        self.counts, self.selection = Counts(), selection
-        self._folder, self._manifest, recipe = folder, manifest, manifest.recipe
-        self._prompts, self.answers = Prompts(manifest), Answers(recipe, selection.inline_thinking)
-        self._is_chat = selection.form == "messages"
-        if self._is_chat and self._prompts.lost:
-            raise Refusal(
-                f"The job {self._prompts.lost}, so its prompts can't be exported. Use --form text."
-            )
-        if selection.form in selection.kept_columns:
-            raise Refusal(
-                f"--keep-columns can't name {selection.form!r}, which is the record itself."
-            )
-        if self._is_chat and not self.answers.thinking_is_shown:
-            log.warning(
-                "The model's chat template reads no field for the thinking, so training with it "
-                "would leave that out. --inline-thinking puts it into the answer's content"
-            )
-        kept = kept_names(manifest.schema, recipe)
-        fields = [manifest.schema.field(old).with_name(new) for old, new in kept.items()]
-        known = pa.schema([*fields, *sample_columns(recipe).items()])
-        own = pa.schema(map(known.field, without_companions(known.names)))
-        require_columns(own, selection.kept_columns, "--keep-columns")
-        self.carried = _exported_names(selection.kept_columns)
-        stored = with_companions({name: name for name in self.carried}, known.names)
-        self.carried_schema = pa.schema(map(known.field, stored))
-        self.template_kwargs = json.loads(recipe.chat_template_kwargs or "{}")
-        self.template_kwargs.pop("tools", None)
-
-    def conversations(self) -> Iterator[Conversation]:
-        """Each row's, in a pass of its own, to learn their fields before any is written."""
-        recipe = self._manifest.recipe
-        for _, of_row in groupby(self._sources(self._prompts.columns), _row_index):
-            if source := next((s for s in of_row if s.sample["finish_reason"] != "error"), None):
-                yield self._prompts.conversation(source.sample, source.cells)
-                if recipe.prompt_template is not None and not recipe.tools_column:
-                    return  # All have the same fields.
+    def survey(self) -> Iterator[dict[str, Any]]:
+        """Records that show every field of a turn, in a pass of its own before any is written."""
+        examples = self._readable(self._sources(), Counter())
+        return (example.record for example in islice(examples, None if self.examples.varies else 1))
 
     def batches(self) -> Iterator[Batch]:
-        seen, columns = Seen(), self.carried_schema.names
-        for batch in _in_batches(self._chats() if self._is_chat else self._texts()):
-            if not self.selection.keep_duplicates:
-                first = seen.add(text for text, _, _ in batch)
-                self.counts.dropped["duplicates"] += int((~first).sum())
-                batch = list(compress(batch, first))
-            if not batch:
-                continue
-            self.counts.written += len(batch)
-            # `take` has no kernel for string_view and similar types, while slices work for all.
-            rows = [s.table.select(columns).slice(s.offset, 1) for _, _, s in batch if columns]
-            carried = pa.concat_tables(rows).combine_chunks() if rows else pa.table({})
-            yield Batch([record for _, record, _ in batch], carried)
+        layout, settings, seen = self._layout, self._layout.settings, Seen()
+        near = NearDuplicates(settings.near_duplicates) if settings.near_duplicates else None
+        for batch in _in_batches(self._chosen()):
+            # A table's rows differ in their indices, if in nothing else.
+            if not settings.keep_duplicates and layout.form != "table":
+                batch = self._keep(batch, seen.add(text for text, _ in batch), "duplicates")
+            if near:
+                new = near.add("\n".join(example.written) for _, example in batch)
+                batch = self._keep(batch, new, "near-duplicates")
+            if batch:
+                self.counts.written += len(batch)
+                examples = [example for _, example in batch]
+                yield Batch([example.record for example in examples], self._carried(examples))
 
-    def _sources(self, columns: Iterable[str]) -> Iterator[Source]:
-        names, prompts = {"finish_reason", *columns}, self._prompts
-        # The input's cells stay in Arrow, since some have no Python value.
-        recipe = self._manifest.recipe
-        plain = list(names & {*sample_columns(recipe), *PIECE_COLUMNS * bool(recipe.split_tokens)})
+    def _keep(self, batch: list[Any], wanted: Iterable[bool], reason: str) -> list[Any]:
+        kept = list(compress(batch, wanted))
+        self.counts.dropped[reason] += (len(batch) - len(kept)) * (1 + self._layout.pairs_samples)
+        return kept
+
+    def _carried(self, examples: list[Example]) -> pa.Table:
+        if not (names := self.carried_schema.names):
+            return pa.table({})
+        runs = (list(run) for _, run in groupby(examples, lambda e: id(e.source.table)))
+        return pa.concat_tables(
+            take_rows(run[0].source.table.select(names), [e.source.offset for e in run])
+            for run in runs
+        ).combine_chunks()
+
+    def _stored(self, columns: Iterable[str]) -> list[str]:
+        return list(with_companions({name: name for name in columns}, self._layout.schema.names))
+
+    def _sources(self, valued: Iterable[str] = (), others: Iterable[str] = ()) -> Iterator[Source]:
+        """Each sample, with the values of `valued`. Its table has the columns `others` too."""
+        layout, valued = self._layout, list(dict.fromkeys([*valued, *self.examples.columns]))
+        names = [*self._reasons, *self._stored(valued), *others]
+        for reader in filter(None, (layout.prompts, layout.where, layout.best_by)):
+            names += reader.columns
         for table in read_samples(self._folder, self._manifest, names):
-            cells = prompts.rows(table) if self._is_chat else repeat({})
-            for index, sample in enumerate(table.select(plain).to_pylist()):
-                yield Source(sample, next(cells), table, index)
+            flaws = self._flaws_in(table)
+            scores, cells = self._scores(table, flaws), self.examples.cells(table)
+            columns = {name: column_values(table, name) for name in valued}
+            for index, (flaw, score) in enumerate(zip(flaws, scores, strict=True)):
+                sample = {name: values[index] for name, values in columns.items()}
+                yield Source(sample, next(cells), table, index, flaw, score)
 
-    def _is_usable(self, sources: list[Source]) -> bool:
-        """Whether to export the record made of these samples. If not, its first flaw is counted."""
+    def _flaws_in(self, table: pa.Table) -> list[str | None]:
+        flaws: list[str | None] = [None] * len(table)
+        for name in self._reasons:
+            found = map(self._flaws.get, table[name].to_pylist())
+            flaws = [flaw or other for flaw, other in zip(flaws, found, strict=True)]
+        # SQL sees only the samples that are still in, so that one left out can't make it fail.
+        if (where := self._layout.where) and (rows := _unflawed(flaws)):
+            holds = where.mask(take_rows(table.select(where.columns or [0]), rows))
+            for row in np.array(rows)[~holds]:
+                flaws[row] = "not matching --where"
+        return flaws
+
+    def _scores(self, table: pa.Table, flaws: list[str | None]) -> list[Any]:
+        """Tuples, or None where any part of the value is null or NaN."""
+        scores: list[Any] = [None] * len(table)
+        if (best_by := self._layout.best_by) and (rows := _unflawed(flaws)):
+            values = best_by.evaluate(take_rows(table.select(best_by.columns or [0]), rows))
+            parts = values.flatten() if pa.types.is_struct(values.type) else [values]
+            for row, *score in zip(rows, *(part.to_pylist() for part in parts), strict=True):
+                if all(value is not None and value == value for value in score):
+                    scores[row] = tuple(score)
+        return scores
+
+    def _readable(self, sources: Iterable[Source], dropped: Counter[str]) -> Iterator[Example]:
         for source in sources:
-            flaw = FLAWS.get(source.sample["finish_reason"])
-            if flaw != "errors" and self.selection.keep_truncated:
-                flaw = None
-            if flaw or not source.sample["completion"].strip():
-                self.counts.dropped[flaw or "empty"] += 1
-                return False
-        return True
+            try:
+                yield self.examples.read(source)
+            except LeftOut as reason:
+                dropped[str(reason)] += 1
 
-    def _chats(self) -> Iterator[tuple[dict[str, Any], Source]]:
-        columns = ["completion", *self._prompts.columns, *self.carried_schema.names]
-        columns += ["reasoning"] * bool(self._manifest.recipe.reasoning_tags)
-        for _, of_row in groupby(self._sources(columns), _row_index):
-            asked = None
-            for source in (source for source in of_row if self._is_usable([source])):
-                asked = asked or self._prompts.conversation(source.sample, source.cells)
-                chat = self.answers.chat(asked.messages, source.sample)
-                yield {"messages": chat, "tools": asked.tools}, source
+    def _chosen(self) -> Iterator[Example]:
+        layout, carried = self._layout, self.carried_schema.names
+        if layout.joins_pieces:
+            return self._documents(carried)
+        valued = [layout.group.column] if layout.group else []
+        examples = self._readable(self._sources(valued, carried), self.counts.dropped)
+        if layout.group is None:
+            return examples
+        choose = self._pair if layout.pairs_samples else self._best
+        return filter(None, map(choose, self._groups(examples)))
 
-    def _texts(self) -> Iterator[tuple[dict[str, Any], Source]]:
-        columns, n = ["completion", *self.carried_schema.names], self._manifest.recipe.n
-        if not self._manifest.recipe.split_tokens:
-            usable = (source for source in self._sources(columns) if self._is_usable([source]))
-            yield from (({"text": source.sample["completion"]}, source) for source in usable)
-            return
-        sources = self._sources([*columns, "row_index", *PIECE_COLUMNS])
-        for _, group in groupby(sources, lambda s: _row_index(s) - s.sample["piece_index"]):
-            document = list(group)
-            for pieces in (document[index::n] for index in range(n)):
-                if len(pieces) < pieces[0].sample["piece_count"]:
-                    self.counts.dropped["unfinished"] += 1
-                elif self._is_usable(pieces):
-                    texts = (piece.sample["completion"].strip() for piece in pieces)
-                    yield {"text": "\n\n".join(texts)}, pieces[0]
+    def _groups(self, examples: Iterator[Example]) -> Iterator[Iterator[Example]]:
+        """The examples that compete. They must be adjacent, so that memory holds one group."""
+        layout, seen, keys = self._layout, Seen(), []
+        group = layout.group
+        assert group is not None
+        is_ordered = group.name == layout.recipe.column("row_index")
+
+        def ranked() -> Iterator[tuple[Any, Example]]:
+            for example in examples:
+                key = value_at(example.source.sample[group.column], list(group.keys))
+                if example.source.score is None or key is None:
+                    self.counts.dropped["without a " + ("group" if key is None else "score")] += 1
+                else:
+                    yield key, example
+
+        def check_keys() -> None:
+            for key in compress(keys, ~seen.add(keys)):
+                raise Refusal(
+                    f"--best-by compares adjacent samples, and those whose {group.name} is {key} "
+                    "are apart. Name a column with --group-by that the input is sorted by."
+                )
+            keys.clear()
+
+        for key, members in groupby(ranked(), lambda pair: pair[0]):
+            keys += [] if is_ordered else [ascii(key)]
+            if len(keys) == BATCH_RECORDS:
+                check_keys()
+            yield (example for _, example in members)
+        check_keys()
+
+    def _best(self, examples: Iterator[Example]) -> Example:
+        """The first of those with the highest score."""
+        best = next(examples)
+        for example in examples:
+            best = max(best, example, key=_score)
+            self.counts.dropped["not the best"] += 1
+        return best
+
+    def _pair(self, examples: Iterator[Example]) -> Example | None:
+        """The best, and the worst that gives another answer to the same prompt."""
+        group = list(examples)
+        best, reason = max(group, key=_score), "tied" if len(group) > 1 else "without a partner"
+        for worse in sorted((e for e in group if _score(e) < _score(best)), key=_score):
+            try:
+                if worse.record["tools"] != best.record["tools"]:
+                    raise LeftOut("different prompts")
+                pair = split_pair(best.record["messages"], worse.record["messages"])
+            except LeftOut as left_out:
+                reason = str(left_out)
+                continue
+            self.counts.dropped["neither best nor worst"] += len(group) - 2
+            return best._replace(record=pair | {"tools": best.record["tools"]})
+        self.counts.dropped[reason] += len(group)
+        return None
+
+    def _documents(self, carried: list[str]) -> Iterator[Example]:
+        """Join the pieces of each document, for each prompt variant and sample."""
+        recipe = self._layout.recipe
+        row, sample = recipe.column("row_index"), recipe.column("sample_index")
+        variants = len(json.loads(recipe.prompt_variants or "{}")) or 1
+        sources = self._sources([row, sample, *PIECE_COLUMNS], carried)
+        for _, group in groupby(
+            sources, lambda s: s.sample[row] // variants - s.sample["piece_index"]
+        ):
+            versions: dict[tuple[int, int], list[Source]] = {}
+            for source in group:
+                version = source.sample[row] % variants, source.sample[sample]
+                versions.setdefault(version, []).append(source)
+            for pieces in versions.values():
+                try:
+                    if len(pieces) < pieces[0].sample["piece_count"]:
+                        raise LeftOut("unfinished")
+                    examples = list(map(self.examples.read, pieces))
+                except LeftOut as reason:
+                    self.counts.dropped[str(reason)] += 1
+                    continue
+                text = "\n\n".join(example.record["text"].strip() for example in examples)
+                written = [text for example in examples for text in example.written]
+                yield Example({"text": text}, written, pieces[0])
 
 
-def _row_index(source: Source) -> int:
-    return source.sample["row_index"]
+def _score(example: Example) -> tuple[Any, ...]:
+    return example.source.score or ()
 
 
-def _in_batches(
-    records: Iterator[tuple[dict[str, Any], Source]],
-) -> Iterator[list[tuple[str, dict[str, Any], Source]]]:
+def _unflawed(flaws: list[str | None]) -> list[int]:
+    return [row for row, flaw in enumerate(flaws) if flaw is None]
+
+
+def _in_batches(examples: Iterator[Example]) -> Iterator[list[tuple[str, Example]]]:
     """Add each record's JSON. A batch is limited by that, and by the tables that it keeps alive."""
-    batch: list[tuple[str, dict[str, Any], Source]] = []
+    batch: list[tuple[str, Example]] = []
     size = 0
-    for record, source in records:
-        if batch and source.table is not batch[-1][2].table:
-            size += batch[-1][2].table.get_total_buffer_size()
-        batch.append((text := json.dumps(record, default=str), record, source))
+    for example in examples:
+        if batch and example.source.table is not (before := batch[-1][1].source.table):
+            size += before.get_total_buffer_size()
+        batch.append((text := json.dumps(example.record, default=str), example))
         size += len(text)
         if len(batch) == BATCH_RECORDS or size >= BATCH_BYTES:
             yield batch
             batch, size = [], 0
     yield batch
-
-
-def _exported_names(columns: tuple[str, ...]) -> dict[str, str]:
-    names: dict[str, str] = {}
-    for column in columns:
-        name = column
-        while name in TRL_COLUMNS or (name != column and name in (*columns, *names.values())):
-            name = f"kept_{name}"
-        if name != column:
-            log.warning("Column %r is exported as %r, since TRL would misread it", column, name)
-        names[column] = name
-    return names

@@ -51,6 +51,10 @@ class ExportSettings(Group):
     assistant: Maybe[str] = Setting(
         None, text, "The column of the answer. Default: the completion.", "COLUMN"
     )
+    rejected: Maybe[str] = Setting(
+        None, text, "The column of a worse answer, which makes each sample a pair.", "COLUMN"
+    )
+    tools: Maybe[str] = Setting(None, text, "The column of the chat's tools.", "COLUMN")
     messages: Maybe[str] = Setting(None, text, "A column that holds the whole chat.", "COLUMN")
     keep_truncated: Switch = switch("Keep samples that hit the limit or looped.")
     keep_duplicates: Switch = switch("Keep records that repeat an earlier one.")
@@ -59,6 +63,9 @@ class ExportSettings(Group):
         FiniteRange(0.5, 1),
         "Leave out records with about this Jaccard similarity to an earlier one, or more.",
         "T",
+    )
+    near_duplicates_in: Maybe[str] = Setting(
+        None, text, "The column that it compares. Default: the record's text.", "COLUMN"
     )
     keep_columns: Setting[Sequence[str], str | None] = Setting(
         None, COMMA_LIST, "Columns of OUT to carry over.", "A,B"

@@ -51,6 +51,7 @@ TABLE = pa.table(
         ("kind = 'p' AND view = 'v'", ["kind", "view"], [1, 0, 0]),
         ("TRY_CAST(text AS INT) = 12", ["text"], [1, 0, 0]),
         ("array_to_string(tags, '') = 'ab' AND list_max(tags) = 'b'", ["tags"], [1, 0, 0]),
+        ("year(DATE '2020-12-31' + score::INT) - len(range(1)) = 2020", ["score"], [1, 1, 0]),
         ("true", [], [1, 1, 1]),
     ],
 )
