@@ -113,7 +113,10 @@ class Plot(NamedTuple):
 
 def render_report(folder: OutputFolder) -> str:
     manifest, status = require_manifest(folder), read_status(folder)
-    prompts, reasoning = Prompts(manifest), ["reasoning"] * bool(manifest.recipe.reasoning_tags)
+    prompts, reasoning = (
+        Prompts(manifest.schema, manifest.recipe),
+        ["reasoning"] * bool(manifest.recipe.reasoning_tags),
+    )
     summary = Summary(prompts)
     for part in read_samples(folder, manifest, [*COLUMNS, *prompts.columns, *reasoning]):
         summary.add(part)

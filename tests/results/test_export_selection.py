@@ -149,7 +149,14 @@ def test_each_sample_has_its_own_prompt_and_only_equal_prompts_pair(export, out)
     template = {"prompt_template": "{{ q }}{{ sample_index % 2 }}"}
     samples = ["xxx", "x", "xx", "yyy", "y", "yyy"]
     write_job(out, {"q": list("ab")}, samples, derived_columns=("sample_index",), **template)
-    assert [chat[0] for chat in said(export("--keep-duplicates"))] == "a0 a1 a0 b0 b1 b0".split()
+    assert [chat[0] for chat in said(export("--keep-duplicates"))] == [
+        "a0",
+        "a1",
+        "a0",
+        "b0",
+        "b1",
+        "b0",
+    ]
     [pair] = export("--form=preference", "--best-by=len(completion)")
     assert pair == {
         "prompt": [user("a0")],
@@ -179,6 +186,20 @@ def test_near_duplicates_are_found_in_the_answers_and_not_in_a_shared_prompt(exp
     assert export.left_out == "near-duplicates 1"
     records = export("--near-duplicates=0.8", "--near-duplicates-in=q")
     assert [chat[1] for chat in said(records)] == ["Yes", text, nearly]
+
+
+def test_a_completions_calls_go_into_its_turn(export, out, tmp_path):
+    inputs = {"q": ["a", "b"], "tools": [json.dumps([TOOL])] * 2}
+    samples = [f"So<tool_call>{json.dumps(CALL['function'])}</tool_call>", "None needed"]
+    job = {"tools_column": "tools", "tool_calls": True, **ASK}
+    table = write_job(tmp_path / "call", inputs, samples, [TOOL], output_column="call", **job)
+    write_job(out, table, samples, [TOOL], **job)
+    for flags in ((), ("--user=q", "--assistant=call", "--tools=tools")):
+        called, plain = export.dataset(*flags)
+        [call] = called["messages"][1]["tool_calls"]
+        assert call["function"] == CALL["function"] and called["tools"] == [TOOL]
+        assert said([called, plain]) == [["a", "So"], ["b", "None needed"]]
+    assert len(export("--user=q", "--assistant=call")) == 1 and "no --tools 1" in export.left_out
 
 
 class Dialogue(TypedDict):

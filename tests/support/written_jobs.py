@@ -16,7 +16,7 @@ from batchgen.store.parts import write_part
 from batchgen.store.resume import join_job
 
 
-def write_job(root, inputs, samples, rows_per_part=2, **settings):
+def write_job(root, inputs, samples, tools=None, rows_per_part=2, **settings):
     """A sample is a text or a rollout's result, or a tuple of one and its finish reason.
 
     Returns the output as a table.
@@ -35,7 +35,9 @@ def write_job(root, inputs, samples, rows_per_part=2, **settings):
     for chunk in range(manifest.chunks):
         rows = manifest.chunk_rows(chunk)
         own = inputs.slice(rows.start, len(rows)), rows, made[rows.start * n : rows.stop * n]
-        table = build_part(*own, recipe, lambda tokens, _: values[tokens[0]], {})
+        table = build_part(
+            *own, recipe, lambda tokens, _: values[tokens[0]], {}, [tools] * len(own[2])
+        )
         with folder.part(chunk).open("wb") as file:
             write_part(file, table, n, manifest.identity, chunk, recipe.column)
     return pq.read_table(root)
