@@ -107,12 +107,12 @@ class InFlightRows:
         self._samples[row] += 1
         return True
 
-    def finish(self, row: int) -> None:
+    def finish(self, row: int, cancelled: bool = False) -> None:
         self._samples[row] -= 1
         if not self._samples[row]:
             self._remove(row)
             # Of two completed rows, at least one differs from any lone suspect.
-            if len(self._completed) < 2:
+            if len(self._completed) < 2 and not cancelled:
                 self._completed.add(row)
 
     def drop(self, rows: range) -> None:

@@ -68,6 +68,8 @@ class WorkerContext:
 class Worker:
     """Runs one engine over the chunks that it can claim, until every chunk has a part."""
 
+    chunk_class = Chunk
+
     def __init__(
         self,
         folder: OutputFolder,
@@ -145,8 +147,12 @@ class Worker:
                 self._early.check(self._claims.attempts, EARLY_CHUNKS_PER_SAVE)
             self._count_inherited()
             self._progress.update(self._samples_done if self._has_counted else None)
-            if self._engine.idle and self._feeding is None and self._claims.waiting:
-                time.sleep(IDLE_SECONDS)
+            if self._engine.idle:
+                self._rest()
+
+    def _rest(self) -> None:
+        if self._feeding is None and self._claims.waiting:
+            time.sleep(IDLE_SECONDS)
 
     def _cache_too_small(self) -> Failure:
         marks = self._claims.too_large
@@ -174,11 +180,7 @@ class Worker:
 
         Once a row has crashed alone, the canary runs to its end, as a fault may need a long sample.
         """
-        rows, width = self._manifest.rows, self._engine.capacity.width
-        request = find_canary(
-            self._reader, self._request_builder, rows, crashed_alone, width, self._announced
-        )
-        if request is None:
+        if (request := self._canary(crashed_alone)) is None:
             return
         row = request.row_index
         self._in_flight.try_add(row, None)
@@ -190,6 +192,10 @@ class Worker:
                 break
         self._drop(range(row, row + 1))
         self._in_flight.has_generated = True
+
+    def _canary(self, avoid: frozenset[int]) -> Request | None:
+        rows, width = self._manifest.rows, self._engine.capacity.width
+        return find_canary(self._reader, self._request_builder, rows, avoid, width, self._announced)
 
     def _feed(self) -> None:
         """Top up the engine's queue, with a time limit so that many bad rows can't stall steps."""
@@ -236,7 +242,7 @@ class Worker:
         suspects = read_suspects(self._claims.work_files(journal.chunk))
         inputs = self._reader.read(rows)
         earlier = read_earlier(self._folder, self._manifest, journal.chunk)
-        chunk = Chunk(
+        chunk = self.chunk_class(
             rows,
             inputs,
             self._request_builder,
@@ -270,11 +276,14 @@ class Worker:
         """Let go of each chunk that has only rows left that are too large for the KV cache."""
         for number, mark in list(self._too_large.items()):
             chunk = self._chunks[number]
-            if chunk is not self._feeding and not self._in_flight.any_of(chunk.rows):
+            if chunk is not self._feeding and not self._is_working_on(chunk.rows):
                 # The mark says that the chunk's other rows are saved.
                 if chunk.save(release=True):
                     self._claims.set_aside(number, mark)
                 self._forget(number)
+
+    def _is_working_on(self, rows: range) -> bool:
+        return self._in_flight.any_of(rows)
 
     def _save(self, release: bool = False) -> None:
         self._record(self._engine.sync())

@@ -48,7 +48,6 @@ class Reply:
     tool_calls: list[ToolCall] = field(default_factory=list)
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    cumulative_logprob: float | None = None  # with --logprobs
 
     def json(self) -> Any:
         """The text, parsed. It may be cut short unless the finish reason is `stop`."""

@@ -18,8 +18,7 @@ from typing import Any
 from batchgen.errors import Failure, Refusal
 from batchgen.process.spawning import describe_exit, spawn
 from batchgen.rollouts import wire
-from batchgen.rollouts.runner import INTERRUPT
-from batchgen.rollouts.wire import NOBODY, Channel, Pulse
+from batchgen.rollouts.wire import INTERRUPT, NOBODY, Channel, Pulse
 
 IMPORT_SECONDS = 600.0
 BLOCKED_SECONDS = 2.0  # A process that is busy with one step for this long gets no new rollouts.

@@ -25,9 +25,8 @@ from batchgen.process.signals import SIGNALS
 from batchgen.rollouts import wire
 from batchgen.rollouts.function import RolloutFunction, describe_error
 from batchgen.rollouts.llm import LLM, Call, CallError, Reply
-from batchgen.rollouts.wire import NOBODY, Channel, Pulse
+from batchgen.rollouts.wire import INTERRUPT, NOBODY, Channel, Pulse
 
-INTERRUPT = signal.SIGUSR2  # from the worker, when a rollout has blocked the loop for too long
 TICK_SECONDS = 0.1
 # asyncio's default is a few threads, and a rollout would time out while it waited for one.
 MOST_THREADS = 4096

@@ -2,6 +2,7 @@
 
 import mmap
 import pickle
+import signal
 import socket
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from batchgen.rollouts.llm import Call, Reply
 
 HEADER_BYTES = 8
 NOBODY = -1
+INTERRUPT = signal.SIGUSR2  # from the worker, when a rollout has blocked its process for too long
 
 
 class Source(NamedTuple):

@@ -18,18 +18,22 @@ from batchgen.distributed.follower import start_ranks
 from batchgen.distributed.sharding import check_sharded
 from batchgen.drafters.base import DraftCheckpoint
 from batchgen.drafters.registry import open_drafters
+from batchgen.errors import Refusal
 from batchgen.inputs.shards import pin_content
 from batchgen.job.early_stop import FEW_EARLY_CHUNKS, check_early_samples
 from batchgen.job.worker import Worker
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.process.child import Assignment, Link
 from batchgen.prompts.requests import RequestBuilder
+from batchgen.rollouts.pool import Pool
+from batchgen.rollouts.worker import RolloutWorker
 from batchgen.runtime.builder import build_engine, load_models
 from batchgen.runtime.fit import USUAL_PROMPT, Planner, Samples, local_gpu
 from batchgen.runtime.job_input import is_listed, open_input
 from batchgen.runtime.learned import Learned
 from batchgen.runtime.model_settings import can_continue_samples, identify, sampling_rules
 from batchgen.runtime.recipe import resolve_recipe, stop_rules
+from batchgen.runtime.rollout_settings import accept_change, keep_source, read_source
 from batchgen.settings import DEFAULT_MODEL, EDITION, Job, Penalties, TextSettings
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import Manifest, choose_rows_per_part, count_rows, read_manifest
@@ -98,6 +102,7 @@ def prepare(
     )
     checkpoint = open_model()
     recipe = resolve_recipe(text, checkpoint, schema)
+    recipe = accept_change(recipe, folder, stored, job.safeguards.rollout_changed)
     rules, rows = sampling_rules(recipe, checkpoint), count_rows(found, recipe)
     check_sharded(checkpoint.config, job.speed.tensor_parallel_size)
     if gpu is not None:
@@ -119,7 +124,8 @@ def prepare(
         if job.speed.rows_per_part not in (None, size) and not grows:
             log.warning("--rows-per-part stays %d, as when the job began", size)
     source = f"of column {recipe.prompt_column!r}" * bool(recipe.prompt_column)
-    log.info("Prompts: %s rows %s", f"{rows:,}", source or "through the template")
+    through = f"through {recipe.rollout or 'the template'}"
+    log.info("Prompts: %s rows %s", f"{rows:,}", source or through)
     penalties = vars(recipe.penalties).items() - vars(Penalties()).items()
     settings = (*vars(recipe.sampling).items(), *sorted(penalties))
     log.info("Sampling: %s", ", ".join(f"{name} {value}" for name, value in settings))
@@ -133,10 +139,13 @@ def run_job(assignment: Assignment, link: Link) -> None:
     job, worker = assignment.job, link.worker_context(assignment, torch.cuda.device_count())
     if worker.index or not sys.stderr.isatty():
         disable_progress_bar()
+    source = read_source(job.text.rollout) if job.text.rollout else None
     listed = worker.index > 0 and is_listed(job)  # Then only worker 0 looks at the sources.
     folder, paths, target, drafters, wanted, rules = prepare(
         job, worker.workers, local_gpu(worker.device), check_sources=not listed
     )
+    if source is not None and source != read_source(str(job.text.rollout)):
+        raise Refusal(f"{source.path} changed while it was checked. Run the job again.")
     if folder.state.exists() and (manifest := join_job(folder, wanted)).is_complete(folder):
         manifest.bind(folder).clear_work(folder.parts())
         return
@@ -161,7 +170,13 @@ def run_job(assignment: Assignment, link: Link) -> None:
         )
         learned = Learned(manifest.bind(folder), engine, backend, speed)
         learned.recall()
-        work = Worker(folder, manifest, paths, request_builder, engine, job.safeguards, worker)
+        arguments = (folder, manifest, paths, request_builder, engine, job.safeguards, worker)
+        if source is None:
+            work = Worker(*arguments)
+        else:
+            keep_source(folder, source)
+            pool = Pool(source, job.safeguards.rollout_timeout, speed.rollout_processes)
+            work = RolloutWorker(*arguments, pool=pool)
         work.run()
         if worker.index == 0 and not work.complete:
             learned.save()

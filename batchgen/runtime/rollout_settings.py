@@ -11,6 +11,7 @@ import pyarrow as pa
 from batchgen.errors import Refusal
 from batchgen.inputs.staging import write_once
 from batchgen.packages import require
+from batchgen.rollouts.pool import read_result_schema
 from batchgen.rollouts.wire import Source
 from batchgen.settings import Recipe, TextSettings
 from batchgen.settings.declaration import flag_of
@@ -19,11 +20,10 @@ from batchgen.store.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
-# The function builds its own prompts and its own columns, so these would do nothing.
+# The function builds its own prompts, so these would do nothing.
 NOT_FOR_ROLLOUTS = (
     *("prompt_column", "prompt_template", "prompt_variants", "system_template", "tools_column"),
-    *("truncate_documents", "drop_final_message", "json_schema_column", "parse_json"),
-    *("token_ids", "top_logprobs", "prompt_logprobs"),
+    *("truncate_documents", "json_schema_column"),
 )
 MOST_SOURCE_BYTES = 2**24
 
@@ -53,15 +53,12 @@ def with_rollout(recipe: Recipe, text: TextSettings, schema: pa.Schema) -> Recip
             f"{flag_of(unused)} can't be used with --rollout, whose function decides that."
         )
     require("msgspec")
-    from batchgen.rollouts.pool import read_result_schema
-
     source = read_source(text.rollout)
     return replace(
         recipe,
         rollout=source.function,
         rollout_source=source_hash(source),
         result_schema=read_result_schema(source),
-        token_ids=False,
     )
 
 
