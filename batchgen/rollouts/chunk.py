@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from batchgen.engine.request import Request, Sample
 from batchgen.inputs.cells import BadCell, CellReader
+from batchgen.inputs.columns import PLACEHOLDER
 from batchgen.inputs.json_values import without_companions
 from batchgen.job.chunk import Chunk
 from batchgen.prompts.builder import Cells, RowSettings, read_settings
@@ -83,7 +84,7 @@ class RolloutChunk(Chunk):
 
     def _unstarted(self) -> Iterator[Unstarted | None]:
         """Yield each unfinished sample, and None for a row that can't be run."""
-        names = without_companions(self._inputs.column_names)
+        names = [n for n in without_companions(self._inputs.column_names) if n != PLACEHOLDER]
         reader = CellReader({name: name for name in names}, self._recipe.edition)
         for row, _, samples in self.unfinished_rows():
             try:
