@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # The oldest versions that work, as in pyproject.toml.
 FLOORS = {
     "click": "8.2",
-    "datasets": "4",
+    "datasets": "4.7",
     "duckdb": "1.4",
     "huggingface-hub": "1.5",
     "jinja2": "3.1",

@@ -63,12 +63,14 @@ def main(prompts: str, *flags: str) -> None:
             (folder / "turns.jsonl").write_text("".join(lines))
             others = [flag for flag in flags if not flag.startswith("--max-examples")]
             plain = tokens_a_second(folder / "plain", "--input", folder / "turns.jsonl", *others)
+            found = pq.read_table(folder / "plain")["cached_tokens"].to_pylist()
         ratios.append(speed / plain)
         print(f"rollout {speed:,.0f} tokens/s, plain {plain:,.0f}: {ratios[-1]:.2f}x", flush=True)
     print(f"Median: {statistics.median(ratios):.2f}x")
-    # First turns share the chat template's opening, and that is not a later turn's gain.
-    print(f"Cached: {sum(row['cached_tokens'] for row in rows):,} prompt tokens")
-    print(f"Earlier tokens of later turns: {sum(row['earlier_tokens'] for row in rows):,}")
+    # First turns find the chat template's opening in the cache, which is no later turn's gain.
+    cached = sum(row["cached_tokens"] for row in rows) - sum(found[:: 1 + len(FOLLOW_UPS)])
+    earlier = sum(row["earlier_tokens"] for row in rows)
+    print(f"Later turns found {cached / earlier:.1%} of their earlier tokens in the cache")
 
 
 if __name__ == "__main__":

@@ -20,10 +20,11 @@ from batchgen.store.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
-# The function builds its own prompts, so these would do nothing.
+# The function builds its own prompts and its own columns, so these would do nothing.
 NOT_FOR_ROLLOUTS = (
     *("prompt_column", "prompt_template", "prompt_variants", "system_template", "tools_column"),
-    *("truncate_documents", "json_schema_column"),
+    *("truncate_documents", "json_schema_column", "parse_json"),
+    *("token_ids", "logprobs", "top_logprobs", "prompt_logprobs"),
 )
 MOST_SOURCE_BYTES = 2**24
 
