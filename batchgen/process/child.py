@@ -5,12 +5,14 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NamedTuple, NoReturn, Self
 
 from batchgen.cluster.gpus import Task
-from batchgen.errors import EXIT_STOPPED, Failure, file_errors
+from batchgen.errors import EXIT_STOPPED, Failure, Refusal, file_errors
 from batchgen.job.crash_recovery import InFlight
 from batchgen.job.worker import Membership, WorkerContext
 from batchgen.process.logs import logging_to_stderr
@@ -37,8 +39,12 @@ class Crash(NamedTuple):
         return cls(f"{type(error).__name__}: {error}".splitlines()[0])
 
 
+class Idle:
+    """The worker's job has ended, and it waits for another with its model loaded."""
+
+
 # InFlight is sent before a step or a row's tokenizing, and None after it.
-Message = WorkerCount | Membership | InFlight | None | Failure | Crash
+Message = WorkerCount | Membership | InFlight | None | Failure | Crash | Idle
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,8 @@ class Assignment:
     task: Task
     index: int = 0  # among this supervisor's workers
     crashed_rows: frozenset[int] | None = None
+    stays: bool = False  # whether the process waits for another assignment afterwards
+    folder: Path = field(default_factory=Path.cwd)  # that the job's relative paths start from
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,24 @@ class Link:
 
     stop: StopSignal
     send: Callable[[Message], None]
+    receive: Callable[[], Assignment] | None = None
+
+    def serve(
+        self, first: Assignment, work: Callable[[Assignment], None], has_model: Callable[[], bool]
+    ) -> None:
+        """Work on the assignment. If the process stays, also on later ones, until it is killed."""
+        if not (first.stays and self.receive):
+            work(first)
+            return
+        for assignment in chain([first], iter(self.receive, None)):
+            try:
+                work(assignment)
+            except Refusal as refusal:
+                if not has_model():
+                    raise
+                self.send(refusal)
+            self.stop.defer()
+            self.send(Idle())
 
     def worker_context(self, assignment: Assignment, gpus: int) -> WorkerContext:
         """Pick this worker's device, and tell the supervisor how many workers to start."""
@@ -83,12 +109,18 @@ class Link:
 
 
 def main(connection: Connection) -> None:
+    def receive() -> Assignment:
+        assignment = connection.recv()
+        stop.received = False  # An interrupt of a notebook reaches its idle workers too.
+        os.chdir(assignment.folder)
+        return assignment
+
     stop = StopSignal()
     with stop.installed(), logging_to_stderr():
         try:
             assignment = connection.recv()
             with file_errors():
-                import_entry(assignment.entry)(assignment, Link(stop, connection.send))
+                import_entry(assignment.entry)(assignment, Link(stop, connection.send, receive))
             code = EXIT_STOPPED if stop.received else 0
         except Failure as failure:
             connection.send(failure)

@@ -5,12 +5,13 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
+from subprocess import Popen
 
 from batchgen.errors import EXIT_STOPPED, Failure
 from batchgen.job.crash_recovery import InFlight, record_crash
 from batchgen.job.worker import Membership
-from batchgen.process.child import Assignment, Crash, WorkerCount
+from batchgen.process.child import Assignment, Crash, Idle, WorkerCount
 from batchgen.process.signals import StopSignal
 from batchgen.process.spawning import describe_exit, spawn
 from batchgen.store.folder import OutputFolder
@@ -31,9 +32,15 @@ HEALTHY_SECONDS = 60.0  # a crash outside a step, after working this long, resta
 class WorkerProcess:
     """The supervisor's handle on one worker process."""
 
-    def __init__(self, assignment: Assignment) -> None:
-        self.assignment = assignment
-        self.process, self.connection = spawn("batchgen.process.child")
+    def __init__(self, assignment: Assignment, earlier: "WorkerProcess | None" = None) -> None:
+        """It takes over the process of an `earlier` worker that is idle, if that is still alive."""
+        self.assignment, self.idle = assignment, False
+        self.process: Popen[bytes]
+        self.connection: Connection
+        if earlier is None or earlier.process.poll() is not None:
+            self.process, self.connection = spawn("batchgen.process.child")
+        else:
+            self.process, self.connection = earlier.process, earlier.connection
         self.connection.send(assignment)
         self.worker_count = 1
         self.working_since: float | None = None
@@ -58,11 +65,13 @@ class WorkerProcess:
 
     @property
     def ended(self) -> bool:
-        """Whether it has exited, or was killed but is stuck, as can happen in a GPU driver."""
+        """Whether it is done, or was killed but is stuck, as can happen in a GPU driver."""
         limit = self.assignment.job.safeguards.step_timeout + STUCK_SECONDS
-        return self.process.poll() is not None or (
-            self.in_flight is not None and self._step_seconds > limit
-        )
+        return self.done or (self.in_flight is not None and self._step_seconds > limit)
+
+    @property
+    def done(self) -> bool:
+        return self.idle or self.process.poll() is not None
 
     @property
     def quiet(self) -> bool:
@@ -73,7 +82,7 @@ class WorkerProcess:
     def crash(self) -> str | None:
         """Why it crashed. None if it finished, was stopped, or reported a Failure."""
         code = self.process.returncode
-        if code in (0, EXIT_STOPPED) or self.failure is not None:
+        if self.idle or code in (0, EXIT_STOPPED) or self.failure is not None:
             return None
         return self._cause or describe_exit(code)
 
@@ -84,6 +93,8 @@ class WorkerProcess:
             self.membership = message
         elif isinstance(message, Failure):
             self.failure = message
+        elif isinstance(message, Idle):
+            self.idle = True
         elif isinstance(message, Crash):
             self._cause = message.cause
         else:
@@ -92,11 +103,26 @@ class WorkerProcess:
             self.working_since = self.working_since or time.monotonic()
 
 
+class IdleWorkers(dict[int, WorkerProcess]):
+    """By index: the workers that wait between jobs with their model loaded."""
+
+    def close(self) -> None:
+        while self:
+            _, worker = self.popitem()
+            worker.process.kill()
+            worker.process.wait()
+            worker.connection.close()
+
+
 class Supervisor:
     """The parent process. It starts one worker, which then tells it how many more to start."""
 
-    def __init__(self, first: Assignment, stop: StopSignal) -> None:
-        self._first = first
+    def __init__(
+        self, first: Assignment, stop: StopSignal, idle: IdleWorkers | None = None
+    ) -> None:
+        """With `idle`, workers are taken from there, and stay there afterwards."""
+        self._first = replace(first, stays=idle is not None)
+        self._idle = IdleWorkers() if idle is None else idle
         self._stop = stop
         self._workers: list[WorkerProcess] = []
         self._started = 0
@@ -146,7 +172,8 @@ class Supervisor:
 
     def _start_workers(self, count: int) -> None:
         while self._started < count:
-            self._workers.append(WorkerProcess(replace(self._first, index=self._started)))
+            assignment = replace(self._first, index=self._started)
+            self._workers.append(WorkerProcess(assignment, self._idle.pop(self._started, None)))
             self._started += 1
 
     def _monitor(self, worker: WorkerProcess, seconds: float) -> None:
@@ -156,14 +183,20 @@ class Supervisor:
             self._start_workers(worker.worker_count)
             return
         self._workers.remove(worker)
-        worker.connection.close()
-        self._memberships.update(filter(None, [worker.membership]))
+        self._let_go(worker)
         if worker.failure is not None:
             self._give_up(worker.failure)
         elif (cause := worker.crash) is not None:
             time.sleep(GRACE_SECONDS)
             if not self._stop.received:
                 self._restart(worker, cause)
+
+    def _let_go(self, worker: WorkerProcess) -> None:
+        self._memberships.update(filter(None, [worker.membership]))
+        if worker.idle:
+            self._idle[worker.assignment.index] = worker
+        else:
+            worker.connection.close()
 
     def _restart(self, worker: WorkerProcess, cause: str) -> None:
         assignment, in_flight = worker.assignment, worker.in_flight
@@ -208,14 +241,14 @@ class Supervisor:
         for worker in self._workers:
             worker.process.terminate()
         deadline = time.monotonic() + SAVE_DEADLINE_SECONDS
-        while time.monotonic() < deadline and any(w.process.poll() is None for w in self._workers):
+        while time.monotonic() < deadline and not all(worker.done for worker in self._workers):
             self._wait()
             for worker in self._workers:
                 worker.listen(0)
         for worker in self._workers:
-            worker.process.kill()
+            if not worker.idle:
+                worker.process.kill()
             worker.listen(0)
-            worker.connection.close()
-            self._memberships.update(filter(None, [worker.membership]))
+            self._let_go(worker)
             if worker.failure is not None:
                 self._failures.append(worker.failure)

@@ -1,20 +1,20 @@
 """Checks a job against its input, model and output folder, and runs it in a worker process."""
 
 import logging
-import os
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from transformers.utils.logging import disable_progress_bar
 
-from batchgen.cluster.gpus import Gpu, warn_if_shared
+from batchgen.cluster.gpus import Gpu
 from batchgen.device.sampler import SamplingRules
-from batchgen.distributed.follower import start_ranks
 from batchgen.distributed.sharding import check_sharded
 from batchgen.drafters.base import DraftCheckpoint
 from batchgen.drafters.registry import open_drafters
@@ -27,14 +27,14 @@ from batchgen.process.child import Assignment, Link
 from batchgen.prompts.requests import RequestBuilder
 from batchgen.rollouts.pool import Pool
 from batchgen.rollouts.worker import RolloutWorker
-from batchgen.runtime.builder import build_engine, load_models
 from batchgen.runtime.fit import USUAL_PROMPT, Planner, Samples, local_gpu
 from batchgen.runtime.job_input import is_listed, open_input
 from batchgen.runtime.learned import Learned
+from batchgen.runtime.loaded import LoadedModel
 from batchgen.runtime.model_settings import can_continue_samples, identify, sampling_rules
-from batchgen.runtime.recipe import resolve_recipe, stop_rules
+from batchgen.runtime.recipe import resolve_recipe
 from batchgen.runtime.rollout_settings import accept_change, keep_source, read_source
-from batchgen.settings import DEFAULT_MODEL, EDITION, Job, Penalties, TextSettings
+from batchgen.settings import DEFAULT_MODEL, EDITION, Job, Penalties, SpeedSettings, TextSettings
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import Manifest, choose_rows_per_part, count_rows, read_manifest
 from batchgen.store.resume import check_new_output, check_same_job, join_job
@@ -136,47 +136,57 @@ def prepare(
 
 def run_job(assignment: Assignment, link: Link) -> None:
     """A worker process's work: generate until the output is complete or a signal comes."""
+    with ExitStack() as stack:
+        loaded: list[LoadedModel] = []
+
+        def load(prepared: Prepared, speed: SpeedSettings) -> LoadedModel:
+            if not loaded:
+                files = (prepared.target, prepared.drafters, prepared.manifest)
+                loaded.append(LoadedModel(stack, *files, speed, link.abandon))
+            return loaded[0]
+
+        link.serve(assignment, partial(_work, link=link, load=load), lambda: bool(loaded))
+
+
+def _work(
+    assignment: Assignment, link: Link, load: Callable[[Prepared, SpeedSettings], LoadedModel]
+) -> None:
     job, worker = assignment.job, link.worker_context(assignment, torch.cuda.device_count())
     if worker.index or not sys.stderr.isatty():
         disable_progress_bar()
     source = read_source(job.text.rollout) if job.text.rollout else None
     listed = worker.index > 0 and is_listed(job)  # Then only worker 0 looks at the sources.
-    folder, paths, target, drafters, wanted, rules = prepare(
-        job, worker.workers, local_gpu(worker.device), check_sources=not listed
-    )
+    prepared = prepare(job, worker.workers, local_gpu(worker.device), check_sources=not listed)
+    folder, paths, target, _, wanted, rules = prepared
     if source is not None and source != read_source(str(job.text.rollout)):
         raise Refusal(f"{source.path} changed while it was checked. Run the job again.")
     if folder.state.exists() and (manifest := join_job(folder, wanted)).is_complete(folder):
         manifest.bind(folder).clear_work(folder.parts())
         return
 
-    speed, stops = replace(job.speed, device=worker.device), stop_rules(wanted.recipe, target)
-    with start_ranks(speed, link.abandon) as backend, warn_if_shared(backend.uuid, os.environ):
-        models = load_models(target, drafters, backend, wanted.recipe)
-        context = wanted.recipe.max_model_len
-        length = min(USUAL_PROMPT + wanted.recipe.max_tokens / 2, context)
-        engine = build_engine(models, speed, context, rules, stops, length=length)
-        if listed and not is_listed(job):
-            prepare(job, worker.workers)  # This refuses the change that worker 0 has found.
-        link.stop.defer()
-        # The manifest is written last, so that a model that is refused leaves no job behind.
-        manifest = join_job(folder, wanted)
-        request_builder = RequestBuilder(
-            target.tokenizer,
-            manifest.recipe,
-            manifest.created,
-            target.vocab,
-            can_continue_samples(manifest.recipe, target),
-        )
-        learned = Learned(manifest.bind(folder), engine, backend, speed)
-        learned.recall()
-        arguments = (folder, manifest, paths, request_builder, engine, job.safeguards, worker)
-        if source is None:
-            work = Worker(*arguments)
-        else:
-            keep_source(folder, source)
-            pool = Pool(source, job.safeguards.rollout_timeout, speed.rollout_processes)
-            work = RolloutWorker(*arguments, pool=pool)
-        work.run()
-        if worker.index == 0 and not work.complete:
-            learned.save()
+    model = load(prepared, speed := replace(job.speed, device=worker.device))
+    engine = model.engine(wanted, speed, rules)
+    if listed and not is_listed(job):
+        prepare(job, worker.workers)  # This refuses the change that worker 0 has found.
+    link.stop.defer()
+    # The manifest is written last, so that a model that is refused leaves no job behind.
+    manifest = join_job(folder, wanted)
+    request_builder = RequestBuilder(
+        target.tokenizer,
+        manifest.recipe,
+        manifest.created,
+        target.vocab,
+        can_continue_samples(manifest.recipe, target),
+    )
+    learned = Learned(manifest.bind(folder), engine, model.backend, speed)
+    learned.recall()
+    arguments = (folder, manifest, paths, request_builder, engine, job.safeguards, worker)
+    if source is None:
+        work = Worker(*arguments)
+    else:
+        keep_source(folder, source)
+        pool = Pool(source, job.safeguards.rollout_timeout, speed.rollout_processes)
+        work = RolloutWorker(*arguments, pool=pool)
+    work.run()
+    if worker.index == 0 and not work.complete:
+        learned.save()

@@ -104,7 +104,8 @@ def test_the_engine_goes_on_while_a_function_blocks_its_process(tmp_path):
     """Row 0 returns only once the last part is written."""
     code = """
 async def roll(row, llm) -> str:
-    while row["row_index"] == 0 and not os.path.exists(os.path.dirname(__file__) + "/out/part-000009.parquet"):
+    last = os.path.dirname(__file__) + "/out/part-000009.parquet"
+    while row["row_index"] == 0 and not os.path.exists(last):
         time.sleep(0.01)
     return (await llm.generate(row["prompt"])).text
 """

@@ -120,7 +120,8 @@ def test_a_call_too_large_for_the_cache_waits_for_a_larger_one(tmp_path):
     code = """
 async def roll(row, llm) -> str:
     first = await llm.generate(row["prompt"], max_tokens=5)
-    return (await llm.generate(first.text + "!", max_tokens=200 if row["row_index"] == 1 else 5)).text
+    limit = 200 if row["row_index"] == 1 else 5
+    return (await llm.generate(first.text + "!", max_tokens=limit)).text
 """
     calm, job = (RolloutJob(tmp_path / name, code, rows=4) for name in ("calm", "small"))
     with pytest.raises(Failure, match="Row 1 needs room"):

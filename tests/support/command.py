@@ -30,7 +30,7 @@ DEFAULTS = ("--device", "cpu", "--dtype", "float32", "--max-tokens", 24, "--toke
 class InlineSupervisor:
     """Runs the engine in this process, which spares each test an import of torch."""
 
-    def __init__(self, assignment, stop):
+    def __init__(self, assignment, stop, idle=None):
         self.assignment, self.link = assignment, Link(stop, send=lambda message: None)
 
     def run(self):
