@@ -71,7 +71,7 @@ class _Reader:
 
     def tagged(self) -> list[Call]:
         if function := self._skip(f"<function={NAME}>"):  # Qwen3.5 and Qwen3-Coder
-            pair = r"<parameter=([^<>\n]+)>\n?((?:(?!\n<parameter=).)*?)\n?</parameter>"
+            pair = r"<parameter=([^<>\n]+)>\n?((?:(?!<parameter=).)*?)\n?</parameter>"
             call = self._from_pairs(function[1], pair + r"(?=\s*<(?:parameter=|/function>))")
             self._expect("</function>")
         elif function := self._skip(NAME):  # GLM

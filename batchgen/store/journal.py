@@ -8,12 +8,14 @@ import json
 import os
 import socket
 import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
+import numpy as np
 import psutil
 
 from batchgen.engine.request import Sample
@@ -26,6 +28,8 @@ TAIL_BYTES = 1024
 # prompt's only if they have changed.
 PER_TOKEN = ("tokens", "logprobs", "top_token_ids", "top_logprobs")
 OF_PROMPT = ("prompt_token_ids", "prompt_logprobs")
+# These have K numbers a token. As base64 they are saved several times faster than as JSON's numbers.
+PACKED = {"top_token_ids": "<i4", "top_logprobs": "<f4"}
 STATISTICS = [field.name for field in fields(Sample) if field.name not in PER_TOKEN + OF_PROMPT]
 
 
@@ -113,7 +117,12 @@ class Journal:
         goes_on = self._saved_keys.get(number) == sample.key
         kept = min(self._saved_tokens[number], len(sample.tokens)) if goes_on else 0
         entry: dict[str, Any] = {"number": number, "kept": kept, "tokens": []}
-        entry |= {name: items[kept:] for name in PER_TOKEN if (items := getattr(sample, name))}
+        for name in PER_TOKEN:
+            if new := getattr(sample, name)[kept:]:
+                packed = name in PACKED
+                entry[name] = (
+                    b64encode(np.array(new, PACKED[name]).data).decode() if packed else new
+                )
         entry |= {name: value for name in STATISTICS if (value := getattr(sample, name))}
         size = len(sample.prompt_token_ids) + len(sample.prompt_logprobs)
         if size != self._saved_prompts.get(number, 0) or (size and not goes_on):
@@ -171,6 +180,9 @@ def replay(folder: RoundFolder, chunk: int, attempts: list[int]) -> dict[int, Sa
                 number, kept = entry.pop("number"), entry.pop("kept")
                 before = samples.get(number) or Sample()
                 lists = {name: getattr(before, name) for name in PER_TOKEN + OF_PROMPT}
+                for name in entry.keys() & PACKED:
+                    numbers = np.frombuffer(b64decode(entry[name]), PACKED[name])
+                    entry[name] = numbers.reshape(len(entry["tokens"]), -1).tolist()
                 for name in PER_TOKEN:
                     lists[name][kept:] = entry.pop(name, [])
                 samples[number] = Sample(**lists | entry)

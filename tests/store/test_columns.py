@@ -5,9 +5,12 @@ from dataclasses import replace
 from typing import TypedDict
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from batchgen.engine.request import Sample
 from batchgen.errors import Refusal
@@ -113,6 +116,28 @@ def test_a_template_that_reads_sample_index_gives_each_sample_its_own_prompt(
     rows = run(tiny, prompts, tmp_path / "out", *flags)
     assert [row["prompt_tokens"] for row in rows] == [0, 8, 5] * 2
     assert [bool(tokens) for tokens in ids(rows)] == [False, True, True] * 2
+
+
+def test_log_probabilities_stay_with_their_tokens_when_a_sample_is_continued(
+    tiny, prompts, tmp_path
+):
+    flags = ("--top-logprobs=3", "--prompt-logprobs", "--output-column=a", "--max-examples=2")
+    run(tiny, prompts, tmp_path / "out", *flags, "--max-tokens=3")
+    invoke("retry", tmp_path / "out", "--truncated", "--max-tokens=7")
+    rows = run(tiny, prompts, tmp_path / "out", *flags, "--max-tokens=7")
+    scored = run(tiny, prompts, tmp_path / "scored", *flags, "--max-tokens=0")
+    model = AutoModelForCausalLM.from_pretrained(tiny)
+    for row, score in zip(rows, scored, strict=True):
+        prompt = row["a_prompt_token_ids"]
+        tokens = torch.tensor(prompt + row["a_completion_token_ids"])
+        logprobs = model(tokens[None]).logits[0, :-1].log_softmax(-1).detach()
+        own = [None, *logprobs.gather(1, tokens[1:, None])[: len(prompt) - 1, 0].tolist()]
+        top = logprobs[len(prompt) - 1 :].topk(3)
+        assert len(top.indices) == 7 and row["a_top_token_ids"] == top.indices.tolist()
+        assert np.allclose(row["a_top_logprobs"], top.values, atol=1e-3)
+        for found in (row, score):
+            assert found["a_prompt_logprobs"] == pytest.approx(own, abs=1e-3)
+        assert (score["a"], score["a_finish_reason"], score["a_top_logprobs"]) == ("", "stop", [])
 
 
 class Solved(TypedDict):

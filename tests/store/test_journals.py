@@ -1,5 +1,7 @@
+import math
 import os
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -98,15 +100,17 @@ def test_a_link_that_is_made_but_reported_as_failed_counts(folder, monkeypatch):
 def test_each_log_probability_is_saved_once_and_goes_when_its_sample_restarts(folder):
     sample = Sample(key=1, prompt_token_ids=[7001, 7002], prompt_logprobs=[-7.003])
     journal = begin(folder, 0, {})
-    for token in (8001, 8002, 8003):
+    sizes = []
+    for token in range(1000, 1009):
         sample.tokens.append(token)
         sample.logprobs.append(-1.0)
-        sample.top_token_ids.append([token + 1000])
-        sample.top_logprobs.append([-token / 1000])
+        sample.top_token_ids.append([token, 5])
+        sample.top_logprobs.append([-token / 1024, -math.inf])
         assert journal.append({0: sample}, Totals())
         assert replay(folder, 0, [0]) == {0: sample}
-    content = folder.journal(0, 0).read_text()
-    assert [content.count(item) for item in ("7001,", "-7.003", "[9001]", "-8.002")] == [1] * 4
+        sizes.append(folder.journal(0, 0).stat().st_size)
+    assert len({after - before for before, after in pairwise(sizes)}) == 1
+    assert folder.journal(0, 0).read_text().count("-7.003") == 1
 
     other_prompt = Sample([1], key=2, prompt_token_ids=[5, 6], prompt_logprobs=[-2.0])
     for later in (other_prompt, Sample(key=2, finish_reason="error")):
