@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -39,8 +40,12 @@ class Source(NamedTuple):
 
 class Example(NamedTuple):
     record: dict[str, Any]  # without the carried columns
-    written: list[str]  # the texts that --near-duplicates compares
+    written: list[Any]  # the values that --near-duplicates compares
     source: Source
+
+    @property
+    def text(self) -> str:
+        return "\n".join(map(_as_text, self.written))
 
 
 class Examples:
@@ -76,15 +81,19 @@ class Examples:
                 "would leave that out. --inline-thinking puts it into the answer's content"
             )
 
-    @property
-    def varies(self) -> bool:
-        """Whether chats can differ in their turns' fields, or in having tools."""
-        recipe = self._layout.recipe
-        if self._prompts and (recipe.prompt_column or recipe.tools_column):
-            return True
-        return any(
-            role in ("messages", "tools") or self._may_be_chat(role) for role in self._fields
-        )
+    def survey(self, sources: Iterable[Source]) -> Iterator[dict[str, Any]]:
+        """Enough records to show every field that a turn has, and whether there are tools."""
+        recipe, prompts = self._layout.recipe, self._prompts
+        by_sample = any(r in ("messages", "tools") or self._may_be_chat(r) for r in self._fields)
+        by_row = prompts and (recipe.prompt_column or recipe.tools_column)
+        for source in (source for source in sources if not source.flaw):
+            with suppress(LeftOut, BadPrompt, UnicodeError):
+                if by_sample or not prompts:
+                    yield self.read(source).record
+                elif self._asked is None or self._asked[0] != prompts.key(source.sample):
+                    yield self._conversation(source)._asdict()
+                if not (by_sample or by_row):
+                    return
 
     def _may_be_chat(self, role: str) -> bool:
         field = self._fields[role]
@@ -98,7 +107,7 @@ class Examples:
         if source.flaw:
             raise LeftOut(source.flaw)
         record: dict[str, Any] = {}
-        written: list[str] = []
+        written: list[Any] = []
         try:
             if self._layout.is_chat:
                 record, written = self._chats(source)
@@ -106,16 +115,16 @@ class Examples:
                 written = [self._text("assistant", source)]
                 record = {"text": written[0]}
             if compared := self._layout.compared:
-                written = [_as_text(_value(field, source)) for field in compared]
+                written = [_value(field, source) for field in compared]
         except (BadPrompt, UnicodeError) as error:
             raise LeftOut("unreadable") from error
         return Example(record, written, source)
 
-    def _chats(self, source: Source) -> tuple[dict[str, Any], list[str]]:
+    def _chats(self, source: Source) -> tuple[dict[str, Any], list[Any]]:
         asked = self._conversation(source)
         chat = self._answered(asked, "assistant", source)
         turns = chat[-1:] if self._prompts else [t for t in chat if t["role"] != "system"]
-        written = [_as_text(turn.get(key)) for turn in turns for key in ("content", "tool_calls")]
+        written = [t[key] for t in turns for key in ("content", "tool_calls") if key in t]
         if "rejected" not in self._fields:
             return {"messages": chat, "tools": asked.tools}, written
         pair = split_pair(chat, self._answered(asked, "rejected", source))

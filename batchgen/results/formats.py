@@ -14,12 +14,13 @@ from batchgen.store.json_types import JSON, build_array
 
 # With more fields than this, each message is one JSON value rather than a struct.
 MOST_MESSAGE_FIELDS = 32
-TURN = dict.fromkeys(("role", "content"), pa.string())
+TEXT, JSON_LIST = pa.string(), pa.list_(JSON)
+TURN = dict.fromkeys(("role", "content"), TEXT)
 # The types that `datasets` guesses rightly from any lines of JSON.
 PLAIN = (
-    pa.string(),
+    TEXT,
     pa.list_(pa.struct(TURN)),
-    pa.list_(pa.struct(TURN | {"reasoning_content": pa.string()})),
+    pa.list_(pa.struct(TURN | {"reasoning_content": TEXT})),
 )
 
 
@@ -83,17 +84,16 @@ def chat_columns(
     fields, has_tools = dict(TURN), False
     for record in records:
         has_tools |= bool(record["tools"])
-        turns = (turn for key, chat in record.items() if key != "tools" for turn in chat)
-        for name, value in (item for turn in turns for item in turn.items() if item[1] is not None):
-            if len(fields) <= MOST_MESSAGE_FIELDS and (kind := _type_of(value)) != fields.get(name):
-                fields[name] = JSON if name in fields else kind
+        for turn in (turn for key, chat in record.items() if key != "tools" for turn in chat):
+            for name, value in turn.items():
+                if value is not None and len(fields) <= MOST_MESSAGE_FIELDS:
+                    kind = _type_of(value)
+                    fields[name] = kind if fields.get(name, kind) is kind else JSON
     fields |= {
         name: kind if fields.get(name, kind) == kind else JSON for name, kind in answer.items()
     }
     message = pa.struct(fields) if len(fields) <= MOST_MESSAGE_FIELDS else JSON
-    return dict.fromkeys(names, pa.list_(message)) | (
-        {"tools": pa.list_(JSON)} if has_tools else {}
-    )
+    return dict.fromkeys(names, pa.list_(message)) | ({"tools": JSON_LIST} if has_tools else {})
 
 
 def _jsonl_type(kind: pa.DataType) -> str:
@@ -107,9 +107,7 @@ def _jsonl_type(kind: pa.DataType) -> str:
 
 
 def _type_of(value: Any) -> pa.DataType:
-    return (
-        pa.string() if isinstance(value, str) else pa.list_(JSON) if type(value) is list else JSON
-    )
+    return TEXT if isinstance(value, str) else JSON_LIST if type(value) is list else JSON
 
 
 def _array(values: list[Any], kind: pa.DataType) -> pa.Array:

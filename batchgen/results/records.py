@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import compress, groupby, islice
+from itertools import compress, groupby
 from typing import Any
 
 import numpy as np
@@ -54,9 +54,8 @@ class Records:
         self._reasons = list(dict.fromkeys(f"{stage.prefix}finish_reason" for stage in stages))
 
     def survey(self) -> Iterator[dict[str, Any]]:
-        """Records that show every field of a turn, in a pass of its own before any is written."""
-        examples = self._readable(self._sources(), Counter())
-        return (example.record for example in islice(examples, None if self.examples.varies else 1))
+        """A pass of its own, to learn the chats' fields before any is written."""
+        return self.examples.survey(self._sources())
 
     def batches(self) -> Iterator[Batch]:
         layout, settings, seen = self._layout, self._layout.settings, Seen()
@@ -66,7 +65,7 @@ class Records:
             if not settings.keep_duplicates and layout.form != "table":
                 batch = self._keep(batch, seen.add(text for text, _ in batch), "duplicates")
             if near:
-                new = near.add("\n".join(example.written) for _, example in batch)
+                new = near.add(example.text for _, example in batch)
                 batch = self._keep(batch, new, "near-duplicates")
             if batch:
                 self.counts.written += len(batch)
@@ -127,19 +126,19 @@ class Records:
                     scores[row] = tuple(score)
         return scores
 
-    def _readable(self, sources: Iterable[Source], dropped: Counter[str]) -> Iterator[Example]:
+    def _readable(self, sources: Iterable[Source]) -> Iterator[Example]:
         for source in sources:
             try:
                 yield self.examples.read(source)
             except LeftOut as reason:
-                dropped[str(reason)] += 1
+                self.counts.dropped[str(reason)] += 1
 
     def _chosen(self) -> Iterator[Example]:
         layout, carried = self._layout, self.carried_schema.names
         if layout.joins_pieces:
             return self._documents(carried)
         valued = [layout.group.column] if layout.group else []
-        examples = self._readable(self._sources(valued, carried), self.counts.dropped)
+        examples = self._readable(self._sources(valued, carried))
         if layout.group is None:
             return examples
         choose = self._pair if layout.pairs_samples else self._best
@@ -222,7 +221,7 @@ class Records:
                     self.counts.dropped[str(reason)] += 1
                     continue
                 text = "\n\n".join(example.record["text"].strip() for example in examples)
-                written = [text for example in examples for text in example.written]
+                written = [example.text for example in examples]
                 yield Example({"text": text}, written, pieces[0])
 
 
