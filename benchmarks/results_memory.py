@@ -35,7 +35,7 @@ COMMANDS = {
         "--keep-duplicates",
     ],
     "export": [],
-    "near-duplicates": ["--near-duplicates=0.8", "--keep-duplicates", "--form=text"],
+    "near-duplicates": ["--near-duplicates=0.8", "--form=text"],
 }
 
 
