@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.errors import Refusal, file_errors
+from batchgen.inputs.cells import is_json
 from batchgen.inputs.json_rows import python_table
 from batchgen.inputs.json_values import COMPANION, without_companions
 from batchgen.pipeline.definition import read_pipeline
@@ -177,11 +178,26 @@ def _read_output(folder: OutputFolder) -> pa.Table:
 
 
 def _own_rows(samples: pa.Table) -> list[dict[str, Any]]:
-    """The samples as dicts, whose kept columns hold the values that were passed."""
+    """The samples as dicts. Kept columns hold the values that were passed, and JSON is parsed."""
     names = without_companions(samples.column_names)
     rows = samples.select(names).to_pylist()
     for name in names:
+        if parse := _json_parser(samples.schema.field(name).type):
+            for row in rows:
+                row[name] = parse(row[name])
         if name + COMPANION in samples.column_names:
             for row, text in zip(rows, samples[name + COMPANION].to_pylist(), strict=True):
                 row[name] = row[name] if text is None else json.loads(text)
     return rows
+
+
+def _json_parser(kind: pa.DataType) -> Callable[[Any], Any] | None:
+    """Parses what a value has of Arrow's JSON type, which comes as text. None if it has none."""
+    if is_json(kind):
+        return lambda text: text and json.loads(text)
+    if pa.types.is_list(kind) and (each := _json_parser(kind.value_type)):
+        return lambda items: items and list(map(each, items))
+    members = kind if pa.types.is_struct(kind) else ()
+    if parsers := {f.name: parse for f in members if (parse := _json_parser(f.type))}:
+        return lambda value: value and value | {k: parse(value[k]) for k, parse in parsers.items()}
+    return None

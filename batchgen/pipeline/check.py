@@ -35,6 +35,7 @@ from batchgen.runtime.job_input import Input, open_input
 from batchgen.runtime.model_settings import sampling_rules
 from batchgen.runtime.prepare import Prepared, open_checkpoint, prepare
 from batchgen.runtime.recipe import resolve_recipe
+from batchgen.runtime.rollout_settings import keep_source, read_source
 from batchgen.settings import Job, Recipe
 from batchgen.store.columns import kept_names, part_schema
 from batchgen.store.folder import STAGING, OutputFolder
@@ -146,9 +147,12 @@ def _with_remedy(pipeline: Pipeline, stage: Stage) -> Iterator[None]:
 
 def accept(pipeline: Pipeline, prepared: list[Prepared], chain: str | None) -> None:
     """Let a finished stage grow if it is to, and make this the folder's pipeline."""
-    for name, ready in zip(pipeline.names, prepared, strict=True):
-        if pipeline.folder.begun([name]) and ready.folder == pipeline.folder.stage(name):
+    for stage, ready in zip(pipeline.stages, prepared, strict=True):
+        if ready.folder.root == stage.job.output and ready.folder.state.exists():
             join_job(ready.folder, ready.manifest)
+            # No worker would record this for a stage that is complete.
+            if stage.job.text.rollout and stage.job.safeguards.rollout_changed:
+                keep_source(ready.folder, read_source(stage.job.text.rollout))
     pipeline.folder.write(pipeline.outline(chain))
 
 
@@ -164,7 +168,8 @@ def run_check(assignment: PipelineAssignment, link: Link) -> None:
 def _on_this_node(task: Task, job: Job) -> tuple[int, Gpu | None]:
     speed = job.speed
     devices = task.devices(speed.device, torch.cuda.device_count(), speed.tensor_parallel_size)
-    choose_backend(replace(speed, device=devices[0]))  # This refuses a -tp without its GPUs.
+    if devices != ["cpu"]:
+        choose_backend(replace(speed, device=devices[0]))  # This refuses GPUs that aren't there.
     return task.tasks * len(devices), local_gpu(devices[0])
 
 

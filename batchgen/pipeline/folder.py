@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from batchgen.errors import Refusal
+from batchgen.inputs.files import PIPELINE_STATE
 from batchgen.store.folder import OutputFolder, sync, unless_gone
 from batchgen.store.manifest import Manifest, read_manifest
 
@@ -51,7 +52,7 @@ class PipelineFolder:
 
     @property
     def state(self) -> Path:
-        return self.root / ".batchgen-pipeline"
+        return self.root / PIPELINE_STATE
 
     @property
     def dataset(self) -> Path:

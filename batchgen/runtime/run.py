@@ -15,7 +15,7 @@ from batchgen.job.early_stop import FEW_EARLY_CHUNKS, check_early_samples
 from batchgen.job.worker import Membership
 from batchgen.process.child import Assignment
 from batchgen.process.signals import StopSignal
-from batchgen.process.supervisor import Supervisor
+from batchgen.process.supervisor import IdleWorkers, Supervisor
 from batchgen.settings import Job, Safeguards, SpeedSettings, TextSettings
 from batchgen.settings.declaration import items_of
 from batchgen.store.folder import OutputFolder, printable
@@ -83,7 +83,9 @@ def _default_output(inputs: tuple[str, ...]) -> Path:
     return Path(f"{uncompressed(path).stem if is_file else path.name}-completions")
 
 
-def complete_job(job: Job, stop: StopSignal, show: Callable[[str], None]) -> Manifest:
+def complete_job(
+    job: Job, stop: StopSignal, show: Callable[[str], None], idle: IdleWorkers | None = None
+) -> Manifest:
     """Run this node's workers, and return the manifest if the job is then complete, or else raise.
 
     The files decide that, not the workers' exit codes, since other nodes may have finished it.
@@ -96,7 +98,7 @@ def complete_job(job: Job, stop: StopSignal, show: Callable[[str], None]) -> Man
     first = task.index == 0
     stop.defer()
     with marked_running(folder, before) if first else nullcontext():
-        outcomes = Supervisor(Assignment(ENTRY, job, task), stop).run()
+        outcomes = Supervisor(Assignment(ENTRY, job, task), stop, idle).run()
     failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
     memberships = [outcome for outcome in outcomes if isinstance(outcome, Membership)]
     manifest = _own_manifest(folder, before, memberships)

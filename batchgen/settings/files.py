@@ -102,12 +102,15 @@ def _compose(path: Path) -> yaml.Node | None:
     waiting, size = [root] if root else [], 0
     while waiting:
         node = waiting.pop()
-        if (size := size + 1 + len(node.value)) > 4 * MOST_BYTES:
+        if (size := size + 16 + len(node.value)) > 16 * MOST_BYTES:
             raise Refusal(f"{path} is too large once its aliases are written out.")
         if isinstance(node, yaml.MappingNode):
             waiting += [child for pair in node.value for child in pair]
         elif isinstance(node, yaml.SequenceNode):
             waiting += node.value
+        else:  # JSON escapes an emoji as a surrogate pair, which PyYAML leaves in halves.
+            halves = node.value.encode("utf-16", "surrogatepass")
+            node.value = halves.decode("utf-16", "surrogatepass")
     return root
 
 

@@ -15,6 +15,8 @@ import pytest
 from batchgen.cluster import commands
 from batchgen.cluster.script import job_name
 from command import DEFAULTS, SUPPORT, ids, invoke, run, status, wait_for
+from pipelines import everything, save, three_stages
+from random_models import random_model, save_model
 from slurm_cluster import running_cluster, why_not
 
 pytestmark = pytest.mark.slow
@@ -152,6 +154,50 @@ def test_a_chain_outlasts_time_limits_a_requeue_a_failed_node_and_preemption(clu
     for line in Path("gpus").read_text().splitlines():
         gpus[line.split()[0]].append(line.split()[1])
     assert [sorted(seen) for seen in gpus.values()] == [["n1:0", "n1:1", "n2:0", "n2:1"]] * 7
+
+
+@pytest.mark.exhaustive
+def test_three_stages_of_two_models_outlast_time_limits_and_a_requeue(cluster, tiny):
+    judge = save_model(Path("judge"), random_model(seed=1))
+    job = three_stages(tiny, judge, [f"topic {number}" for number in range(40)])
+    flag = save(job | {"max-num-seqs": 4, "rows-per-part": 4})
+    invoke("run", flag, "--output=undisturbed")
+    Path("setup.sh").write_text(f"export PYTHONPATH={SUPPORT}/gated:$PYTHONPATH\n")
+    for stage in job["stages"]:
+        Path(f"hold-{stage['name']}").touch()
+    where = ("--site=generic", "--nodes=2", "--gpus-per-node=1", "--time=20", "--setup=setup.sh")
+    invoke("submit", *where, flag)
+    Path("job.yaml").unlink()
+
+    def held_in(stage, done=0):
+        """The running job, once both its tasks are at this stage and have saved more samples."""
+
+        def is_held():
+            found = status("out")
+            at_work = (found["stage"], found["live_workers"]) == (stage, 2)
+            return at_work and found["samples_done"] > done
+
+        wait_for(is_held)
+        return cluster.jobs("RUNNING")[0]
+
+    def reach_time_limit(job, stage):
+        cluster("scontrol", "update", f"JobId={job}", "EndTime=now+2seconds")
+        wait_for(lambda: job not in cluster.jobs())
+        assert status("out")["stage"] == stage
+        Path(f"hold-{stage}").unlink()
+
+    reach_time_limit(held_in("question"), "question")
+    cluster("scontrol", "requeue", second := held_in("answer"))
+    wait_for(lambda: second in cluster.jobs("PENDING"))
+    assert held_in("answer", status("out")["samples_done"]) == second
+    reach_time_limit(second, "answer")
+    reach_time_limit(held_in("verdict"), "verdict")
+
+    assert ended(cluster).count("the output is complete") == 1
+    assert logs().count("== ") == 4 and logs().count("Exporting to") == 1
+    assert "Checking the stages" not in logs() and "crashed" not in logs()
+    invoke("verify", "out")
+    assert everything("out") == everything("undisturbed")
 
 
 @pytest.mark.parametrize("how", ["scancel", "cancel", "cancel in a container"])

@@ -7,6 +7,7 @@ from batchgen.settings.files import read_job_file
 from command import ROOT, ids, invoke, run
 
 JOBS = ROOT / "jobs"
+BOMB = ", ".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]" for n in range(60))
 FILE = """\
 input: {prompts}
 output: out
@@ -51,6 +52,11 @@ def test_a_job_file_is_the_same_as_flags_and_the_command_line_wins(
         ("- input", "`key: value` lines"),
         ("input: 'x", "as YAML"),
         ("#" * 2**20 + "\ninput: x", "too large"),
+        ("json-schema: {a: 1, a: 2}", "`a` is given twice"),
+        ("json-schema: &self {items: *self}", "too large once its aliases"),
+        (f"json-schema: {{k0: &k0 [], {BOMB}}}", "too large once its aliases"),
+        ("json-schema: {a: &a {b: 1}, <<: *a}", "`<<` is not supported"),
+        ("chat-template-kwargs: {enable_thinking: no}", "write true or false"),
     ],
     ids=lambda value: value[:20],
 )
@@ -80,3 +86,32 @@ def test_a_tilde_is_the_home_folder_in_a_path_but_not_in_text(tmp_path, monkeypa
     }
     file.write_text("prompt-template: ~/ {{ text }}\nstop: ~/a")
     assert read_job_file(file) == {"prompt_template": "~/ {{ text }}", "stop": ["~/a"]}
+
+
+def test_nested_yaml_is_json_with_its_keys_in_order_and_its_words_as_text(tmp_path):
+    (file := tmp_path / "job.yaml").write_text(
+        "json-schema:\n"
+        "  properties:\n"
+        "    on: &word {enum: [no, 2026-01-31, 1:30, 010, '7', 1e3, -2, True, null, é]}\n"
+        "    1: *word\n"
+        "prompt-variants: {b: 5, a: '{{ x }}'}\n"
+        "keep-columns: [a, b]\n"
+    )
+    values = read_job_file(file)
+    word = {"enum": ["no", "2026-01-31", "1:30", "010", "7", 1000.0, -2, True, None, "é"]}
+    schema = {"properties": {"on": word, "1": word}}
+    assert json.dumps(json.loads(values["json_schema"])) == json.dumps(schema)
+    assert values["prompt_variants"] == '{"b": "5", "a": "{{ x }}"}'
+    assert values["keep_columns"] == "a,b"
+
+
+def test_rows_stand_in_for_an_input_in_the_batch_script(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    Path("job.yaml").write_text("rows: 5\nmodel: m\ndraw: who=~/people\nrollout: ~/a.py:f")
+    where = ("--site=generic", "--nodes=1", "--time=5", "--dry-run")
+    script = invoke("submit", "--job=job.yaml", *where).stdout
+    flags = {"--rows=5", f"--draw=who={tmp_path}/people", f"--rollout={tmp_path}/a.py:f"}
+    assert flags <= set(script.split()) and "--input" not in script
+    assert f"output={tmp_path}/rows-completions" in script
+    assert "give --rows N" in invoke("run", code=2).stderr
