@@ -4,6 +4,8 @@ gpus-per-node: 8
 gpu: mi250x
 partition: standard-g
 needs-account: true
+# LUMI's GPU-hour is an hour of a whole module, which has two dies.
+node-hour-cost: 4 GPU-hours
 limits:
   - standard-g 1024 2-00:00:00
   - small-g 4 3-00:00:00

@@ -1,5 +1,6 @@
 """Site profiles: what a cluster wants in a batch script."""
 
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,6 +41,7 @@ class Site:
     container_setup: str = ""
     container_command: str = "singularity exec"
     limits: tuple[Limit, ...] = ()
+    node_hour_cost: tuple[float, str] | None = None  # how many of which unit are billed
 
 
 def load_site(name: str) -> Site:
@@ -74,6 +76,10 @@ def _convert(key: str, value: str | list[str]) -> Any:
         if value.lower() not in GPUS:
             raise ValueError(f"takes one of {', '.join(GPUS)}")
         return value.lower()
+    if key == "node-hour-cost":
+        if not (cost := re.fullmatch(r"(\d+(?:\.\d+)?) +(\S.*)", value)):
+            raise ValueError("takes a number and a unit, such as `512 service units`")
+        return float(cost[1]), cost[2]
     if key in ("needs-account", "offline"):
         if value.lower() not in ("true", "false"):
             raise ValueError("takes true or false")

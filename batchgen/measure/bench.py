@@ -81,11 +81,14 @@ def read_workload(inputs: tuple[str, ...], text: TextSettings, target: Checkpoin
     request_builder = RequestBuilder(target.tokenizer, recipe, datetime.now(), target.vocab)
     requests, problem = [], None
     for row, cells in enumerate(request_builder.rows(table)):
-        try:
-            prompt = request_builder.prompt(row, cells)
-            requests += [request_builder.request(row, n, prompt, Sample()) for n in range(recipe.n)]
-        except BadPrompt as error:
-            problem = error
+        prompt = None
+        for n in range(recipe.n):
+            try:
+                if prompt is None or request_builder.per_sample:
+                    prompt = request_builder.prompt(row, cells, n)
+                requests.append(request_builder.request(row, n, prompt, Sample()))
+            except BadPrompt as error:
+                problem = error
     if not requests:
         raise Refusal(f"None of the first {len(table):,} rows can be generated: {problem}.")
     stops, rules = stop_rules(recipe, target), sampling_rules(recipe, target)
@@ -130,7 +133,12 @@ class Profile:
 def bench(
     inputs: tuple[str, ...], input_len: int, text: TextSettings, speed: SpeedSettings
 ) -> dict[str, Any]:
-    """Without `inputs`, the prompts are `input_len` random tokens."""
+    """Without `inputs` or `--rows`, the prompts are `input_len` random tokens."""
+    if text.rollout:
+        raise Refusal(
+            "bench can't run a --rollout. Measure its model on prompts like its calls, with "
+            "--input or --input-len, or run the job itself with --max-examples."
+        )
     started = time.perf_counter()
     with start_ranks(speed, give_up) as backend:
         return _bench(inputs, input_len, text, speed, backend, started)
@@ -151,7 +159,7 @@ def _bench(
 ) -> dict[str, Any]:
     target = Checkpoint(text.model, text.revision, dummy=text.load_format == "dummy")
     rows = text.max_examples or default_slots(backend.device)
-    if inputs:
+    if inputs or text.rows:
         workload = read_workload(inputs, replace(text, max_examples=rows), target)
     else:
         workload = random_workload(input_len, rows, text, target)

@@ -125,7 +125,7 @@ def count_work(
     for layer in model.cache.layers:
         shape, token = layer.shape, layer.spec.token_bytes
         pair = 4 * shape.heads * shape.head_dim * bool(token)
-        before, during, after = (_pairs(end, shape.window) for end in (cached, prompt, last))
+        before, during, after = (count_pairs(end, shape.window) for end in (cached, prompt, last))
         written += token * read
         prefill_attention += pair * (during - before)
         read_back += token * (after - during) + layer.spec.slot_bytes * decoded
@@ -140,7 +140,7 @@ def count_work(
     )
 
 
-def _pairs(lengths: Floats, window: int) -> float:
+def count_pairs(lengths: Floats, window: int) -> float:
     """How many keys the queries of these sequences see in all."""
     within = np.minimum(lengths, window or np.inf)
     return float((within * (within + 1) / 2 + (lengths - within) * window).sum())

@@ -3,22 +3,24 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from batchgen.cluster.gpus import GPUS, Gpu
 from batchgen.device.backend import choose_backend
+from batchgen.engine.request import Tokens
+from batchgen.inputs.rewrites import Input
 from batchgen.inputs.shards import RowReader
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.prompts.chats import BadPrompt
 from batchgen.prompts.requests import Prompt, RequestBuilder
-from batchgen.runtime.fit import Planner, Samples
-from batchgen.runtime.job_input import Input
+from batchgen.runtime.fit import USUAL_PROMPT, Planner, Samples
 from batchgen.runtime.prepare import Prepared
 from batchgen.settings import Recipe, SpeedSettings
 from batchgen.store.columns import kept_names
@@ -33,45 +35,96 @@ RUNS, RUN_ROWS = 50, 100
 
 @dataclass
 class Survey:
-    whole: bool  # whether it covers every row
+    whole: bool  # whether it covers every prompt
+    assumed: bool = False  # whether the lengths are a guess, as no prompt can be built yet
+    per_sample: bool = False  # whether a row's samples have prompts of their own
     rows: int = 0
-    first: list[Prompt | BadPrompt] = field(default_factory=list)
+    first: list[tuple[str, Prompt | BadPrompt]] = field(default_factory=list)  # with their names
     lengths: list[int] = field(default_factory=list)  # of the prompts that can be generated
     limits: list[int] = field(default_factory=list)  # of their completions
+    common: Tokens | None = None  # what they all begin with
     cramped: int = 0  # with less room than their limit
     cut: int = 0
     failures: Counter[str] = field(default_factory=Counter)  # by their message without its numbers
     examples: dict[str, str] = field(default_factory=dict)
     kept_bytes: int = 0  # compressed
 
+    @classmethod
+    def assuming(cls, length: float, recipe: Recipe) -> Self:
+        """For prompts of about this length, as far as the context leaves a completion room."""
+        context = recipe.max_model_len
+        length = max(min(round(length), context - min(recipe.max_tokens, context // 2)), 1)
+        limit = min(recipe.max_tokens, context - length)
+        return cls(whole=False, assumed=True, rows=1, lengths=[length], limits=[limit])
+
+    @property
+    def prompts(self) -> int:
+        return len(self.lengths) + self.failures.total()
+
+    def valid_samples(self, rows: int, recipe: Recipe) -> float:
+        return rows * recipe.n * len(self.lengths) / self.prompts
+
+    def fresh_share(self, recipe: Recipe) -> float:
+        """How much of a prompt is computed, if the prefix cache gives the rest."""
+        if self.common is None or recipe.prompt_logprobs:
+            return 1 if self.per_sample or recipe.prompt_logprobs else 1 / recipe.n
+        # The last page is computed even if it is cached.
+        mean = float(np.mean(self.lengths))
+        own = (mean - len(self.common)) / (1 if self.per_sample else recipe.n)
+        return min(max(own, PAGE_SIZE) / mean, 1)
+
+    def sizes(self, recipe: Recipe) -> Samples:
+        """A guessed length is no reason to refuse a job, so it doesn't count for the longest."""
+        needs = np.add(0 if self.assumed else self.lengths, self.limits)
+        prompt, completion = float(np.mean(self.lengths)), float(np.mean(self.limits))
+        return Samples(prompt, completion, int(needs.max()), recipe.max_model_len)
+
+    def add(self, prompt: Prompt, context: int) -> None:
+        tokens, limit = prompt.tokens, prompt.settings.max_tokens
+        self.lengths.append(len(tokens))
+        self.limits.append(min(limit, context - len(tokens)))
+        self.cramped += context - len(tokens) < limit
+        self.cut += prompt.cut_characters > 0
+        common = (tokens if self.common is None else self.common)[: len(tokens)]
+        self.common = common[: np.append(common == tokens[: len(common)], False).argmin()]
+
+
+def read_runs(found: Input, rows: int, run_rows: int = RUN_ROWS) -> Iterator[tuple[int, pa.Table]]:
+    """All the rows, or evenly spaced runs of them, each with the index of its first row."""
+    reader, whole = RowReader(*found), rows <= RUNS * run_rows
+    starts = range(0, rows, run_rows) if whole else np.linspace(0, rows - run_rows, RUNS, dtype=int)
+    for start in map(int, starts):
+        yield start, reader.read(range(start, min(start + run_rows, rows)))
+
 
 def survey_rows(
     target: Checkpoint, found: Input, recipe: Recipe, date: datetime, shown: int = 0
 ) -> Survey:
-    """All the rows, or evenly spaced runs of them. The first `shown` keep their prompts."""
-    request_builder = RequestBuilder(target.tokenizer, recipe, date, target.vocab)
+    """The first `shown` prompts are kept. A rollout is taken to make one usual call a sample."""
     rows, kept = count_rows(found.shards, recipe), list(kept_names(found.schema, recipe))
-    reader, codec, whole = RowReader(*found), pa.Codec("zstd"), rows <= RUNS * RUN_ROWS
-    survey = Survey(whole)
-    for start in (
-        range(0, rows, RUN_ROWS) if whole else np.linspace(0, rows - RUN_ROWS, RUNS, dtype=int)
-    ):
-        table = reader.read(range(start, min(start + RUN_ROWS, rows)))
-        for row, cells in enumerate(request_builder.rows(table), start):
-            outcome: Prompt | BadPrompt
-            try:
-                outcome = prompt = request_builder.prompt(row, cells)
-                room = recipe.max_model_len - len(prompt.tokens)
-                survey.lengths.append(len(prompt.tokens))
-                survey.limits.append(min(prompt.settings.max_tokens, room))
-                survey.cramped += room < prompt.settings.max_tokens
-                survey.cut += prompt.cut_characters > 0
-            except BadPrompt as error:
-                outcome, kind = error, re.sub(r"(over )?\d+", "", str(error))
-                survey.failures[kind] += 1
-                survey.examples.setdefault(kind, f"row {row}: {error}")
-            if row < shown:
-                survey.first.append(outcome)
+    codec, most = pa.Codec("zstd"), RUNS * RUN_ROWS
+    if recipe.rollout:
+        survey = replace(Survey.assuming(USUAL_PROMPT, recipe), rows=0, per_sample=True)
+    else:
+        builder = RequestBuilder(target.tokenizer, recipe, date, target.vocab)
+        prompts = recipe.n if builder.per_sample else 1  # for each row
+        survey = Survey(rows * prompts <= most, per_sample=builder.per_sample)
+        checked = min(prompts, max(most // rows, 1))
+    for start, table in read_runs(found, rows):
+        for row, cells in enumerate(() if recipe.rollout else builder.rows(table), start):
+            # If not all of a row's samples can be checked, the rows take different ones.
+            for index in sorted((row + np.arange(checked) * prompts // checked) % prompts):
+                name = f"{row}, sample {index}" if survey.per_sample else str(row)
+                outcome: Prompt | BadPrompt
+                try:
+                    outcome = builder.prompt(row, cells, int(index))
+                    survey.add(outcome, recipe.max_model_len)
+                except BadPrompt as error:
+                    outcome, kind = error, re.sub(r"(over )?\d+", "", str(error))
+                    survey.failures[kind] += 1
+                    survey.examples.setdefault(kind, f"row {name}: {error}")
+                if max(row, len(survey.first)) < shown:
+                    survey.first.append((name, outcome))
         survey.rows += len(table)
         stream = pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, table.select(kept).schema) as writer:
@@ -101,14 +154,18 @@ def describe_small_cache(
         return None
     found = survey()
     needs = np.add(found.lengths, found.limits)
-    if (over := int((needs > tokens).sum())) or not found.whole:
-        return (
-            f"Warning: the KV cache would hold about {tokens:,} tokens, which is less than the "
-            f"context of {context:,}. Of {found.rows:,} rows checked, {over:,} would not fit, and "
-            f"the largest needs {needs.max(initial=0):,.0f}. A run does the others, then fails. "
-            "Raise --kv-cache-memory-bytes or -tp, or lower --max-model-len to make them errors."
-        )
-    return None
+    if not (over := int((needs > tokens).sum())) and found.whole:
+        return None
+    checked = (
+        f"Of {found.prompts:,} {'samples' if found.per_sample else 'rows'} checked, {over:,} would "
+        f"not fit, and the largest needs {needs.max(initial=0):,.0f}."
+    )
+    return (
+        f"Warning: the KV cache would hold about {tokens:,} tokens, which is less than the "
+        f"context of {context:,}. {'A sample may not fit.' if found.assumed else checked} A run "
+        "does the others, then fails. Raise --kv-cache-memory-bytes or -tp, or lower "
+        "--max-model-len to make them errors."
+    )
 
 
 def warn_of_small_cache(speed: SpeedSettings, prepared: Prepared, gpu: Gpu | None) -> None:

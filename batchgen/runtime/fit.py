@@ -44,6 +44,7 @@ class Samples(NamedTuple):
     completion: float
     longest: int  # prompt and completion together
     context: int
+    cached: float = 0  # how much of the prompt comes from the prefix cache
 
 
 class Fit(NamedTuple):
@@ -139,8 +140,9 @@ class Planner:
             f"{self._samples.completion:,.0f} tokens.{least}"
         )
 
-    def fit(self, ranks: int) -> Fit:
-        speed, gpu, (prompt, completion, longest, context) = self._speed, self._gpu, self._samples
+    def fit(self, ranks: int, samples: Samples | None = None) -> Fit:
+        speed, gpu = self._speed, self._gpu
+        prompt, completion, longest, context, cached = samples or self._samples
         precision, whole_embedding = self._precision, self._whole_embedding
         target = measure_footprint(self._target, ranks, precision, whole_embedding, on_gpu=True)
         footprints = [target]
@@ -159,6 +161,7 @@ class Planner:
             pool = max(min(speed.kv_cache_memory_bytes, gpu.memory - weights), 0)
         others = [spec for footprint in footprints[1:] for spec in footprint.caches]
         layout = plan_layout(target.caches, context, others)
+        layout = layout._replace(dialogues=bool(getattr(precision, "rollout", None)))
         assumed = min(USUAL_PROMPT + completion / 2, context)
         speed = with_recurrent_slots(speed, layout, pool, assumed, GPU_BATCH[0])
         batch = plan_capacity(speed, torch.device("cuda"), context, False, layout.groups)
@@ -172,7 +175,8 @@ class Planner:
         # On average a running request is half done, and each step also reads some new prompts.
         length = prompt + completion / 2
         requests = min(pool / layout.request_bytes(length), batch.slots)
-        fed, bandwidth = requests * (1 + prompt / completion), gpu.bandwidth * BANDWIDTH_SHARE
+        fed = requests * (1 + (prompt - cached) / max(completion, 1))
+        bandwidth = gpu.bandwidth * BANDWIDTH_SHARE
         flops = gpu.flops * FLOPS_SHARE * (2 if target.fp8_weights and gpu.has_fp8 else 1)
         seconds = max(target.weight_bytes / bandwidth, 2 * target.used_weights * fed / flops)
         read = sum(c.token_bytes * min(length, c.window or length) for c in target.caches)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -93,3 +94,91 @@ def test_a_cpu_refuses_weights_that_exceed_its_memory(plan, tmp_path):
     plan(["a"], shape=LLAMA_3_70B | {"num_hidden_layers": 4, "intermediate_size": 2**28})
     message = refused(tmp_path / "model", tmp_path / "in.parquet", tmp_path / "out")
     assert "does not fit this machine" in message
+
+
+def figures(pattern, printed):
+    found = re.search(pattern.replace("#", r"([\d,.]+)"), printed)
+    assert found, printed
+    return [float(number.replace(",", "")) for number in found.groups()]
+
+
+def seconds_by_hand(prompt, computed, completion):
+    """A sample of Llama 3 8B on one MI250X die, at 75% of 1.6 TB/s and 50% of 191 TFLOP/s.
+
+    A token is multiplied by 7.505 billion weights, and has 128 KiB of KV. A pair of tokens takes
+    4 FLOPs for each of 32 layers and 4,096 dimensions.
+    """
+    matmuls = 2 * 7.505e9 * (computed + completion) / 95.5e12
+    decoding = completion * (prompt + completion / 2) * 2**17 / 1.2e12
+    return matmuls + decoding + computed * prompt / 2 * 4 * 32 * 4096 / 95.5e12
+
+
+def test_the_estimate_agrees_with_a_calculation_by_hand_and_is_billed_as_the_site_does(plan):
+    # Each prompt has 4,017 tokens, of which the first 6 are the same in all.
+    texts = [letter * 4000 for letter in "abcdefghij"]
+    printed = plan(texts, "--site=lumi", "--max-tokens=800", "--n=4")
+    low, high = seconds_by_hand(4017, 4011 / 4, 200), 2 * seconds_by_hand(4017, 4011 / 4, 800)
+    speeds = figures(r"200 out, at # output.*\n.*800 out, at # output", printed)
+    assert speeds == pytest.approx([200 / low, 800 / high], rel=0.01)
+    hours = [40 * low / 3600, 40 * high / 3600]
+    for pattern, share in (
+        (r"GPU hours: roughly # to # on MI250X \(an estimate", 1),
+        ("Node hours: # to #, with 8", 1 / 8),
+        ("bills that as # to # GPU-hours", 1 / 2),
+    ):
+        assert figures(pattern, printed) == pytest.approx([h * share for h in hours], rel=0.05)
+    assert "fits one MI250X" in printed and "one die" in printed and "default" not in printed
+
+
+def test_without_a_gpu_the_estimate_names_a_default_and_refuses_no_model(plan):
+    printed = plan(["a"], "--choice=yes", "--choice=no", shape=LLAMA_3_70B | {"vocab_size": 2**22})
+    assert "MI300X is only a default" in printed and "with -tp 2, the least" in printed
+    assert printed.count("18 tokens in and 4 out") == 2 and "Node hours" not in printed
+
+
+def test_a_profile_of_ones_own_gives_the_billing(plan, tmp_path):
+    (site := tmp_path / "site.yaml").write_text("gpu: h100\nnode-hour-cost: 512 service units")
+    printed = plan(["a"], "--site", site, "--gpus-per-node=4", "--ignore-eos", "--n=10000")
+    [hours], [bill] = figures("roughly #", printed), figures("as # to .* service units", printed)
+    assert bill == pytest.approx(128 * hours, rel=0.1) and printed.count("1,024 out") == 2
+    site.write_text("node-hour-cost: a lot")
+    assert "a number and a unit" in plan(["a"], "--site", site, code=2)
+
+
+def test_plan_checks_each_sample_whose_prompt_is_its_own(plan):
+    printed = plan(["a", "b"], "--n=2", "--prompt-template={{ text * 9000 ** sample_index }}")
+    assert "Row 1, sample 0, 18 tokens" in printed and "Row 0, sample 1 would be an" in printed
+    assert "Samples that would be errors: 2 (50.0%)" in printed
+
+
+def test_a_rollout_is_priced_as_one_call_a_sample_and_is_not_benchmarked(plan, tmp_path):
+    (tmp_path / "f.py").write_text("async def f(row, llm) -> list[int]: ...")
+    flags = ("--rollout", f"{tmp_path}/f.py:f")
+    printed = plan(["a", None], *flags, "--n=3", "--kv-cache-memory-bytes=256M")
+    assert "completion: list<item: int64>" in printed and "one call a sample" in printed
+    assert "6 samples of 512 tokens in and 1,024 out" in printed and "may not fit" in printed
+    assert "can't run a --rollout" in invoke("bench", *flags, code=2).stderr
+
+
+STAGES = """
+stages:
+  - {name: question, n: 20000, max-tokens: 400}
+  - name: answer
+    max-tokens: 40
+    prompt-variants: '{"a": "{{ text }}:{{ question }}", "b": "{{ question }};{{ text }}"}'
+"""
+
+
+def test_a_pipeline_is_planned_stage_by_stage(plan, tmp_path):
+    (job := tmp_path / "job.yaml").write_text(STAGES)
+    printed = plan(["x" * 100, "y" * 300], "--job", job, "--site=frontier")
+    assert "user:" + "x" * 100 in printed and "Variant b\n{{ question }};{{ text }}" in printed
+    # The chat template's 17 tokens, the template's 1, a mean text, and a short or a full question.
+    assert "80,000 samples of 318 tokens in and 10 out" in printed
+    assert "80,000 samples of 618 tokens in and 40 out" in printed
+    first, second, total = (float(n) for n in re.findall(r"roughly \S+ to (\S+)", printed))
+    assert total == pytest.approx(first + second, rel=0.1)
+    assert "has stages" in invoke("bench", "--job", job, code=2).stderr
+    assert "Leave it out" in plan(["a"], "--job", job, "--bench", job, code=2)
+    job.write_text(STAGES.replace("{{ question }};", "{{ qestion }};"))
+    assert "Stage `answer`" in plan(["a"], "--job", job, code=2)
