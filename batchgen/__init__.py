@@ -8,7 +8,7 @@ from batchgen.errors import Failure, Refusal
 from batchgen.packages import check_packages, prefer_virtual_environment
 
 if TYPE_CHECKING:
-    from batchgen.api import generate, run, status
+    from batchgen.api import LoadedModel, generate, load, run, status
     from batchgen.rollouts.llm import LLM, CallError, Message, Reply
 
 FOR_ROLLOUTS = ("LLM", "CallError", "Message", "Reply")
@@ -16,10 +16,12 @@ __all__ = [
     "LLM",
     "CallError",
     "Failure",
+    "LoadedModel",
     "Message",
     "Refusal",
     "Reply",
     "generate",
+    "load",
     "run",
     "status",
 ]

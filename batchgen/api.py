@@ -5,12 +5,15 @@ import inspect
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import field, fields
 from numbers import Number
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, ParamSpec, TypeVar, get_args
+from typing import Any, ParamSpec, Self, TypeVar, get_args
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -24,9 +27,18 @@ from batchgen.pipeline.folder import PipelineFolder
 from batchgen.pipeline.run import complete_pipeline
 from batchgen.pipeline.status import status_of
 from batchgen.process.signals import StopSignal
+from batchgen.process.supervisor import IdleWorkers
 from batchgen.runtime.run import build_job, complete_job, one_path, output_path
-from batchgen.settings import EDITION, PathLike, Safeguards, SpeedSettings, TextSettings
-from batchgen.settings.declaration import Setting, settings_class
+from batchgen.settings import (
+    DEFAULT_MODEL,
+    EDITION,
+    PathLike,
+    Precision,
+    Safeguards,
+    SpeedSettings,
+    TextSettings,
+)
+from batchgen.settings.declaration import Setting, declared, settings_class
 from batchgen.settings.files import expand_home, read_job_file
 from batchgen.store.folder import OutputFolder
 from batchgen.store.manifest import read_manifest
@@ -35,6 +47,7 @@ log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
+MODEL_SETTINGS = ("model", "revision", "load_format", "max_model_len")
 
 
 @settings_class
@@ -78,9 +91,13 @@ def run(input: Any = None, output: Any = None, **flags: Any) -> Path:
 
     Raises Refusal for bad settings or input, and Failure if the job can't be finished.
     """
+    return _run({"input": input, "output": output, **flags})
+
+
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
     known = {argument.name: argument.default for argument in fields(_RunArguments)}
     given: dict[str, Any] = {}
-    for name, value in {"input": input, "output": output, **flags}.items():
+    for name, value in flags.items():
         if name not in known:
             nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
             raise Refusal(f"There is no setting {name!r}. The nearest is {nearest!r}.")
@@ -88,6 +105,11 @@ def run(input: Any = None, output: Any = None, **flags: Any) -> Path:
         empty = isinstance(value, list | tuple) and not value and name != "keep_columns"
         if value is not None and not empty:
             given[name] = bool(value) if getattr(known[name], "is_switch", False) else value
+    return given
+
+
+def _run(flags: Mapping[str, Any], idle: IdleWorkers | None = None) -> Path:
+    given = _given(flags)
     from_file = (
         read_job_file(one_path("job", expand_home("job", given["job"]))) if "job" in given else {}
     )
@@ -96,7 +118,9 @@ def run(input: Any = None, output: Any = None, **flags: Any) -> Path:
     with file_errors():
         # With no handler installed, Ctrl-C saves the work and raises KeyboardInterrupt.
         if (pipeline := read_pipeline(keywords, given)) is None:
-            complete_job(job, StopSignal(), log.info)
+            complete_job(job, StopSignal(), log.info, idle)
+        elif idle is not None:
+            raise Refusal("Stages load their own models. Give them to `batchgen.run`.")
         else:
             complete_pipeline(pipeline, StopSignal(), log.info)
     return job.output
@@ -108,6 +132,14 @@ def generate(prompts: Any, output: PathLike | None = None, **flags: Any) -> Any:
 
     With `output`, the work is kept in that folder, and the same call resumes it.
     """
+    return _generate(prompts, output, flags)
+
+
+def _generate(
+    prompts: Any, output: PathLike | None, flags: Mapping[str, Any], idle: IdleWorkers | None = None
+) -> Any:
+    if "input" in flags:
+        raise Refusal("`generate` takes its input as `prompts`. `batchgen.run` reads files.")
     is_dataset = hasattr(prompts, "with_format")
     _check_prompts(prompts, is_dataset)
     with TemporaryDirectory() as temporary, file_errors():
@@ -117,13 +149,64 @@ def generate(prompts: Any, output: PathLike | None = None, **flags: Any) -> Any:
         edition = begun.recipe.edition if begun else EDITION
         table = prompts.with_format("arrow")[:] if is_dataset else _table(prompts, edition)
         _write_input(table, source)
-        outline = PipelineFolder(root := run(source, output, **flags)).read()
+        root = _run({"input": source, "output": output, **flags}, idle)
+        outline = PipelineFolder(root).read()
         samples = _read_output(OutputFolder(root / outline.names[-1] if outline else root))
     if not is_dataset:
         return _own_rows(samples)
     from datasets import Dataset
 
     return Dataset(samples.replace_schema_metadata())
+
+
+class LoadedModel:
+    """A model that stays on its devices between calls, until `close` or the end of a `with`."""
+
+    def __init__(self, flags: Mapping[str, Any]) -> None:
+        self._flags, self._idle, self._lock = _given(flags), IdleWorkers(), threading.Lock()
+        self._close = weakref.finalize(self, self._idle.close)
+        if named := self._flags.keys() & {"input", "output", "job", "stages", "export"}:
+            raise Refusal(f"`load` takes no {min(named)!r}. Give it to the model's `run`.")
+        names = {*MODEL_SETTINGS, *(s.name for s in declared(Precision, SpeedSettings))}
+        of_model = {name: value for name, value in self._flags.items() if name in names}
+        try:
+            _generate(
+                ["Hi"], None, of_model | {"max_tokens": 1, "no_chat_template": True}, self._idle
+            )
+        except BaseException:
+            self.close()
+            raise
+
+    def generate(self, prompts: Any, output: PathLike | None = None, **flags: Any) -> Any:
+        """As `batchgen.generate`. The keywords of `load` are the defaults."""
+        with self._in_use() as idle:
+            return _generate(prompts, output, self._flags | flags, idle)
+
+    def run(self, input: Any = None, output: PathLike | None = None, **flags: Any) -> Path:
+        """As `batchgen.run`, but without stages."""
+        with self._in_use() as idle:
+            return _run({"input": input, "output": output} | self._flags | flags, idle)
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _in_use(self) -> Iterator[IdleWorkers]:
+        with self._lock:
+            if not self._close.alive:
+                raise Refusal("This model has been closed. Call `batchgen.load` again.")
+            yield self._idle
+
+
+def load(model: PathLike = DEFAULT_MODEL, **flags: Any) -> LoadedModel:
+    """Load a model for several calls. Its precision and speed settings are then fixed."""
+    return LoadedModel({"model": model, **flags})
 
 
 def status(output: PathLike) -> dict[str, Any]:

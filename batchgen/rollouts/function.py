@@ -49,9 +49,18 @@ class RolloutFunction:
             )
         self._type: Any = typing.Union[*kinds]
         try:
-            self.result_schema = json.dumps(_without_prose(msgspec.json.schema(self._type)))
+            schema = msgspec.json.schema(self._type)
         except TypeError as error:
             raise Unusable(f"{name} returns a type that can't be stored: {error}") from error
+        # msgspec sorts a TypedDict's keys, while columns should come as they were declared.
+        for kind in _classes_in(self._type, set()):
+            keys = list(typing.get_type_hints(kind))
+            for found in schema.get("$defs", {}).values():
+                if found.get("title") == kind.__name__ and found.get("properties", {}).keys() == {
+                    *keys
+                }:
+                    found["properties"] = {key: found["properties"][key] for key in keys}
+        self.result_schema = json.dumps(_without_prose(schema))
 
     def encode(self, value: Any) -> str:
         """The result as JSON. Raises Unusable rather than change or leave out any of it."""
@@ -81,6 +90,18 @@ def _import(source: Source) -> ModuleType:
     linecache.cache[source.path] = (0, None, source.text.splitlines(True), source.path)
     exec(compile(source.text, source.path, "exec", dont_inherit=True), vars(module))
     return module
+
+
+def _classes_in(kind: Any, found: set[type]) -> set[type]:
+    """Add the annotated classes that a type is made of."""
+    if isinstance(kind, type) and getattr(kind, "__annotations__", None) and kind not in found:
+        found.add(kind)
+        parts = list(typing.get_type_hints(kind).values())
+    else:
+        parts = list(typing.get_args(kind))
+    for part in parts:
+        _classes_in(part, found)
+    return found
 
 
 def _without_prose(schema: Any, keys_are_names: bool = False) -> Any:
