@@ -28,7 +28,7 @@ TAIL_BYTES = 1024
 # prompt's only if they have changed.
 PER_TOKEN = ("tokens", "logprobs", "top_token_ids", "top_logprobs")
 OF_PROMPT = ("prompt_token_ids", "prompt_logprobs")
-# These have K numbers a token. As base64 they are saved several times faster than as JSON's numbers.
+# These have K numbers a token, which are saved several times faster as base64 than as JSON.
 PACKED = {"top_token_ids": "<i4", "top_logprobs": "<f4"}
 STATISTICS = [field.name for field in fields(Sample) if field.name not in PER_TOKEN + OF_PROMPT]
 
