@@ -60,10 +60,13 @@ class Chunk:
         self.samples = [inherited.get(i) or Sample() for i in range(len(rows) * self._recipe.n)]
         self.requests = self._requests(announced)
         self._first = rows.start * self._recipe.n
+        self._warned = False
+        # A worker that failed in mid-step may have saved a finished sample unchecked.
+        for sample in inherited.values():
+            self._check_json(sample)
         self._totals = Totals.of(inherited, self._first)
         self._unsaved: dict[int, Sample] = {}  # finished since the last save
         self._in_engine: set[int] = set()
-        self._warned = False
 
     @property
     def done(self) -> int:
@@ -80,12 +83,13 @@ class Chunk:
 
     def finish_sample(self, number: int) -> None:
         """Count a sample that now has its finish reason, and save it next time."""
-        self._unsaved[number] = sample = self.samples[number]
-        if self._recipe.parse_json and sample.finish_reason == "stop":
-            self._check_json(sample)
+        self._unsaved[number] = self.samples[number]
+        self._check_json(self.samples[number])
 
     def _check_json(self, sample: Sample) -> None:
         """JSON that its column can't hold is an error, before any journal's totals count it."""
+        if not (self._recipe.parse_json and sample.finish_reason == "stop"):
+            return
         recipe, decode = self._recipe, self._request_builder.detokenizer.decode
         answer = answer_of(sample, recipe, StopRules(recipe.end_tokens, (), decode).text)
         kind = plain_columns(recipe)["completion"]
