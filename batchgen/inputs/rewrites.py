@@ -61,6 +61,7 @@ class Rewrite(ABC):
     """One step from shards to shards."""
 
     name: str
+    batch_rows = BATCH_ROWS
 
     @abstractmethod
     def identify(self, first_row: int) -> object:
@@ -107,8 +108,8 @@ class Rewrite(ABC):
             size = sum(batch.table[name].nbytes for name in own) + ROW_BYTES * len(batch.table)
             return self.bytes_for(len(batch.table), size)
 
-        starts = rows[::BATCH_ROWS]
-        batches = (Batch(first_row + i, reader.read(rows[i : i + BATCH_ROWS])) for i in starts)
+        step = self.batch_rows
+        batches = (Batch(first_row + i, reader.read(rows[i : i + step])) for i in rows[::step])
         return in_blocks(batches, size_of, self.rewrite)
 
 
@@ -132,6 +133,9 @@ class Variants(Rewrite):
     column: str
     names: Sequence[str]
     name = "variants"
+
+    def __post_init__(self) -> None:
+        self.batch_rows = max(BATCH_ROWS // len(self.names), 1)
 
     def identify(self, first_row: int) -> object:
         return [self.column, self.names]

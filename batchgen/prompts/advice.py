@@ -64,6 +64,8 @@ def left_out(recipe: Recipe, columns: list[str], column_was_named: bool) -> Iter
         "--system-template": recipe.system_template,
     }
     for flag, source in sources.items():
+        if "sample_index" in columns and "sample_index" in (source or "") and recipe.n > 1:
+            yield f"In {flag}, sample_index is the input's column, the same for all --n samples"
         for name in re.findall(r"(?<![{\w])\{(\w+)\}(?!\})", source or ""):
             if name in columns:
                 yield f"{flag} leaves {{{name}}} as it is. Write {{{{ {name} }}}}"
@@ -72,7 +74,7 @@ def left_out(recipe: Recipe, columns: list[str], column_was_named: bool) -> Iter
         if "tools" in columns and unused and recipe.chat_template is not None:
             yield "Column 'tools' is left out. Give --tools-column tools, or '' to end this warning"
         return
-    is_chat = prompt.lower() in CHAT_PROMPTS
+    is_chat = prompt.rpartition(".")[2].lower() in CHAT_PROMPTS
     for name in (name for name in columns if name != prompt):
         if name.lower() in CONTEXT_COLUMNS and not (column_was_named or is_chat):
             yield (

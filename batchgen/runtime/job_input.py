@@ -28,6 +28,8 @@ from batchgen.store.folder import STAGING, OutputFolder
 from batchgen.store.manifest import Manifest, read_manifest
 from batchgen.store.resume import recipe_differences
 
+__all__ = ["Input", "input_schema", "is_listed", "open_input"]
+
 Files = list[tuple[Path, shards.Partition]]
 NEED_AN_INPUT = ("where", "split_tokens", "input_dataset_config", "input_dataset_split")
 

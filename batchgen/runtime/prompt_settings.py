@@ -69,7 +69,7 @@ def resolve_prompt(text: TextSettings, schema: pa.Schema) -> dict[str, Any]:
         used = used + _prompt_columns(text, flag, source, schema, values["system_template"])
     column, named = None, {flag_of(s): name for s in COLUMN_SETTINGS if (name := getattr(text, s))}
     if text.rollout is not None:
-        used = schema.names
+        used = [field.name for field in columns.own_fields(schema)]
     elif not prompts:
         if text.rows and text.prompt_column is None:
             raise Refusal("--rows needs --prompt-template, --prompt-variants or --rollout.")

@@ -20,7 +20,7 @@ from batchgen.inputs.cells import CellReader
 from batchgen.inputs.shards import RowReader, Shard
 from batchgen.inputs.text_files import read_text
 from batchgen.inputs.walk import expand
-from batchgen.runtime import prepare
+from batchgen.runtime import loaded
 from batchgen.runtime.job_input import open_input
 from batchgen.settings import Recipe, TextSettings
 from batchgen.store.folder import STAGING, OutputFolder
@@ -166,8 +166,8 @@ def test_a_change_that_one_worker_finds_stops_the_others(change, tiny, unfinishe
         return build(*arguments, **options)
 
     change(Path("in/3.txt"))
-    messages, build = [], prepare.build_engine
-    monkeypatch.setattr(prepare, "build_engine", meanwhile)
+    messages, build = [], loaded.build_engine
+    monkeypatch.setattr(loaded, "build_engine", meanwhile)
     be_task(monkeypatch, 1)
     messages.append(refused(tiny, "in", "out", *FLAGS))
     assert ["input has changed" in message for message in messages] == [True, True]

@@ -5,13 +5,15 @@ import json
 import random
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from batchgen.engine.request import Sample
 from batchgen.errors import Refusal
 from batchgen.prompts.chats import BadPrompt
 from batchgen.prompts.message_blocks import BORDER
-from row_prompts import TOOL_TEMPLATE, show, with_template
+from command import invoke, run
+from row_prompts import TOOL_TEMPLATE, save_rows, show, with_template
 
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {"b": 1, "a": 2}}}
 BLOCKS = """
@@ -112,11 +114,12 @@ def test_text_that_belongs_to_no_one_turn_fails_its_row(rows, template):
     assert "outside its message blocks" in text and BORDER not in text
 
 
-def test_templates_see_the_indices_unless_the_input_has_its_own(rows):
+def test_templates_see_the_indices_unless_the_input_has_its_own(rows, caplog):
     settings = {"prompt_template": "{{ row_index }}.{{ row.sample_index }}", "n": 2}
     texts = rows.texts([{"a": 0}, {"a": 0}], **settings)
     assert texts == [shown(f"user:{text}") for text in ("0.0", "0.1", "1.0", "1.1")]
     assert rows.texts([{"row_index": 7, "sample_index": 8}], **settings) == [shown("user:7.8")]
+    assert "sample_index is the input's column" in caplog.text
 
 
 def test_a_salted_draw_differs_by_sample_and_changes_no_other_draw(rows):
@@ -196,6 +199,25 @@ def test_a_call_is_built_by_the_rules_of_a_row(rows):
     for bad in (" ", [], ["a"], "\ud83d", "x" * 2**14, [{"role": "assistant", "content": "a"}]):
         with pytest.raises(BadPrompt):
             builder.call(bad)
+
+
+def test_run_plan_and_export_agree_on_each_samples_chat(tiny, tmp_path):
+    (people := tmp_path / "people.txt").write_text("a cook\na judge\na spy")
+    asked = '{% message "user" %}{{ text }} {{ range(99) | random(sample_index) }}{% endmessage %}'
+    flags = ["--prompt-variants", json.dumps({"a": asked, "b": "{{ row_index }}"}), "--n=2"]
+    flags += [f"--draw=who={people}", "--system-template=Be {{ who }}", "--where=text > 'a'"]
+    flags += ["--prompt-logprobs", "--max-tokens=3", "--choice=x"]
+    source, output = save_rows(tmp_path, [{"text": t} for t in "abc"]), tmp_path / "out"
+    samples = run(tiny, source, output, *flags)
+    invoke("export", output, dataset := tmp_path / "dataset", "--keep-duplicates")
+    chats = [
+        row["messages"][:-1] for row in pq.read_table(next(dataset.rglob("*.parquet"))).to_pylist()
+    ]
+    fed = [show(with_template(""), sample["prompt_token_ids"]) for sample in samples]
+    assert fed == [shown(*(f"{m['role']}:{m['content']}" for m in chat)) for chat in chats]
+    assert len(set(fed)) == 6 and fed[2] == shown(f"system:Be {samples[2]['who']}", "user:1")
+    planned = invoke("plan", "--model", tiny, "--input", source, *flags).stdout
+    assert fed[0].replace("⟦", "").replace("⟧", "") in planned
 
 
 USER = '{% message "user" %}{{ text }}{% endmessage %}'

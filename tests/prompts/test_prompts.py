@@ -61,7 +61,7 @@ def test_a_template_gives_the_prompt_that_it_spells_and_cells_stay_text(job, tmp
     ],
 )
 def test_bad_settings_are_refused_before_the_model_loads(job, monkeypatch, flags, message):
-    monkeypatch.setattr("batchgen.runtime.prepare.load_models", None)
+    monkeypatch.setattr("batchgen.runtime.loaded.load_models", None)
     assert message in job({"text": ["a"]}, *flags, command=refused)
 
 
