@@ -19,6 +19,7 @@ from batchgen.store.resume import join_job
 from random_models import random_model, save_model
 
 COLUMNS = {"prompt": ["a", "b"], "other": ["c", "d"], "number": [3, 4]}
+FILES = {"one.txt": "a\nb\n", "roll.py": "async def roll(row, llm) -> str: ...\n"}
 BOTH_COLUMNS = {"prompt_template": "{{ prompt }}{{ other }}", "truncate_documents": True}
 # For each text setting, a value that is not its default.
 CHANGES = {
@@ -35,6 +36,15 @@ CHANGES = {
     "chat_template_kwargs": {"mood": "calm"},
     "json_schema": {"type": "integer"},
     "max_examples": 1,
+    "where": "number > 3",
+    "prompt_variants": {"one": "{{ prompt }}"},
+    **dict.fromkeys(("system_template", "chat_template"), "{{ other }}"),
+    "json_schema_column": "other",
+    "top_logprobs": 2,
+    "output_column": "answer",
+    "rows": 1,
+    "draw": "word=one.txt",
+    "rollout": "roll.py:roll",
     "max_model_len": 100,
     "load_format": "dummy",
     "input_dataset_split": "test",
@@ -42,6 +52,8 @@ CHANGES = {
 # What a job needs for the setting to mean anything.
 NEEDS = {
     "document_column": BOTH_COLUMNS | {"document_column": "prompt"},
+    "parse_json": {"json_schema": {"type": "integer"}},
+    "rows": {"input": None, "rows": 2, "prompt_template": "Write {{ row_index }}."},
     "reasoning_start": {"reasoning": True},
     "reasoning_end": {"reasoning": True},
 }
@@ -64,8 +76,13 @@ def begin(**keywords):
 @pytest.mark.parametrize(
     "name", [f.name for f in fields(TextSettings) if f.name not in CHOOSE_FILES]
 )
-def test_no_text_setting_can_change_while_a_job_is_under_way(name, tiny, dataset, tmp_path):
-    job = {"input": dataset, "output": tmp_path, "model": tiny} | NEEDS.get(name, {})
+def test_no_text_setting_can_change_while_a_job_is_under_way(
+    name, tiny, dataset, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    for file, text in FILES.items():
+        (tmp_path / file).write_text(text)
+    job = {"input": dataset, "output": "out", "model": tiny} | NEEDS.get(name, {})
     begin(**job)
     begin(**job)
     with pytest.raises(batchgen.Refusal, match=r"other settings|has changed"):
