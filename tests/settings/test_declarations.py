@@ -38,7 +38,8 @@ CHANGES = {
     "max_examples": 1,
     "where": "number > 3",
     "prompt_variants": {"one": "{{ prompt }}"},
-    **dict.fromkeys(("system_template", "chat_template"), "{{ other }}"),
+    "system_template": "{{ other }}",
+    "chat_template": "{{ messages[0].content }}",
     "json_schema_column": "other",
     "top_logprobs": 2,
     "output_column": "answer",
@@ -85,7 +86,7 @@ def test_no_text_setting_can_change_while_a_job_is_under_way(
     job = {"input": dataset, "output": "out", "model": tiny} | NEEDS.get(name, {})
     begin(**job)
     begin(**job)
-    with pytest.raises(batchgen.Refusal, match=r"other settings|has changed"):
+    with pytest.raises(batchgen.Refusal, match=r"other settings|has changed|only a finished job"):
         begin(**job | {name: CHANGES[name]})
 
 
