@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from batchgen.cli.options import output_argument, reporting, setting_options
 from batchgen.process.signals import SIGNALS
@@ -34,6 +35,17 @@ def _unwinding_on_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
+def _with_job_file(output: Path, flags: dict[str, Any]) -> ExportSettings:
+    """A pipeline's own `export` gives the defaults, but only the command line asks for a push."""
+    from batchgen.pipeline.folder import PipelineFolder
+
+    outline = PipelineFolder(output).read()
+    source_of = click.get_current_context().get_parameter_source
+    saved = ((outline and outline.export) or {}) | {"push_to_hub": None, "public": None}
+    given = {k: v for k, v in flags.items() if source_of(k) is not ParameterSource.DEFAULT}
+    return ExportSettings.select(saved | given)
+
+
 @click.command()
 @output_argument
 @click.argument("destination", metavar="DEST", type=click.Path(file_okay=False, path_type=Path))
@@ -49,5 +61,5 @@ def export(output: Path, destination: Path, **flags: Any) -> None:
 
     with reporting(), _unwinding_on_signals():
         folder = OutputFolder(last_stage(output, destination))
-        counts = export_dataset(folder, destination, ExportSettings.select(flags))
+        counts = export_dataset(folder, destination, _with_job_file(output, flags))
     click.echo(f"Wrote {counts.written:,} records to {destination}.\n{counts.describe_dropped()}")
