@@ -36,12 +36,14 @@ def _unwinding_on_signals() -> Iterator[None]:
 
 
 def _with_job_file(output: Path, flags: dict[str, Any]) -> ExportSettings:
-    """A pipeline's own `export` gives the defaults, but only the command line asks for a push."""
+    """A pipeline's `export` gives the defaults, less its push and what another --form can't use."""
     from batchgen.pipeline.folder import PipelineFolder
+    from batchgen.results.layout import FORM_ROLES, ROLES
 
     outline = PipelineFolder(output).read()
     source_of = click.get_current_context().get_parameter_source
-    saved = ((outline and outline.export) or {}) | {"push_to_hub": None, "public": None}
+    unused = {"push_to_hub", "public", *ROLES} - {*FORM_ROLES.get(flags["form"], ROLES)}
+    saved = {k: v for k, v in ((outline and outline.export) or {}).items() if k not in unused}
     given = {k: v for k, v in flags.items() if source_of(k) is not ParameterSource.DEFAULT}
     return ExportSettings.select(saved | given)
 

@@ -19,7 +19,7 @@ from batchgen.errors import Refusal
 from batchgen.inputs.json_values import without_companions
 from batchgen.packages import require
 
-SANDBOX = {
+SANDBOX: dict[str, Any] = {
     "enable_external_access": False,
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,

@@ -85,7 +85,9 @@ class Examples:
         """Enough records to show every field that a turn has, and whether there are tools."""
         recipe, prompts = self._layout.recipe, self._prompts
         by_sample = any(r in ("messages", "tools") or self._may_be_chat(r) for r in self._fields)
-        by_row = prompts and (recipe.prompt_column or recipe.tools_column)
+        by_row = prompts and any(
+            (recipe.prompt_column, recipe.tools_column, recipe.chat_tools_column)
+        )
         for source in (source for source in sources if not source.flaw):
             with suppress(LeftOut, BadPrompt, UnicodeError):
                 if by_sample or not prompts:
@@ -115,7 +117,7 @@ class Examples:
                 written = [self._text("assistant", source)]
                 record = {"text": written[0]}
             if compared := self._layout.compared:
-                written = [_value(field, source) for field in compared]
+                written = [value_of(field, source) for field in compared]
         except (BadPrompt, UnicodeError) as error:
             raise LeftOut("unreadable") from error
         return Example(record, written, source)
@@ -140,16 +142,16 @@ class Examples:
             chat, tools = self._asked[1]
         elif "user" in fields:
             chat = self._turns("user", source)
-        elif not (value := _value(fields["messages"], source)):
+        elif not (value := value_of(fields["messages"], source)):
             raise LeftOut("empty")
         elif isinstance(saved := read_prompt(value, EDITION), str):
             raise BadPrompt("it is not a chat")
         else:
             chat = self._with_thinking("messages", saved)
-        if "system" in fields and (system := _as_text(_value(fields["system"], source))).strip():
+        if "system" in fields and (system := _as_text(value_of(fields["system"], source))).strip():
             chat = [{"role": "system", "content": system}, *chat[chat[0]["role"] == "system" :]]
         if "tools" in fields:
-            tools = read_tools(_value(fields["tools"], source), "tools") or tools
+            tools = read_tools(value_of(fields["tools"], source), "tools") or tools
         return Conversation(chat, tools)
 
     def _answered(self, asked: Conversation, role: str, source: Source) -> Chat:
@@ -177,7 +179,7 @@ class Examples:
 
     def _turns(self, role: str, source: Source, speaker: str = "user") -> Chat:
         """A list of messages as it is, and any other value as one turn."""
-        value = _value(self._fields[role], source)
+        value = value_of(self._fields[role], source)
         first = value[0] if isinstance(value, list) and value else None
         if isinstance(first, dict) and ("role" in first or first.keys() >= {"from", "value"}):
             return self._with_thinking(role, read_chat(value, EDITION))
@@ -188,7 +190,7 @@ class Examples:
         return [answers.turn(turn) if answers else turn for turn in with_content(chat)]
 
     def _text(self, role: str, source: Source) -> str:
-        if not (text := _as_text(_value(self._fields[role], source))).strip():
+        if not (text := _as_text(value_of(self._fields[role], source))).strip():
             raise LeftOut("empty")
         return text
 
@@ -204,7 +206,7 @@ def split_pair(chosen: Chat, rejected: Chat) -> dict[str, Chat]:
     return {"prompt": chosen[:shared], "chosen": chosen[shared:], "rejected": rejected[shared:]}
 
 
-def _value(field: Field, source: Source) -> Any:
+def value_of(field: Field, source: Source) -> Any:
     value = source.sample[field.column]
     return value_at(value, list(field.keys)) if field.keys else value
 

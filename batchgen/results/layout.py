@@ -124,8 +124,12 @@ class Layout:
 
     def beside(self, field: Field, name: str) -> str | None:
         """The column with a completion's thinking or calls, if it has one."""
-        column = field.stage.prefix + name if field.stage and field.is_completion else None
-        is_input = field.stage == self.own and name not in plain_columns(self.recipe)
+        return self._column_of(field.stage, name) if field.stage and field.is_completion else None
+
+    def _column_of(self, stage: Stage, name: str) -> str | None:
+        """One of a stage's optional columns. An input's column may have such a name too."""
+        is_input = stage == self.own and name not in plain_columns(self.recipe)
+        column = stage.prefix + name
         return column if column in self.schema.names and not is_input else None
 
     def _field(self, name: str, flag: str) -> Field:
@@ -148,7 +152,7 @@ class Layout:
                     "A completion has fields only if its job has --parse-json."
                 )
         stage = self._stage(column)
-        if stage and not keys and (text := f"{stage.prefix}completion_text") in known:
+        if stage and not keys and (text := self._column_of(stage, "completion_text")):
             return Field(text, (), pa.string(), stage)  # the JSON as the model wrote it
         return Field(column, tuple(keys), kind, stage)
 

@@ -13,8 +13,9 @@ import pyarrow as pa
 from batchgen.errors import Refusal
 from batchgen.inputs.columns import PIECE_COLUMNS
 from batchgen.inputs.json_values import with_companions
-from batchgen.prompts.chats import value_at
-from batchgen.results.examples import Example, Examples, LeftOut, Source, split_pair
+from batchgen.inputs.sql import Expression
+from batchgen.prompts.chats import BadPrompt
+from batchgen.results.examples import Example, Examples, LeftOut, Source, split_pair, value_of
 from batchgen.results.formats import Batch
 from batchgen.results.layout import Layout
 from batchgen.results.near_duplicates import NearDuplicates
@@ -93,8 +94,8 @@ class Records:
         """Each sample, with the values of `valued`. Its table has the columns `others` too."""
         layout, valued = self._layout, list(dict.fromkeys([*valued, *self.examples.columns]))
         names = [*self._reasons, *self._stored(valued), *others]
-        for reader in filter(None, (layout.prompts, layout.where, layout.best_by)):
-            names += reader.columns
+        for reader in (layout.prompts, layout.where, layout.best_by):
+            names += reader.columns if reader else []
         for table in read_samples(self._folder, self._manifest, names):
             flaws = self._flaws_in(table)
             scores, cells = self._scores(table, flaws), self.examples.cells(table)
@@ -110,7 +111,7 @@ class Records:
             flaws = [flaw or other for flaw, other in zip(flaws, found, strict=True)]
         # SQL sees only the samples that are still in, so that one left out can't make it fail.
         if (where := self._layout.where) and (rows := _unflawed(flaws)):
-            holds = where.mask(take_rows(table.select(where.columns or [0]), rows))
+            holds = where.mask(self._read_by(where, table, rows))
             for row in np.array(rows)[~holds]:
                 flaws[row] = "not matching --where"
         return flaws
@@ -119,12 +120,15 @@ class Records:
         """Tuples, or None where any part of the value is null or NaN."""
         scores: list[Any] = [None] * len(table)
         if (best_by := self._layout.best_by) and (rows := _unflawed(flaws)):
-            values = best_by.evaluate(take_rows(table.select(best_by.columns or [0]), rows))
+            values = best_by.evaluate(self._read_by(best_by, table, rows))
             parts = values.flatten() if pa.types.is_struct(values.type) else [values]
             for row, *score in zip(rows, *(part.to_pylist() for part in parts), strict=True):
                 if all(value is not None and value == value for value in score):
                     scores[row] = tuple(score)
         return scores
+
+    def _read_by(self, expression: Expression, table: pa.Table, rows: list[int]) -> pa.Table:
+        return take_rows(table.select(expression.columns or self._reasons), rows)
 
     def _readable(self, sources: Iterable[Source]) -> Iterator[Example]:
         for source in sources:
@@ -146,14 +150,17 @@ class Records:
 
     def _groups(self, examples: Iterator[Example]) -> Iterator[Iterator[Example]]:
         """The examples that compete. They must be adjacent, so that memory holds one group."""
-        layout, seen, keys = self._layout, Seen(), []
+        layout, seen, keys = self._layout, Seen(), list[str]()
         group = layout.group
         assert group is not None
         is_ordered = group.name == layout.recipe.column("row_index")
 
         def ranked() -> Iterator[tuple[Any, Example]]:
             for example in examples:
-                key = value_at(example.source.sample[group.column], list(group.keys))
+                try:
+                    key = value_of(group, example.source)
+                except BadPrompt:
+                    key = None
                 if example.source.score is None or key is None:
                     self.counts.dropped["without a " + ("group" if key is None else "score")] += 1
                 else:

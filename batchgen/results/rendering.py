@@ -6,6 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
+from batchgen.settings import Recipe
 from batchgen.store.manifest import Manifest
 
 ALWAYS_SHOWN = ("temperature", "top_p", "seed", "n")
@@ -31,10 +32,11 @@ def describe_settings(manifest: Manifest) -> dict[str, Any]:
         "revision": model.commit,
         "weights_fingerprint": model.weights,
     }
+    unset = Recipe(max_model_len=0)
     for field in fields(recipe):
         value = getattr(recipe, field.name)
         if field.name == "chat_template" or (field.name == "tool_use_template" and value):
             settings[field.name] = "the model's" if value else "none"
-        elif field.name in ALWAYS_SHOWN or value != field.default:
+        elif field.name in ALWAYS_SHOWN or value != getattr(unset, field.name):
             settings[field.name] = value
     return {name: value for name, value in settings.items() if value is not None}

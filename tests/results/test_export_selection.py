@@ -12,10 +12,19 @@ from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
 from batchgen.errors import Refusal
+from batchgen.pipeline.folder import (
+    SOURCE,
+    Outline,
+    PipelineFolder,
+    StageOutline,
+    source_record,
+    write_record,
+)
 from batchgen.results.export import check_export
 from batchgen.rollouts.llm import Message
 from batchgen.settings import Recipe
 from batchgen.settings.export import ExportSettings
+from batchgen.store.manifest import require_manifest
 from command import invoke
 from written_jobs import write_job
 
@@ -143,6 +152,30 @@ def test_trl_prefers_the_best_answer_to_the_worst_that_differs(export, judged, t
     ]
     assert [answers for _, *answers in texts] == [["a5<turn>", "a1<turn>"], ["c<turn>", "c2<turn>"]]
     assert "A" in texts[0][0] and "C" in texts[1][0]
+
+
+def test_a_pipeline_is_exported_as_its_job_file_says_with_every_stage_in_the_card(export, out):
+    folder, names = PipelineFolder(out), ("answer", "verdict")
+    first = {"output_column": "answer", "chat_template_kwargs": '{"mood": 1}', **ASK}
+    table = write_job(out / "answer", {"q": ["A"]}, ["a", "b"], **first)
+    write_job(
+        out / "verdict", table, ['{"score": 1}', '{"score": 2}'], output_column="verdict", **JUDGE
+    )
+    write_record(out / "verdict" / SOURCE, source_record(require_manifest(folder.stage("answer"))))
+    saved = {"user": "q", "assistant": "answer", "where": "verdict.score = 2"}
+    folder.write(Outline([StageOutline(n, n, [], None, 1, 1) for n in names], saved, "", None))
+    assert export() == [
+        {"messages": [user("A"), assistant("b")], "chat_template_kwargs": {"mood": 1}}
+    ]
+    card = (export.last / "README.md").read_text()
+    assert all(f'"model": "{name}"' in card for name in names) and "ignore_eos" not in card
+    assert export("--form=text", "--where=true") == [{"text": "a"}, {"text": "b"}]
+
+
+def test_an_input_column_is_never_taken_for_the_samples_own(export, out):
+    inputs = {name: [name] for name in ("q", "completion_text", "reasoning", "tool_calls")}
+    write_job(out, inputs, ["a"], **ASK)
+    assert export() == [{"messages": [user("q"), assistant("a")]}]
 
 
 def test_each_sample_has_its_own_prompt_and_only_equal_prompts_pair(export, out):
