@@ -14,19 +14,23 @@ class Solved(TypedDict):
     tries: int
 
 
-def is_right(solution: str, answer: str) -> bool:
-    """Whether the solution's last number is the answer."""
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", solution.replace(",", ""))
-    return bool(numbers) and float(numbers[-1]) == float(answer)
+def numbers_in(text: str) -> list[float]:
+    return [float(number) for number in re.findall(r"-?\d+(?:\.\d+)?", text.replace(",", ""))]
 
 
 async def solve(row: dict[str, Any], llm: batchgen.LLM) -> Solved | None:
+    answer = float(row["answer"])
     right: list[str] = []
     wrong: list[str] = []
     for rounds in range(1, ROUNDS + 1):
         for reply in await llm.generate(row["problem"], n=AT_ONCE):
-            if reply.finish_reason == "stop":
-                (right if is_right(reply.text, row["answer"]) else wrong).append(reply.text)
+            if reply.finish_reason != "stop":
+                continue
+            # A solution that has the answer, but not as its last number, could be either.
+            if numbers_in(reply.text)[-1:] == [answer]:
+                right.append(reply.text)
+            elif answer not in numbers_in(reply.text):
+                wrong.append(reply.text)
         if right:
             return {
                 "chosen": right[0],
