@@ -18,6 +18,7 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
+from batchgen.engine.speculation.cost_model import Floats
 from batchgen.inputs.cells import BadCell, CellReader
 from batchgen.inputs.rewrites import Input
 from batchgen.measure import plan
@@ -71,7 +72,7 @@ def plan_pipeline(pipeline: Pipeline, hardware: Hardware, shown: int) -> Iterato
         surveys = [survey_rows(first.checkpoint, found, first.recipe, date, shown)] * 2
         flows = [Flow(rows, _count_cells(first, found, rows))] * 2
 
-    ranges = []
+    ranges: list[Floats] = []
     for number, checked in enumerate(stages, 1):
         stage, target, recipe = checked.stage, checked.checkpoint, checked.recipe
         stored = read_manifest(OutputFolder(stage.job.output))
@@ -94,10 +95,10 @@ def plan_pipeline(pipeline: Pipeline, hardware: Hardware, shown: int) -> Iterato
                 stage.job, target, recipe, surveys[1], ends, hardware.priced
             )
         yield "\n".join(lines)
-        ranges.append(hours)
+        ranges += [] if hours is None else [hours]
         flows = [_written(flow, checked, end) for flow, end in zip(flows, ends, strict=True)]
 
-    if all(hours is not None for hours in ranges):
+    if len(ranges) == len(stages):
         total = sum(ranges[1:], ranges[0])
         lines = [f"=== GPU hours in all: {describe_range(total, hardware.priced)}"]
         lines += [*describe_bill(total, hardware), *describe_assumptions(hardware)]

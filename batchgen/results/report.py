@@ -41,7 +41,7 @@ class Section(NamedTuple):
 
 def render_report(folder: OutputFolder) -> str:
     outline = (stages := PipelineFolder(folder.root)).read()
-    pipeline = outline and read_pipeline_status(stages, outline)
+    pipeline = read_pipeline_status(stages, outline) if outline else None
     if pipeline is None:
         sections = [_read_section(folder, "")]
     else:

@@ -174,7 +174,8 @@ def _number_bars(numbers: list[float]) -> list[tuple[str, int]]:
         starts = range(int(low), int(high) + 1, width)
         labels = [f"{start:,} to {start + width - 1:,}" for start in starts]
     else:
-        width = (high - low) / 10
-        heights = np.bincount(np.minimum((np.array(numbers) - low) // width, 9).astype(int))
-        labels = [f"{low + n * width:,.4g} to {low + (n + 1) * width:,.4g}" for n in range(10)]
+        step = (high - low) / 10
+        bins = np.minimum((np.array(numbers) - low) // step, 9).astype(int)
+        heights = np.bincount(bins, minlength=10)
+        labels = [f"{low + n * step:,.4g} to {low + (n + 1) * step:,.4g}" for n in range(10)]
     return list(zip(labels, heights.tolist(), strict=True))

@@ -14,14 +14,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from batchgen.inputs.cells import BadCell, CellReader
-from batchgen.inputs.json_values import as_text, load
+from batchgen.inputs.json_values import COMPANION, as_text, load
 from batchgen.prompts.chats import BadPrompt
 from batchgen.prompts.documents import truncate_middle
 from batchgen.results.chats import Prompts
 from batchgen.results.report_fields import Reading, is_chat
 from batchgen.results.samples import Seen
 from batchgen.settings import EDITION
-from batchgen.store.columns import kept_names, plain_columns, result_columns
+from batchgen.store.columns import SAMPLE_COLUMNS, kept_names, plain_columns, result_columns
 from batchgen.store.manifest import Manifest
 from batchgen.store.parts import Totals
 
@@ -31,6 +31,12 @@ COLUMNS = (
 )
 SHOWN = {"stop": 20, "length": 5, "loop": 5, "dropped": 5, "error": 5}
 SHOWN_CHARACTERS, SHOWN_TURNS, SHOWN_INPUTS = 6000, 40, 8
+# How the names end of the columns in which an earlier stage describes its samples.
+BOOKKEEPING = (
+    COMPANION,
+    "_completion_text",
+    *(f"_{name}" for name in SAMPLE_COLUMNS if name != "completion"),
+)
 ERROR_KINDS = 100
 LOOP_TAIL, LOOP_REPEATS, LOOP_WINDOW = 60, 4, 4096
 # `Reading` gets about this many samples at most, and fewer if they would have more tokens.
@@ -62,7 +68,8 @@ class Summary:
         self._prompts = None if recipe.rollout else Prompts(manifest.schema, recipe)
         # A rollout's prompts are not stored, so its row is shown instead.
         kept = kept_names(manifest.schema, recipe) if recipe.rollout else {}
-        self._inputs = CellReader(dict(list(kept.items())[:SHOWN_INPUTS]), recipe.edition)
+        shown = [name for name in kept if not name.endswith(BOOKKEEPING)][:SHOWN_INPUTS]
+        self._inputs = CellReader({name: kept[name] for name in shown}, recipe.edition)
         outputs = list(result_columns(recipe)) if recipe.rollout else [recipe.text_column]
         calls = [self._names["tool_calls"]] if "tool_calls" in self._names else []
         self._outputs = CellReader({n: n for n in outputs + calls}, EDITION, math.inf)
@@ -70,7 +77,7 @@ class Summary:
         self.columns = [*self._names.values(), *outputs, *given]
 
         self.variants = list(json.loads(recipe.prompt_variants or "{}"))
-        self.by_variant: dict[str, NDArray[np.float64]] = {}
+        self.by_variant: dict[str, NDArray[Any]] = {}
         self.reasons: Counter[str] = Counter()
         self.errors: Counter[str] = Counter()
         self.duplicates = self.loops = 0
@@ -123,7 +130,7 @@ class Summary:
         self._choose(part, np.where(looping, "loop", reasons), positions)
         # Multiples of the golden ratio spread evenly, whatever period the rows may have.
         keys = positions // min(self._recipe.n, READ_TOGETHER) * GOLDEN_RATIO % 1
-        read = np.flatnonzero(answered & (keys < self.read_share))
+        read = np.flatnonzero(answered & (keys < self.read_share)).tolist()
         self.reading.add([(*self._answer(part, i, reasons[i]), variants[i]) for i in read])
 
     def _texts(self, part: pa.Table) -> list[str]:
@@ -192,8 +199,8 @@ class Summary:
         if not recipe.rollout:
             text = output.pop(recipe.text_column, None)
             output = {recipe.column("completion"): text} | output
-        written = {"reasoning": sample.get("reasoning")}.items() if recipe.reasoning_tags else ()
-        written = [*written, *output.items(), ("error", sample["error"])]
+        written = [("reasoning", sample.get("reasoning")), *output.items()]
+        written.append(("error", sample["error"]))
         given: list[tuple[str, Any]] = []
         with suppress(*UNREADABLE):
             given = self._given(row)

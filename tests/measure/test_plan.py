@@ -7,6 +7,9 @@ import pytest
 from transformers import AutoConfig
 
 from batchgen.cluster.gpus import GPUS
+from batchgen.measure.bench import read_workload
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.settings import TextSettings
 from command import invoke, refused
 from random_models import LLAMA_3_8B, LLAMA_3_70B, byte_tokenizer
 
@@ -182,3 +185,9 @@ def test_a_pipeline_is_planned_stage_by_stage(plan, tmp_path):
     assert "Leave it out" in plan(["a"], "--job", job, "--bench", job, code=2)
     job.write_text(STAGES.replace("{{ question }};", "{{ qestion }};"))
     assert "Stage `answer`" in plan(["a"], "--job", job, code=2)
+
+
+def test_bench_gives_each_sample_its_own_prompt(tiny):
+    text = TextSettings(rows=2, n=2, prompt_template="{{ 'x' * (1 + sample_index) }}")
+    requests = read_workload((), text, Checkpoint(str(tiny), None)).requests
+    assert [len(request.prompt) for request in requests] == [18, 19, 18, 19]

@@ -101,7 +101,8 @@ def report_of(tmp_path, answers, **settings):
         numbers = manifest.chunk_rows(chunk)
         inputs = pa.table([[f"Question {row}" for row in numbers]], schema)
         own = samples[numbers.start * recipe.n : numbers.stop * recipe.n]
-        table = build_part(inputs, numbers, own, recipe, lambda ids, _: answers[ids[0]], {})
+        tools = [[{"type": "function", "function": {"name": "weather"}}]] * len(own)
+        table = build_part(inputs, numbers, own, recipe, lambda ids, _: answers[ids[0]], {}, tools)
         with folder.part(chunk).open("wb") as file:
             write_part(file, table, recipe.n, manifest.identity, chunk, recipe.column)
     return report(tmp_path)
@@ -156,6 +157,15 @@ def test_json_fields_are_counted_and_compared_by_variant(tmp_path, stored):
     assert following(texts, "harsh", 6) == ["3", "0.0%", "33.3%", "66.7%", "1", "1"]
     assert following(texts, "kind", 6) == ["3", "33.3%", "0.0%", "0.0%", "1", "4.5"]
     assert "Praise Question 3" in texts and "Common openings" not in texts
+
+
+def test_calls_of_tools_are_shown_and_counted(tmp_path):
+    call = {"name": "weather", "arguments": {"city": "Oulu"}}
+    answers = [f"<tool_call>{json.dumps(call)}</tool_call>", "It rains."]
+    texts = report_of(tmp_path, answers, tool_calls=True)
+    assert json.loads(following(texts, "tool_calls", 1)[0])[0]["function"] == call
+    assert following(texts, "tool_calls (items)", 3)[1:] == ["0", "50.0%"]
+    assert following(texts, "tool_calls[].function.arguments.city", 2)[1] == "Oulu"
 
 
 def test_many_numbers_are_binned_and_odd_json_does_no_harm(tmp_path):
