@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from batchgen.engine.capacity import Capacity
 from batchgen.engine.completions import Completions
+from batchgen.engine.dialogues import DialogueReserve
 from batchgen.engine.forecast import Forecast, Growth, Lengths
 from batchgen.engine.load import Chunk, Demand, DraftRoom, Progress, Schedule, step_load
 from batchgen.engine.pages import Pages, PageTables
@@ -57,6 +58,7 @@ class Scheduler:
         self._allowed = 0  # tokens that the running requests' limits still allow, in all
         self._uncollected: deque[Uncollected] = deque()
         self._lengths = Lengths()
+        self._reserve = DialogueReserve(self.tables.free)
         self._forecast: Forecast | None = None
         self._growth: Growth | None = None  # the forecast of the running requests' pages
         self._departed = 0  # requests that have left since that was computed
@@ -83,6 +85,8 @@ class Scheduler:
                 f"{self.capacity.longest_request}. Raise --kv-cache-memory-bytes or "
                 "--gpu-memory-utilization, and run the same command again."
             )
+        if request.follows:
+            self._reserve.count_follower()
         self.waiting.add(entry := Entry.of(request, self.capacity))
         self._snapshots.add_waiting(self._wanted_pages(entry))
 
@@ -98,6 +102,7 @@ class Scheduler:
         if self._steps % FORECAST_STEPS == 0:
             self._forecast = self._growth = None
         self._steps += 1
+        self._reserve.count_step(self.tables.free, len(self.running))
 
         decoding = (self._admission > 0) & (self._unfed == 0)
         prefilling = self._unfed.nonzero()[0].tolist()
@@ -129,10 +134,8 @@ class Scheduler:
         feed = decoding.astype(np.int32)
         for slot, chunk in chunks.items():
             feed[slot] = chunk
-        ends = self._length - self._unfed if chunks else self._length
-        fed = [
-            Chunk(s, int(ends[s]) - n, int(ends[s]), not self._unfed[s]) for s, n in chunks.items()
-        ]
+        ends = {slot: int(self._length[slot] - self._unfed[slot]) for slot in chunks}
+        fed = [Chunk(s, ends[s] - n, ends[s], not self._unfed[s]) for s, n in chunks.items()]
         load = step_load(count, decoding_context, fed, capacity.state_positions)
         spans = scored_spans(fed, admitted, self._prompt) if capacity.scores_prompts else []
         scored = [(self.running[span.slot].request, span) for span in spans]
@@ -210,14 +213,6 @@ class Scheduler:
     def _wanted_pages(self, entry: Entry) -> list[bytes]:
         return self._shareable(entry) if self.capacity.snapshots else []
 
-    def _turn(self, entry: Entry) -> int:
-        """The pages after which a dialogue saves its state for the next turn, or 0.
-
-        The prompt's last tokens stay out, since chat templates write them otherwise in a past turn.
-        """
-        request, size = entry.request, self.capacity.page_size
-        return max(len(request.prompt) - size // 2, 0) // size * request.in_dialogue
-
     def _border(self, slot: int) -> int | None:
         pages = self._snapshots.next_border(slot)
         return None if pages is None else pages * self.capacity.page_size
@@ -249,6 +244,8 @@ class Scheduler:
         fresh = capacity.peak_pages(-(-min(length + draft_positions, limit) // size) - len(shared))
         # A page is left for each running request, or the newcomer would be preempted at once.
         spare = self.tables.free_after(shared) - fresh - len(self.running)
+        if request.in_dialogue and not (request.follows or request.sample.tokens):
+            spare -= self._reserve.pages(self.tables.free, len(self.running))
         spare = spare if self.running else max(spare, 0)  # Alone, any request fits.
         if not (capacity.ample or self._will_fit(request, fresh * size, spare * size)):
             return None
@@ -259,13 +256,13 @@ class Scheduler:
         self.tables.admit(slot, shared, 0 if capacity.pages_by_chunk else fresh)
         if capacity.snapshots:
             self._snapshots.remove_waiting(self._shareable(entry))
-            self._snapshots.admit(slot, entry.hashes, len(shared), borders, self._turn(entry))
+            self._snapshots.admit(slot, entry.hashes, len(shared), borders, entry.turn)
         self._admitted += 1
         self._allowed += limit - length
         self._admission[slot], self._length[slot], self._limit[slot] = self._admitted, length, limit
         self._prompt[slot], self._shared[slot] = len(request.prompt), len(shared) * size
         self._unfed[slot] = length - len(shared) * size
-        self._margin[slot] = min(DIALOGUE_MARGIN, capacity.step_tokens) * request.in_dialogue
+        self._margin[slot] = request.in_dialogue and min(DIALOGUE_MARGIN, capacity.step_tokens)
         if not request.sample.seconds:
             request.sample.cached_tokens = len(shared) * size
         self.completions.start(slot, request)
@@ -282,7 +279,7 @@ class Scheduler:
             while (start := self._snapshots.longest(hashes[: len(shared)])) < len(shared):
                 shared = self.tables.find(hashes[:start])
             if not self._snapshots.is_coming(hashes[start:]):
-                borders = self._snapshots.choose_borders(hashes, start, cached, self._turn(entry))
+                borders = self._snapshots.choose_borders(hashes, start, cached, entry.turn)
                 return None if borders is None else (entry, shared, borders)
             self.waiting.remove(entry)
             self._set_aside.append(entry)
@@ -363,9 +360,11 @@ class Scheduler:
 
     def _finish(self, slot: int) -> None:
         request = self.running[slot].request
-        # Recurrent layers could not go on from generated pages, which have no snapshot.
-        if request.in_dialogue and not (self.capacity.snapshots or request.sample.error):
-            self._publish(slot)
+        if request.in_dialogue:
+            self._reserve.count_finished()
+            # Recurrent layers could not go on from generated pages, which have no snapshot.
+            if not (self.capacity.snapshots or request.sample.error):
+                self._publish(slot)
         self._release(slot)
         self._lengths.record(len(request.sample.tokens), request.sample.finish_reason != "length")
         self._finished.append(request)

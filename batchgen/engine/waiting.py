@@ -21,6 +21,7 @@ class Entry:
     request: Request
     tokens: Tokens
     hashes: list[bytes]
+    turn: int = 0  # the pages after which a dialogue saves recurrent state for its next turn
     landmarks: list[bytes] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -38,16 +39,17 @@ class Entry:
             return cls(request, tokens, [])
         # A prompt that is scored takes the scores with a page, and generated tokens have none.
         shared = request.prompt if capacity.scores_prompts else tokens
-        return cls(
-            request, tokens, page_hashes(shared, capacity.page_size, capacity.page_lookahead)
-        )
+        size = capacity.page_size
+        # Chat templates write a prompt's last tokens otherwise once it is a past turn.
+        turn = max(len(request.prompt) - size // 2, 0) // size if request.in_dialogue else 0
+        return cls(request, tokens, page_hashes(shared, size, capacity.page_lookahead), turn)
 
 
 class Waiting:
     """The queue. Its next request is the one that shares most pages with the last one taken.
 
     The oldest goes first if none shares any, or once `patience` others have overtaken it. Before
-    all those come the requests that were put back, and then those that follow an earlier call.
+    all those come the requests that follow an earlier call, and then those that were put back.
 
     A request is indexed only up to the first landmark that no other waiting request has, which is
     enough to find it. It is indexed further when another one arrives with that landmark.
@@ -84,11 +86,13 @@ class Waiting:
         self.add(entry)
         self._due[entry] = 0
         self._due.move_to_end(entry, last=False)
+        if entry.request.follows:
+            self._following.move_to_end(entry, last=False)
 
     def peek(self) -> Entry:
-        oldest, due = next(iter(self._due.items()))
-        if self._following and due:
+        if self._following:
             return next(iter(self._following))
+        oldest, due = next(iter(self._due.items()))
         if self._taken < due:
             for digest in reversed(self._last_hashes):
                 if digest in self._holders:

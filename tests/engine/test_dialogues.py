@@ -66,6 +66,24 @@ def test_a_later_turn_finds_all_full_pages_of_the_last_one(groups, stop):
         assert turn.sample.cached_tokens == (len(last.known_tokens()) - 1) // 4 * 4
 
 
+def test_new_dialogues_leave_a_small_pool_to_those_under_way():
+    """A next turn comes two steps late, and meanwhile first calls could take its pages."""
+    engine, _ = fake_engine(32, 256, 250, steps_ahead=1, model=lambda key, tokens: 1)
+    openings = [[row + 30] * (30 + row % 9) for row in range(40)]
+    pairs = later_turns(converse(engine, openings, 4, 14, delay=2))
+    earlier = sum(len(last.known_tokens()) for last, _ in pairs)
+    assert sum(turn.sample.cached_tokens for _, turn in pairs) > 0.9 * earlier
+
+
+def test_calls_that_no_others_follow_soon_fill_the_pool():
+    def late_batch(in_dialogue):
+        engine, runner = fake_engine(32, 256, 80, model=lambda key, tokens: 1)
+        drain(engine, [request(row, 8 + row % 9, in_dialogue=in_dialogue) for row in range(400)])
+        return np.mean([plan.sampling_slots for plan in runner.plans[-80:-20]])
+
+    assert late_batch(True) > 0.9 * late_batch(False)
+
+
 def test_other_requests_leave_only_their_prompts_in_the_cache():
     engine, _ = fake_engine(model=never_ending)
     ((_, second),) = converse(engine, [[1] * 21], 2, 30, cached=False)

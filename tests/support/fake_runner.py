@@ -198,9 +198,12 @@ def drain(engine, requests):
     raise AssertionError("the engine does not finish")
 
 
-def converse(engine, openings, turns, max_tokens, added=(1, 2, 3), cached=True, **options):
-    """Each dialogue's requests. A turn's prompt is the last one, its reply, and `added`."""
-    dialogues = [[] for _ in openings]
+def converse(engine, openings, turns, max_tokens, added=(1, 2, 3), cached=True, delay=0, **options):
+    """Each dialogue's requests. A turn's prompt is the last one, its reply, and `added`.
+
+    It is asked `delay` steps after the last one has finished.
+    """
+    dialogues, finished = [[] for _ in openings], deque([[]] * delay)
 
     def ask(row, tokens):
         prompt, turn = np.array(tokens, np.int32), len(dialogues[row])
@@ -210,8 +213,9 @@ def converse(engine, openings, turns, max_tokens, added=(1, 2, 3), cached=True, 
 
     for row, opening in enumerate(openings):
         ask(row, opening)
-    while not engine.idle:
-        for done in engine.step():
+    while not engine.idle or any(finished):
+        finished.append(engine.step())
+        for done in finished.popleft():
             if len(dialogues[done.row_index]) < turns:
                 ask(done.row_index, [*done.known_tokens(), *added])
     return dialogues
