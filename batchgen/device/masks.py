@@ -159,8 +159,8 @@ class GrammarMasks:
         if constrained.all():
             upload_into(self.allowed[: len(allowed)], allowed)
         else:
-            arrays = {"rows": np.flatnonzero(constrained), "allowed": allowed}
-            sent = upload_together(arrays, self._ctx.device)
+            rows = np.flatnonzero(constrained)
+            sent = upload_together({"rows": rows, "allowed": allowed}, self._ctx.device)
             self._allow_rows()
             self.allowed.index_copy_(0, sent["rows"], sent["allowed"])
         self._written = max(self._written, len(constrained))

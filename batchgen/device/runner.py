@@ -42,7 +42,7 @@ class ReportBuffer:
         self.report = Report(**tensors)
 
     def read(self, block: np.ndarray, **others: Any) -> StepResult:
-        return StepResult(**self._layout.arrays(block), **others)
+        return StepResult(**others | self._layout.arrays(block))
 
 
 class Launched(NamedTuple):
