@@ -241,7 +241,7 @@ def progress(output: Path, **shares: float) -> None:
     with reporting():
         try:
             if (outline := (folder := PipelineFolder(output)).read()) is None:
-                word = _job_progress(output, Safeguards(**shares))
+                word = _job_progress(output, Safeguards.select(shares))
             else:  # The outline has each stage's own shares.
                 word = pipeline_progress(folder, outline, os.environ.get(CHAIN_VARIABLE))
         except MostlyFailing as failure:

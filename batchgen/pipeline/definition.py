@@ -121,7 +121,7 @@ class Pipeline:
             )
             for stage in self.stages
         ]
-        return Outline(stages, self.export and changed(self.export), self.digest, chain)
+        return Outline(stages, changed(self.export) if self.export else None, self.digest, chain)
 
     def pinned(self, commits: Iterable[str | None]) -> "Pipeline":
         """With each stage's model at its commit. A model in a folder has none."""

@@ -66,7 +66,7 @@ class PipelineFolder:
         if (record := read_record(path := self.state / "outline.json")) is None:
             return None
         try:
-            return Outline(**record | {"stages": [StageOutline(**s) for s in record["stages"]]})
+            return Outline([StageOutline(**stage) for stage in record.pop("stages")], **record)
         except (LookupError, TypeError) as error:
             raise _unreadable(path, error) from error
 
@@ -99,6 +99,12 @@ class PipelineFolder:
             if before and list_parts and not before.is_complete(self.stage(names[index - 1])):
                 return index
         return None
+
+    def require_current(
+        self, names: Sequence[str], manifests: Sequence[Manifest | None], list_parts: bool = True
+    ) -> None:
+        if (stale := self.first_stale(names, manifests, list_parts)) is not None:
+            raise Refusal(self.describe_stale(names, stale))
 
     def describe_stale(self, names: Sequence[str], index: int) -> str:
         now = f"`{names[index - 1]}` has now" if index else "the pipeline's input"

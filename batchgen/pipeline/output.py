@@ -39,17 +39,12 @@ def check_output(pipeline: Pipeline) -> None:
     is_foreign = folder.dataset.exists() and not (folder.dataset / SOURCE).exists()
     if pipeline.export is not None and is_foreign:
         raise Refusal(f"{folder.dataset} was not written by this pipeline. Move it away.")
-    _require_current(folder, names)
+    folder.require_current(names, folder.manifests(names))
 
 
 def _visible(folder: Path) -> list[Path]:
     paths = folder.iterdir() if folder.exists() else ()
     return sorted(path for path in paths if not path.name.startswith((".", "_")))
-
-
-def _require_current(folder: PipelineFolder, names: list[str]) -> None:
-    if (stale := folder.first_stale(names, folder.manifests(names))) is not None:
-        raise Refusal(folder.describe_stale(names, stale))
 
 
 def last_stage(output: Path, destination: Path) -> Path:
@@ -62,7 +57,7 @@ def last_stage(output: Path, destination: Path) -> Path:
             raise Refusal(f"{destination} is inside the stage `{name}`. Name a folder outside it.")
     if not folder.begun([last := outline.names[-1]]):
         raise Refusal(f"The last stage of {output}, `{last}`, has not begun. Run the job file.")
-    _require_current(folder, outline.names)
+    folder.require_current(outline.names, folder.manifests(outline.names))
     return output / last
 
 

@@ -113,28 +113,20 @@ class _Run:
 
     def _complete_stages(self) -> Manifest:
         """Work on the last stage that has begun, and then begin the next. Returns the last's."""
-        finished = None  # the stage that this process has just seen through
+        finished = None  # the identity of the stage that this process has just seen through
         while True:
             self._heed_signal()
             manifests = self._folder.manifests(self._names)
-            if (
-                stale := self._folder.first_stale(self._names, manifests, list_parts=False)
-            ) is not None:
-                raise Refusal(self._folder.describe_stale(self._names, stale))
-            index = len(begun := list(filter(None, manifests))) - 1
-            if begun and (
-                finished == (index, begun[-1].identity) or self._is_done(index, begun[-1])
-            ):
+            self._folder.require_current(self._names, manifests, list_parts=False)
+            begun = list(filter(None, manifests))
+            index = max(len(begun) - 1, 0)
+            if begun and (begun[-1].identity == finished or self._is_done(index, begun[-1])):
                 if (index := index + 1) == len(self._names):
                     return begun[-1]
-                source, path = (
-                    source_record(begun[-1]),
-                    self._folder.root / self._names[index] / SOURCE,
-                )
-                if read_record(path) != source:
+                path = self._folder.root / self._names[index] / SOURCE
+                if read_record(path) != (source := source_record(begun[-1])):
                     write_record(path, source)
-            index = max(index, 0)
-            finished = (index, self._complete_stage(index).identity)
+            finished = self._complete_stage(index).identity
 
     def _is_done(self, index: int, manifest: Manifest) -> bool:
         """Whether it is complete. It must then pass what `complete_job` asks at the end."""

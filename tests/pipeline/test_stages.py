@@ -207,10 +207,12 @@ def terse_model():
         weight.fill_("norm" in name)
         if "proj" in name or "lm_head" in name:
             weight.normal_(std=0.01)
-    colon, five, mark = byte_tokenizer().convert_tokens_to_ids([":", "5", "?"])
+    colon, five, *closing = byte_tokenizer().convert_tokens_to_ids(list(":5?}"))
     model.model.embed_tokens.weight[:, 0] = 1
     model.model.embed_tokens.weight[colon, :2] = torch.tensor([0, 1])
-    model.lm_head.weight[[END, mark, five], :2] = torch.tensor([[9.0, 0], [6, 0], [3, 9]])
+    model.lm_head.weight[[END, *closing, five], :2] = torch.tensor(
+        [[9.0, 0], [6, 0], [6, 0], [3, 9]]
+    )
     return model
 
 
@@ -224,3 +226,18 @@ def test_the_first_recipe_goes_from_documents_to_a_dataset(tmp_path, monkeypatch
     chats = [tuple(turn["content"] for turn in record["messages"]) for record in records]
     assert sorted(chats) == sorted((question, "5") for question in questions)
     assert set(records["path"]) <= {path.name for path in Path("jobs/documents").iterdir()}
+
+
+def test_the_example_in_the_manual_runs_as_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/pipelines.md").read_text(), re.DOTALL)[
+        1
+    ]
+    Path("job.yaml").write_text(example)
+    shutil.copytree(ROOT / "jobs/documents", "documents")
+    for name in re.findall("model: (.*)", example):
+        save_model(Path(name), terse_model())  # A folder comes before the Hub.
+    invoke("run", "--job=job.yaml", "--kv-cache-memory-bytes=16M")
+    found = status("out")
+    assert [entry["kept"] for entry in (*found["stages"], found["dataset"])] == [3, 3, 3, 1]
+    assert [turn["content"] for turn in rows_of("out/dataset/data")[0]["messages"]] == ["5", "5"]
