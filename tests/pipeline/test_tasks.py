@@ -5,12 +5,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from batchgen.cli import main
 from batchgen.cli.options import given_pipeline
 from batchgen.cluster import commands
+from batchgen.errors import Failure
 from batchgen.pipeline import check, dataset
 from batchgen.pipeline.folder import CHAIN_VARIABLE
 from command import invoke, status
@@ -170,3 +172,15 @@ def test_a_pipeline_that_is_killed_again_and_again_gives_the_same_dataset(job, u
     invoke("verify", "out")
     assert everything("out") == everything(undisturbed)
     assert not list(Path("out").glob("**/export-*"))
+
+
+def test_a_failed_upload_keeps_the_dataset_and_is_tried_again(finished, monkeypatch):
+    push = mock.Mock(side_effect=[Failure("no network"), None])
+    monkeypatch.setattr(dataset, "push", push)
+    forbid(monkeypatch, dataset, "export_dataset")
+    finished["export"]["push-to-hub"] = "me/data"
+    assert "no network" in invoke("run", save(finished), code=1).stderr
+    assert not status("out")["complete"]
+    for _ in range(2):
+        invoke("run", save(finished))
+    assert push.call_args_list == [mock.call(Path("out/dataset"), "me/data", False)] * 2
