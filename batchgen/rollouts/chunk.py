@@ -1,5 +1,6 @@
 """A claimed chunk of a job with a rollout. Its journal holds each reply as well as each sample."""
 
+import pickle
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from batchgen.inputs.cells import BadCell, CellReader
 from batchgen.inputs.columns import PLACEHOLDER
 from batchgen.inputs.json_values import without_companions
 from batchgen.job.chunk import Chunk
-from batchgen.prompts.builder import Cells, RowSettings, read_settings
+from batchgen.prompts.builder import RowSettings, read_settings
 from batchgen.prompts.chats import BadPrompt
 from batchgen.prompts.requests import RequestBuilder
 from batchgen.store.columns import plain_columns
@@ -21,8 +22,8 @@ from batchgen.store.json_types import misfit
 MOST_COUNT = 2**31 - 1  # that a column holds
 SUMMED = ("prompt_tokens", "cached_tokens", "draft_tokens", "decode_steps", "seconds")
 
-# A sample's number in the chunk, its row's cells and its row's settings.
-Unstarted = tuple[int, Cells, RowSettings]
+# A sample's number in the chunk, its row's pickled cells and its row's settings.
+Unstarted = tuple[int, bytes, RowSettings]
 
 
 class RolloutChunk(Chunk):
@@ -40,9 +41,10 @@ class RolloutChunk(Chunk):
         super().__init__(rows, inputs, request_builder, journal, inherited, *others)
         self.unstarted = self._unstarted()
         # By sample and then by key, for unfinished samples: each reply's entry and its tokens.
+        # A sample's last entry comes last.
         self._replies: dict[int, dict[int, tuple[int, Sample]]] = defaultdict(dict)
         self._changing: dict[int, Sample] = {}  # by entry: replies that the next save must hold
-        for entry, reply in inherited.items():
+        for entry, reply in sorted(inherited.items(), reverse=True):
             number = (-1 - entry) % len(self.samples)
             if entry < 0 and not self.samples[number].finish_reason:
                 self._replies[number][reply.key] = entry, reply
@@ -51,8 +53,8 @@ class RolloutChunk(Chunk):
         """Give a request the reply that was saved for it, whole or begun, or else a new entry."""
         replies = self._replies[number]
         if request.key not in replies:
-            last = min((entry for entry, _ in replies.values()), default=None)
-            entry = -1 - number if last is None else last - len(self.samples)
+            last = next(reversed(replies.values()), None)
+            entry = last[0] - len(self.samples) if last else -1 - number
             replies[request.key] = entry, request.sample
         entry, request.sample = replies[request.key]
         if not request.sample.finish_reason:
@@ -92,15 +94,20 @@ class RolloutChunk(Chunk):
                     raise BadPrompt(message)
                 arrow_cells = next(reader.rows(self._inputs.slice(row - self.rows.start, 1)))
                 cells = _plain(reader.values(arrow_cells))
-                settings = read_settings(self._recipe, row, cells)
+                settings, pickled = read_settings(self._recipe, row, cells), _pickled(cells)
             except (BadPrompt, BadCell, UnicodeError, RecursionError) as error:
                 for number in samples:
                     self.end(number, None, str(error), [])
                 yield None
                 continue
-            for number in samples:
-                indices = {"row_index": row, "sample_index": number % self._recipe.n}
-                yield number, indices | cells, settings
+            yield from ((number, pickled, settings) for number in samples)
+
+
+def _pickled(cells: dict[str, Any]) -> bytes:
+    try:
+        return pickle.dumps(cells)
+    except (pickle.PicklingError, TypeError) as error:
+        raise BadCell(f"a cell can't be passed to the rollout's process: {error}") from error
 
 
 def _plain(value: Any) -> Any:

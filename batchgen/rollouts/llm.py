@@ -121,12 +121,8 @@ class LLM:
             known = ", ".join(["n", *Options.__annotations__])
             raise TypeError(f"generate() has no option {min(unknown)!r}. It has {known}")
         given = {k: _checked(k, value) for k, value in options.items() if value is not None}
-        if (
-            len(
-                exclusive := [k for k in ("json_schema", "regex", "choice", "stop") if given.get(k)]
-            )
-            > 1
-        ):
+        exclusive = [key for key in ("json_schema", "regex", "choice", "stop") if given.get(key)]
+        if len(exclusive) > 1:
             raise ValueError(f"{' and '.join(exclusive)} can't be used together")
         replies = await self._ask(Call(_plain(prompt), given, 1 if n is None else _checked("n", n)))
         return replies[0] if n is None else replies
@@ -143,9 +139,8 @@ def _checked(name: str, value: Any) -> Any:
             raise ValueError(f"{name} can't be {value!r}")
         return number
     if name == "json_schema":
-        if not isinstance(
-            schema := json.loads(value) if isinstance(value, str) else value, Mapping
-        ):
+        schema = json.loads(value) if isinstance(value, str) else value
+        if not isinstance(schema, Mapping):
             raise TypeError("json_schema must be a JSON object, as a dict or as text")
         return json.dumps(dict(schema))
     if name == "tools":

@@ -1,21 +1,22 @@
 """The processes that run a worker's rollouts, and whom to blame when one dies or hangs.
 
-Rollouts share a few processes. If one is lost, the rollout that was running in it starts again in a
-process of its own, and fails if it loses that too. The others just start again.
+Rollouts share a few processes. If one is lost, its rollouts start again: the suspects among them in
+ever smaller groups, each with a process to itself. Only one that loses a process alone fails.
 """
 
 import os
 import selectors
 import signal
 import socket
+import subprocess
 import tempfile
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from batchgen.errors import Failure, Refusal
+from batchgen.process.signals import signals_held
 from batchgen.process.spawning import describe_exit, spawn
 from batchgen.rollouts import wire
 from batchgen.rollouts.wire import INTERRUPT, NOBODY, Channel, Pulse
@@ -24,17 +25,32 @@ IMPORT_SECONDS = 600.0
 BLOCKED_SECONDS = 2.0  # A process that is busy with one step for this long gets no new rollouts.
 INTERRUPT_SECONDS = 3.0  # how long it may ignore an interrupt before it is killed
 MOST_GAP_SECONDS = 5.0  # A longer gap between two looks may be a suspension, and counts as this.
-# Stuck and retired processes are replaced, up to this many times the usual number in all.
+# A process whose functions block it without computing for this share of this time needs help.
+SLEEPY_SHARE, SLEEPY_SECONDS = 0.5, 0.5
+# Processes are added for stuck, retired and sleepy ones, up to this many times the usual number.
 MOST_SPARE = 4
+SUSPECT_GROUPS = 4
+IMPORT_TRIES = 3  # for each of the usual number of processes
+# It kills a process group once its input closes, as when the worker is killed.
+REAPER = 'read line; kill -s KILL -- "-$0"'
+
+Event = wire.Ask | wire.Ended | wire.Start
 
 
 class RolloutProcess:
     """The worker's handle on one process of runner.py."""
 
-    def __init__(self, load: wire.Load, alone: bool = False) -> None:
+    def __init__(self, load: wire.Load, suspects: int = 0) -> None:
         # With a fixed hash seed, a function that iterates over a set repeats its calls.
         variables = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
         self._process, connection = spawn("batchgen.rollouts.runner", **variables)
+        with signals_held():
+            self._reaper = subprocess.Popen(
+                ["/bin/sh", "-c", REAPER, str(self._process.pid)],
+                stdin=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                process_group=0,
+            )
         link = socket.socket(fileno=os.dup(connection.fileno()))
         with connection, tempfile.TemporaryFile() as memory, suppress(ConnectionError):
             memory.truncate(Pulse.BYTES)
@@ -42,18 +58,19 @@ class RolloutProcess:
             self._pulse.beat(NOBODY, IMPORT_SECONDS)
             socket.send_fds(link, [b"\0"], [memory.fileno()])
             connection.send(load)
-        self.channel, self.alone, self._load = Channel(link), alone, load
+        self.channel, self._load = Channel(link), load
+        self.suspects = suspects  # how many it was started for; 0 if it is shared
         self.rollouts: dict[int, wire.Start] = {}
         self.result_schema: str | None = None  # known once the function has been imported
-        self.retired = (
-            False  # A rollout that timed out may have left a thread or a program running.
-        )
+        # A rollout that timed out may have left a thread or a program running.
+        self.retired = self.sleepy = False
         self.lost: str | None = None  # why, once it has died or been given up
-        self._beats, self._looked, self._still = 0, time.monotonic(), 0.0
+        self._beats, self._looked = 0, time.monotonic()
+        self._slept = 0.0, self._looked  # the pulse's count, and when it was read
 
     @property
     def blocked(self) -> bool:
-        return self.result_schema is not None and self._still > BLOCKED_SECONDS
+        return self.result_schema is not None and self._pulse.seen > BLOCKED_SECONDS
 
     @property
     def running(self) -> int:
@@ -63,46 +80,52 @@ class RolloutProcess:
         self.rollouts[start.rollout] = start
         self.channel.send(start)
 
-    def poll(self) -> list[wire.Ask | wire.Ended]:
-        """Its new messages. Raises Refusal if the function can't be imported."""
-        died, messages = self._process.poll() is not None, []
+    def poll(self) -> list[Event]:
+        died, messages = self._process.poll() is not None, list[Event]()
         for message in self.channel.receive():
             if isinstance(message, wire.Loaded):
                 self.result_schema = message.result_schema
             elif isinstance(message, wire.NotLoaded):
-                raise Refusal(f"--rollout {self._load.source.path} can't be used: {message.reason}")
+                self.lost = f"--rollout {self._load.source.path} can't be used: {message.reason}"
+                return []
             elif message.rollout in self.rollouts:
                 messages.append(message)
                 if isinstance(message, wire.Ended):
                     del self.rollouts[message.rollout]
                     self.retired |= message.timed_out
-        if died:
-            self.lost = f"the rollout ended its process: {describe_exit(self._process.returncode)}"
-        elif self._is_stuck():
-            self.lost = wire.describe_timeout(self._load.timeout)
+        if died or self._is_stuck():
+            self.lost = self._describe_loss()
+        elif (seconds := self._looked - self._slept[1]) > SLEEPY_SECONDS:
+            self.sleepy = self._pulse.slept - self._slept[0] > SLEEPY_SHARE * seconds
+            self._slept = self._pulse.slept, self._looked
         return messages
 
     def kill(self) -> None:
         with suppress(OSError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
-        self._process.wait()
+        for process in (self._process, self._reaper):
+            with process:
+                process.kill()
         self.channel.socket.close()
 
-    def not_imported(self) -> str:
+    def _describe_loss(self) -> str:
         code = self._process.returncode
-        cause = f"it took over {IMPORT_SECONDS:g} s" if code is None else describe_exit(code)
-        return f"--rollout {self._load.source.path} could not be imported: {cause}."
+        if self.result_schema is None:
+            cause = f"it took over {IMPORT_SECONDS:g} s" if code is None else describe_exit(code)
+            return f"--rollout {self._load.source.path} could not be imported: {cause}."
+        if code is None:
+            return wire.describe_timeout(self._load.timeout)
+        return f"the rollout ended its process: {describe_exit(code)}"
 
     def _is_stuck(self) -> bool:
         """Interrupt a step that has used up its time, and say whether even that has not helped."""
         (beats, _, allowed), now = self._pulse.read(), time.monotonic()
-        gap, before = min(now - self._looked, MOST_GAP_SECONDS), self._still
-        self._still = before + gap if beats == self._beats else 0.0
+        gap, before = min(now - self._looked, MOST_GAP_SECONDS), self._pulse.seen
+        self._pulse.seen = still = before + gap if beats == self._beats else 0.0
         self._beats, self._looked = beats, now
-        if self._still > allowed:
+        if still > allowed:
             self._process.send_signal(INTERRUPT)
-        return before > max(allowed, 0) + INTERRUPT_SECONDS and self._still > 0
+        return before > max(allowed, 0) + INTERRUPT_SECONDS and still > 0
 
 
 def read_result_schema(source: wire.Source) -> str:
@@ -111,7 +134,7 @@ def read_result_schema(source: wire.Source) -> str:
     try:
         while process.result_schema is None:
             if process.lost:
-                raise Refusal(process.not_imported())
+                raise Refusal(process.lost)
             _wait([process], 0.05)
             process.poll()
         return process.result_schema
@@ -134,22 +157,24 @@ class Pool:
         self._load, self._width = wire.Load(source, timeout), width
         self._processes: list[RolloutProcess] = []
         self._places: dict[int, RolloutProcess] = {}  # by rollout
-        self._queued: deque[wire.Start] = deque()
-        self._suspects: deque[wire.Start] = deque()
+        self._queued: OrderedDict[int, wire.Start] = OrderedDict()
+        self._suspects: deque[dict[int, wire.Start]] = deque()  # each group for one process
+        self._failed_imports = 0  # since the last that worked
 
     @property
     def queued(self) -> int:
         """Rollouts that are waiting for a shared process, or for its import to end."""
-        importing = (p for p in self._processes if p.result_schema is None and not p.alone)
+        importing = (p for p in self._processes if p.result_schema is None and not p.suspects)
         return len(self._queued) + sum(len(process.rollouts) for process in importing)
 
     @property
     def held_up(self) -> int:
-        """Rollouts that are stuck behind another, or are waiting to be run alone."""
-        return len(self._suspects) + sum(len(p.rollouts) for p in self._processes if p.blocked)
+        """Rollouts that are stuck behind another, or are suspects that wait for a process."""
+        blocked = (process.rollouts for process in self._processes if process.blocked)
+        return sum(map(len, (*self._suspects, *blocked)))
 
     def start(self, start: wire.Start) -> None:
-        self._queued.append(start)
+        self._queued[start.rollout] = start
 
     def answer(self, answer: wire.Answer) -> None:
         if process := self._places.get(answer.rollout):
@@ -159,33 +184,34 @@ class Pool:
         if process := self._places.pop(rollout, None):
             del process.rollouts[rollout]
             process.channel.send(wire.Abandon(rollout))
-            return
-        for queue in (self._queued, self._suspects):
-            for start in [start for start in queue if start.rollout == rollout]:
-                queue.remove(start)
+        for waiting in (self._queued, *self._suspects):
+            waiting.pop(rollout, None)
 
-    def poll(self, waiting_for_model: Callable[[int], bool]) -> list[Any]:
+    def poll(self, waiting_for_model: Callable[[int], bool]) -> list[Event]:
         """The Ask and Ended messages so far, and a Start for each rollout that starts again."""
-        events: list[Any] = []
+        events: list[Event] = []
         for process in list(self._processes):
-            messages = process.poll()
+            was_importing, messages = process.result_schema is None, process.poll()
             for ended in (message for message in messages if isinstance(message, wire.Ended)):
                 del self._places[ended.rollout]
             events += messages
-            if process.lost or (not process.rollouts and (process.alone or process.retired)):
-                if process.lost and process.result_schema is None:
-                    raise Failure(process.not_imported())
-                process.kill()
+            if was_importing and process.result_schema is not None:
+                self._failed_imports = 0
+            if process.lost or (not process.rollouts and (process.suspects or process.retired)):
                 self._processes.remove(process)
+                process.kill()
                 events += self._blame(process, waiting_for_model)
         return events
 
     def flush(self) -> None:
         """Hand out the rollouts that wait for a process, and send what has been queued."""
-        while self._suspects and sum(process.alone for process in self._processes) < self._width:
-            self._place(self._suspects.popleft(), self._spawn(alone=True))
+        while self._suspects and sum(p.suspects > 0 for p in self._processes) < self._width:
+            if group := self._suspects.popleft():
+                own = self._spawn(len(group))
+                for start in group.values():
+                    self._place(start, own)
         while self._queued and (process := self._shared_process()):
-            self._place(self._queued.popleft(), process)
+            self._place(self._queued.popitem(last=False)[1], process)
         for process in self._processes:
             process.channel.flush()
 
@@ -196,30 +222,38 @@ class Pool:
         while self._processes:
             self._processes.pop().kill()
 
-    def _blame(
-        self, process: RolloutProcess, waiting_for_model: Callable[[int], bool]
-    ) -> list[Any]:
-        rollouts = process.rollouts
+    def _blame(self, lost: RolloutProcess, waiting_for_model: Callable[[int], bool]) -> list[Event]:
+        rollouts, suspects = lost.rollouts, list[int]()
         for rollout in rollouts:
             del self._places[rollout]
-        if process.alone:
-            return [wire.Ended(rollout, error=process.lost) for rollout in rollouts]
-        # If no step was running, a thread did it, most likely of a rollout that waits for it.
-        suspects = {process.running} if process.running != NOBODY else set()
-        suspects = suspects or {r for r in rollouts if not waiting_for_model(r)} or set(rollouts)
-        for rollout, start in rollouts.items():
-            (self._suspects if rollout in suspects else self._queued).append(start)
+        if lost.lost and lost.result_schema is None:
+            # The file has been imported before, so a signal or a race may have caused this.
+            self._failed_imports += 1
+            if self._failed_imports >= IMPORT_TRIES * self._width:
+                raise Failure(lost.lost)
+            suspects = list(rollouts) if lost.suspects else []
+        elif lost.suspects == 1:
+            return [wire.Ended(rollout, error=lost.lost) for rollout in rollouts]
+        elif lost.running != NOBODY:
+            suspects = [lost.running] if lost.running in rollouts else []
+        else:  # A thread did it, most likely of a rollout that waits for it.
+            suspects = [r for r in rollouts if not waiting_for_model(r)] or list(rollouts)
+        others = dict(rollouts)
+        for first in range(min(SUSPECT_GROUPS, len(suspects))):
+            self._suspects.append({r: others.pop(r) for r in suspects[first::SUSPECT_GROUPS]})
+        self._queued |= others
         return list(rollouts.values())
 
     def _shared_process(self) -> RolloutProcess | None:
-        shared = [process for process in self._processes if not process.alone]
+        shared = [process for process in self._processes if not process.suspects]
         usable = [process for process in shared if not (process.blocked or process.retired)]
         least = min(usable, key=lambda process: len(process.rollouts), default=None)
-        may_add = len(usable) < self._width and len(shared) < MOST_SPARE * self._width
+        awake = sum(not process.sleepy for process in usable)
+        may_add = awake < self._width and len(shared) < MOST_SPARE * self._width
         return self._spawn() if may_add and (least is None or least.rollouts) else least
 
-    def _spawn(self, alone: bool = False) -> RolloutProcess:
-        self._processes.append(process := RolloutProcess(self._load, alone))
+    def _spawn(self, suspects: int = 0) -> RolloutProcess:
+        self._processes.append(process := RolloutProcess(self._load, suspects))
         return process
 
     def _place(self, start: wire.Start, process: RolloutProcess) -> None:

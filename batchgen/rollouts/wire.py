@@ -35,8 +35,9 @@ class NotLoaded(NamedTuple):
 
 
 class Start(NamedTuple):
-    rollout: int  # the sample's index in the whole job
-    row: dict[str, Any]
+    rollout: int  # never used twice by a worker, so that a late message reaches nobody
+    indices: dict[str, int]
+    cells: bytes  # pickled, so that a value that can't be read fails only its own sample
     seed: str
 
 
@@ -64,6 +65,7 @@ class Ended(NamedTuple):
     result: str | None = None
     error: str | None = None
     timed_out: bool = False
+    answered: list[int] | None = None  # the tickets whose answers the function got, if known
 
 
 def describe_timeout(seconds: float) -> str:
@@ -113,7 +115,7 @@ class Channel:
 class Pulse:
     """Shared memory that says whose code a process is running. It outlasts a crash or a hang."""
 
-    BYTES = 24
+    BYTES = 40
 
     def __init__(self, descriptor: int) -> None:
         self._values = memoryview(mmap.mmap(descriptor, self.BYTES)).cast("d")
@@ -125,5 +127,23 @@ class Pulse:
 
     def read(self) -> tuple[int, int, float]:
         """The number of beats so far, and the arguments of the last."""
-        beats, rollout, seconds = self._values
+        beats, rollout, seconds = self._values[:3]
         return int(beats), int(rollout), seconds
+
+    @property
+    def slept(self) -> float:
+        """The seconds so far in which functions blocked the process without computing."""
+        return self._values[3]
+
+    @slept.setter
+    def slept(self, seconds: float) -> None:
+        self._values[3] = seconds
+
+    @property
+    def seen(self) -> float:
+        """How long the worker has seen no beat. A suspension of the job adds little to that."""
+        return self._values[4]
+
+    @seen.setter
+    def seen(self, seconds: float) -> None:
+        self._values[4] = seconds

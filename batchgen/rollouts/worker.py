@@ -3,7 +3,8 @@
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from itertools import count
+from typing import Any, cast
 
 from batchgen.engine.request import Request, Sample
 from batchgen.job.worker import FEED_SECONDS, TOP_UP_SECONDS, Worker
@@ -26,24 +27,31 @@ GRACE_SECONDS = 0.1
 REST_SECONDS = 0.02
 
 
-class OpenCall(NamedTuple):
+@dataclass
+class OpenCall:
     ask: wire.Ask
     requests: list[Request]
+    missing: int  # of their replies
 
 
 @dataclass(eq=False)
 class Rollout:
-    """A sample whose function is running. If its process is lost, only `requests` is kept."""
+    """A sample whose function is running."""
 
     id: int
     chunk: RolloutChunk
     number: int  # in the chunk
     caller: Caller
     requests: dict[int, Request] = field(default_factory=dict)  # by key
-    unread: list[wire.Ask] = field(default_factory=list)  # calls that are not yet tokenized
-    open_calls: list[OpenCall] = field(default_factory=list)
-    replies: list[Sample] = field(default_factory=list)  # that the function was given
+    unread: deque[wire.Ask] = field(default_factory=deque)  # calls that are not yet tokenized
+    awaited: dict[Request, OpenCall] = field(default_factory=dict)
+    answered: dict[int, list[Request]] = field(default_factory=dict)  # by ticket
     calls: int = 0  # replies that it has asked for
+
+    def start_again(self) -> None:
+        """Its process was lost. Its requests go on, as the function will ask for them again."""
+        self.unread, self.awaited, self.answered, self.calls = deque(), {}, {}, 0
+        self.caller.asked.clear()
 
 
 class RolloutWorker(Worker):
@@ -53,6 +61,7 @@ class RolloutWorker(Worker):
         super().__init__(*arguments)
         self._pool, self._calls = pool, CallBuilder(self._request_builder, self._engine.stops)
         self._rollouts: dict[int, Rollout] = {}
+        self._ids = count()
         self._new: dict[int, float] = {}  # when each began, until its first message; oldest first
         self._unread: dict[Rollout, None] = {}  # those with calls to tokenize, in order
         self._unfinished: dict[Request, Rollout] = {}  # in the engine, or in `_held`
@@ -77,20 +86,23 @@ class RolloutWorker(Worker):
                 break
             del self._held[request]
             self._engine.add(request)
-        self._start_rollouts()
+        self._start_rollouts(deadline)
         self._pool.flush()
 
     def _record(self, finished: list[Request]) -> None:
         for request in finished:
             self._in_flight.finish(request.row_index)
-            self._answer(self._unfinished.pop(request))
+            rollout = self._unfinished.pop(request)
+            if call := rollout.awaited.pop(request, None):
+                call.missing -= 1
+                self._answer_if_whole(rollout, call)
         self._pool.flush()
 
     def _rest(self) -> None:
         if not (self._unread or self._held):
             self._pool.wait(REST_SECONDS)
 
-    def _start_rollouts(self) -> None:
+    def _start_rollouts(self, deadline: float) -> None:
         now, slots = time.monotonic(), self._engine.capacity.requests
         while self._new and now - self._new[oldest := next(iter(self._new))] > FIRST_CALL_SECONDS:
             del self._new[oldest]
@@ -100,7 +112,8 @@ class RolloutWorker(Worker):
         most = ROLLOUTS_A_SLOT * slots
         room = most + min(self._pool.held_up, most) - len(self._rollouts)
         wanted = min(REQUESTS_A_SLOT * slots - expected, room)
-        while wanted > 0 and time.monotonic() - now < TOP_UP_SECONDS:
+        deadline = max(deadline, now + TOP_UP_SECONDS)
+        while wanted > 0 and time.monotonic() < deadline:
             chunk = cast(RolloutChunk | None, self._feeding or self._claim())
             if chunk is None:
                 return
@@ -114,11 +127,13 @@ class RolloutWorker(Worker):
 
     def _start(self, chunk: RolloutChunk, unstarted: Unstarted) -> None:
         (number, cells, settings), recipe = unstarted, self._manifest.recipe
-        row, index = divmod(rollout := chunk.rows.start * recipe.n + number, recipe.n)
-        caller = Caller(row, index, settings, Counter())
+        offset, index = divmod(number, recipe.n)
+        rollout, caller = next(self._ids), Caller(chunk.rows[offset], index, settings, Counter())
         self._rollouts[rollout] = Rollout(rollout, chunk, number, caller)
         self._new[rollout] = time.monotonic()
-        self._pool.start(wire.Start(rollout, cells, f"{recipe.seed} {settings.seed} {index}"))
+        indices = {"row_index": caller.row, "sample_index": index}
+        seed = f"{recipe.seed} {settings.seed} {index}"
+        self._pool.start(wire.Start(rollout, indices, cells, seed))
 
     def _listen(self) -> None:
         for event in self._pool.poll(self._waits_for_model):
@@ -127,8 +142,7 @@ class RolloutWorker(Worker):
                 continue
             if isinstance(event, wire.Start):
                 self._unread.pop(rollout, None)
-                rollout.unread, rollout.open_calls, rollout.replies, rollout.calls = [], [], [], 0
-                rollout.caller.asked.clear()
+                rollout.start_again()
             elif isinstance(event, wire.Ended):
                 self._end(rollout, event)
             elif (calls := rollout.calls + event.call.n) > MOST_CALLS:
@@ -140,10 +154,10 @@ class RolloutWorker(Worker):
 
     def _waits_for_model(self, number: int) -> bool:
         rollout = self._rollouts[number]
-        return bool(rollout.unread or rollout.open_calls)
+        return bool(rollout.unread or rollout.awaited)
 
     def _read_call(self, rollout: Rollout) -> None:
-        ask, row = rollout.unread.pop(0), rollout.caller.row
+        ask, row = rollout.unread.popleft(), rollout.caller.row
         if not rollout.unread:
             del self._unread[rollout]
         with self._announced(row):
@@ -164,28 +178,33 @@ class RolloutWorker(Worker):
                 self._abandon(rollout)
                 return
             self._unfinished[request], self._held[request] = rollout, None
-        rollout.open_calls.append(OpenCall(ask, [rollout.requests[r.key] for r in requests]))
-        self._answer(rollout)
+        requests = [rollout.requests[request.key] for request in requests]
+        missing = [request for request in requests if request in self._unfinished]
+        rollout.awaited |= dict.fromkeys(missing, call := OpenCall(ask, requests, len(missing)))
+        self._answer_if_whole(rollout, call)
 
-    def _answer(self, rollout: Rollout) -> None:
-        """Answer each of its calls that has all its replies."""
-        done = [c for c in rollout.open_calls if all(r.sample.finish_reason for r in c.requests)]
-        for ask, requests in done:
-            rollout.replies += (request.sample for request in requests)
-            error = next(filter(None, (request.sample.error for request in requests)), None)
-            replies = [] if error else [self._calls.reply(r, ask.call) for r in requests]
-            self._pool.answer(wire.Answer(ask.rollout, ask.ticket, replies, error))
-        tickets = {call.ask.ticket for call in done}
-        rollout.open_calls = [c for c in rollout.open_calls if c.ask.ticket not in tickets]
+    def _answer_if_whole(self, rollout: Rollout, call: OpenCall) -> None:
+        if call.missing:
+            return
+        ask, requests = call.ask, call.requests
+        rollout.answered[ask.ticket] = requests
+        error = next(filter(None, (request.sample.error for request in requests)), None)
+        replies = [] if error else [self._calls.reply(request, ask.call) for request in requests]
+        self._pool.answer(wire.Answer(ask.rollout, ask.ticket, replies, error))
 
     def _end(self, rollout: Rollout, ended: wire.Ended) -> None:
         self._abandon(rollout)
         self._ended.append((time.monotonic(), rollout, ended))
 
     def _settle(self) -> None:
-        while self._ended and time.monotonic() - self._ended[0][0] >= GRACE_SECONDS:
+        due = time.monotonic() - GRACE_SECONDS
+        if not self._ended or self._context.should_stop():
+            return
+        while self._ended and self._ended[0][0] <= due:
             _, rollout, ended = self._ended.popleft()
-            rollout.chunk.end(rollout.number, ended.result, ended.error, rollout.replies)
+            tickets = rollout.answered if ended.answered is None else ended.answered
+            replies = [r.sample for ticket in tickets for r in rollout.answered.get(ticket, ())]
+            rollout.chunk.end(rollout.number, ended.result, ended.error, replies)
 
     def _abandon(self, rollout: Rollout) -> None:
         """Stop its function if that still runs, and take its unfinished calls out of the engine."""
