@@ -5,6 +5,8 @@ import random
 import pytest
 
 from batchgen import Failure
+from batchgen.job.crash_recovery import record_crash
+from batchgen.job.worker import WorkerContext
 from batchgen.store.journal import replay
 from batchgen.store.manifest import read_manifest
 from batchgen.store.verify import find_problems
@@ -114,6 +116,38 @@ async def roll(row, llm) -> list[str]:
         job.work(model=endless)
         calm.work(model=endless)
     assert job.samples("completion") == calm.samples("completion")
+
+
+def test_a_call_that_crashes_the_engine_fails_only_its_own_row(tmp_path):
+    code = """
+async def roll(row, llm) -> str:
+    first = await llm.generate(row["prompt"], max_tokens=5)
+    return (await llm.generate(row["prompt"] + "!" * (row["row_index"] == 2) + first.text)).text
+"""
+
+    def fragile(key, tokens):
+        if ord("!") in tokens:
+            raise Killed
+        return next_token(key, tokens)
+
+    calm, job = (RolloutJob(tmp_path / name, code, rows=4) for name in ("calm", "crashing"))
+    announced, crashed = [], None
+    for _ in range(10):
+        try:
+            job.work(
+                model=fragile,
+                context=WorkerContext(announce=announced.append, crashed_rows=crashed),
+            )
+            break
+        except Killed:  # As the supervisor does.
+            rows, proven = announced[-1]
+            if proven:
+                record_crash(job.output, read_manifest(job.output), rows, "a fault")
+            crashed = frozenset(rows if len(rows) == 1 else ())
+    calm.work()
+    found, usual = job.samples("completion", "error"), calm.samples("completion", "error")
+    assert "crashed the engine 2 times" in found.pop(2)["error"]
+    assert found == usual[:2] + usual[3:]
 
 
 def test_a_call_too_large_for_the_cache_waits_for_a_larger_one(tmp_path):

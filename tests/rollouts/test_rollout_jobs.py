@@ -2,12 +2,16 @@
 
 import json
 import re
+import signal
+from contextlib import suppress
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from command import PROMPTS, ROOT, invoke, status
+from batchgen.errors import EXIT_STOPPED
+from command import PROMPTS, ROOT, invoke, spawn, status, wait_for
 
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 SCHEMA["additionalProperties"] = False
@@ -33,7 +37,8 @@ async def roll(row, llm) -> Replies:
     prompt = row["prompt"]
     plain = await llm.generate(prompt)
     letter = next(c for c in plain.text[2:] + "x" if c.isascii())
-    chat = [{{"role": "user", "content": prompt}}, plain.message, {{"role": "user", "content": "Go"}}]
+    chat = [{{"role": "user", "content": prompt}}, plain.message]
+    chat.append({{"role": "user", "content": "Go"}})
     short, stopped, drawn, typed, digits, label, second = await asyncio.gather(
         llm.generate(prompt, max_tokens=3),
         llm.generate(prompt, stop=letter),
@@ -56,6 +61,23 @@ BUGGY = """
 async def roll(row, llm) -> str:
     text = (await llm.generate(row["prompt"], max_tokens=4)).text
     return f"{text} {1 // (row['id'] % 2)}"
+"""
+# While a file named `hold` is beside it, each dialogue waits for a tool before its last turn.
+DIALOGUE = """
+import asyncio, pathlib
+import batchgen
+
+HERE = pathlib.Path(__file__).parent
+
+async def roll(row, llm) -> list[batchgen.Message]:
+    chat = []
+    for turn in range(3):
+        if turn == 2 and (HERE / "hold").exists():
+            await (await asyncio.create_subprocess_exec("sleep", "1000")).wait()
+            raise RuntimeError("the tool was ended")
+        chat.append({"role": "user", "content": f"Say {llm.random.randrange(1000)}"})
+        chat.append((await llm.generate(chat, temperature=1, max_tokens=6)).message)
+    return chat
 """
 
 
@@ -117,6 +139,54 @@ def test_a_fixed_function_is_refused_until_the_change_is_meant(tiny, prompts, tm
     file.write_text(BUGGY.replace("-> str", "-> int"))
     assert "other settings" in rows_of(*job, "--rollout-changed", code=2)
     assert json.loads((tmp_path / "out/.batchgen/manifest.json").read_text())["format"] == 2
+
+
+def chats(rows):
+    return [(row["completion"], row["error"], row["completion_tokens"]) for row in rows]
+
+
+def test_a_top_up_equals_a_fresh_job_and_a_seed_column_follows_its_row(tiny, tmp_path):
+    (tmp_path / "roll.py").write_text(DIALOGUE)
+    pq.write_table(pa.table({"seed": [7, 8, 7]}), source := tmp_path / "in.parquet")
+    flags = (f"--rollout={tmp_path}/roll.py:roll", "--seed-column=seed", "--rollout-processes=1")
+    rows_of(tiny, source, tmp_path / "out", *flags)
+    topped = chats(rows_of(tiny, source, tmp_path / "out", *flags, "--n=2"))
+    assert topped == chats(rows_of(tiny, source, tmp_path / "fresh", *flags, "--n=2"))
+    assert topped[:2] == topped[4:] and len(set(map(str, topped))) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_job_that_is_killed_or_stopped_mid_dialogue_gives_the_same_rows(tiny, prompts, tmp_path):
+    (tmp_path / "roll.py").write_text(DIALOGUE)
+    flags = (f"--rollout={tmp_path}/roll.py:roll", "--rollout-timeout=1000")
+    (tmp_path / "hold").touch()
+    output = tmp_path / "out"
+    for number in (signal.SIGKILL, signal.SIGTERM):
+        job = spawn("run", "--model", tiny, "--input", prompts, "--output", output, *GREEDY, *flags)
+        family = psutil.Process(job.pid).children
+
+        def waiting(family=family):
+            with suppress(psutil.NoSuchProcess):
+                return sum(child.name() == "sleep" for child in family(True)) == len(PROMPTS)
+
+        wait_for(waiting, job)
+        wait_for(lambda: any(b'"samples"' in p.read_bytes() for p in output.rglob("*.[0-9]")), job)
+        children = family(True)
+        # Slurm signals every process, and may reach the tools first.
+        for process in [*reversed(children), job] if number == signal.SIGTERM else [job]:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        assert job.wait() == (EXIT_STOPPED if number == signal.SIGTERM else -number)
+        wait_for(lambda children=children: not any(map(is_alive, children)))
+    (tmp_path / "hold").unlink()
+    calm = rows_of(tiny, prompts, tmp_path / "calm", *flags)
+    assert chats(rows_of(tiny, prompts, output, *flags)) == chats(calm)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.parametrize(

@@ -43,10 +43,12 @@ class RolloutJob(FakeJob):
         self.manifest = replace(self.manifest, recipe=recipe)
         join_job(self.output, self.manifest)
 
-    def work(self, should_stop=lambda runner: False, timeout=120, processes=1, **options):
+    def work(
+        self, should_stop=lambda runner: False, timeout=120, processes=1, context=None, **options
+    ):
         manifest, (engine, runner) = join_job(self.output, self.manifest), fake_engine(**options)
         builder = RequestBuilder(LetterTokenizer(), manifest.recipe, manifest.created, 256)
-        context = WorkerContext(should_stop=lambda: should_stop(runner))
+        context = replace(context or WorkerContext(), should_stop=lambda: should_stop(runner))
         arguments = (self.output, manifest, self.paths, builder, engine, Safeguards(), context)
         RolloutWorker(*arguments, pool=Pool(self.source, timeout, processes)).run()
         return engine
