@@ -68,7 +68,7 @@ class WorkerContext:
 class Worker:
     """Runs one engine over the chunks that it can claim, until every chunk has a part."""
 
-    chunk_class = Chunk
+    chunk_class: type[Chunk] = Chunk
 
     def __init__(
         self,

@@ -66,6 +66,9 @@ class RolloutChunk(Chunk):
         """Finish a sample with what its function came to. Without either, it is dropped."""
         if result and (why := misfit(result, plain_columns(self._recipe)["completion"])):
             result, error = None, f"the rollout's result can't be stored, since {why}"
+        sums: dict[str, Any] = {
+            name: min(sum(getattr(r, name) for r in replies), MOST_COUNT) for name in SUMMED
+        }
         self.samples[number] = Sample(
             finish_reason="error" if error else "dropped" if result is None else "stop",
             error=error,
@@ -73,7 +76,7 @@ class RolloutChunk(Chunk):
             calls=len(replies),
             call_tokens=sum(len(reply.tokens) for reply in replies),
             first_token_seconds=replies[0].first_token_seconds if replies else 0.0,
-            **{name: min(sum(getattr(r, name) for r in replies), MOST_COUNT) for name in SUMMED},
+            **sums,
         )
         for entry, _ in self._replies.pop(number, {}).values():
             self._changing.pop(entry, None)

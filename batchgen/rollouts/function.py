@@ -33,7 +33,7 @@ class RolloutFunction:
 
     def __init__(self, source: Source) -> None:
         name, module = source.function, _import(source)
-        self.call: Any = getattr(module, name, None)
+        self.call = typing.cast(Any, getattr(module, name, None))
         if not any(map(inspect.iscoroutinefunction, layers := _layers(self.call))):
             found = [key for key, v in vars(module).items() if inspect.iscoroutinefunction(v)]
             raise Unusable(f"it has no `async def {name}`. It has: {', '.join(found) or 'none'}.")

@@ -90,7 +90,7 @@ class Timed(Coroutine[Any, Any, Any]):
     def send(self, value: Any) -> Any:
         return self._run(self._inner.send, value)
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         return self._run(self._inner.throw, *error)
 
     def close(self) -> None:
