@@ -214,7 +214,9 @@ def _stage(name: str, values: dict[str, Any], whole: Job, before: Stage | None) 
     if values.get("output_column") is not None:
         raise Refusal("its name is its output column, so it takes no `output-column`.")
     accept = set(map(str, items_of("accept", values.get("accept") or (), many=True)))
-    if accept - LOST.keys() or (accept and before is None):
+    if accept and before is None:
+        raise Refusal("`accept` goes in the next stage, which is to take this one's samples.")
+    if accept - LOST.keys():
         raise Refusal(f"`accept` lists finish reasons of the stage before: {', '.join(LOST)}.")
     if values.get("parse_json") is None:
         values["parse_json"] = values.get("json_schema") is not None

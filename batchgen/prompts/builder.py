@@ -187,6 +187,8 @@ class PromptBuilder:
         transformers' Jinja draws from the `random` module itself, so that is what is seeded.
         """
         identity = f"{self._recipe.seed} {row_seed(self._recipe, row, cells)} {template}"
+        if column := self._recipe.output_column:  # Or else a row would draw alike in each stage.
+            identity += f" {column}"
         state = random.getstate()
         random.seed(int.from_bytes(hashlib.blake2b(identity.encode()).digest(), "little"))
         try:

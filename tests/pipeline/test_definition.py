@@ -97,6 +97,11 @@ def test_a_fault_in_stage_three_is_refused_before_stage_one_begins(job, change, 
     assert not list(Path().glob("out/*/.batchgen")) and "Loading" not in stderr
 
 
+def test_accept_in_the_first_stage_is_sent_to_the_next(job):
+    job["stages"][0]["accept"] = "length"
+    assert "goes in the next stage" in invoke("run", save(job), code=2).stderr
+
+
 def test_a_misspelt_field_of_an_earlier_stage_s_json_is_refused(job):
     template = "{{ verdict.items() | list }} {{ verdict.why | default('') }} {{ verdict['scroe'] }}"
     job["stages"].append({"name": "again", "prompt-template": template})

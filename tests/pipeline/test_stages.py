@@ -87,6 +87,18 @@ def test_lost_samples_are_counted_and_flow_on_only_if_accepted(job):
     assert status("out")["stages"][0]["lost"] == {"errors": 2}
 
 
+def test_a_row_draws_independently_in_each_stage(tiny, tmp_path):
+    draw = "{{ ['a', 'bb'] | random }}"
+    stages = [
+        {"name": "one", "prompt-template": draw, "regex": "x"},
+        {"name": "two", "prompt-template": draw + "{{ one }}", "regex": "y"},
+    ]
+    flags = [f"--stages={json.dumps(stage)}" for stage in stages]
+    invoke("run", "--rows=40", "--model", tiny, "--output", tmp_path, *flags)
+    rows = pq.read_table(tmp_path / "two").to_pylist()
+    assert len({(row["one_prompt_tokens"], row["two_prompt_tokens"]) for row in rows}) == 4
+
+
 def test_a_moved_pipeline_is_exported_again_only_for_a_reason(finished, undisturbed):
     before = files()
     invoke("run", save(finished))
