@@ -214,8 +214,10 @@ def test_libraries_that_inspect_tasks_work(tmp_path):
 import anyio
 
 async def roll(row, llm) -> str:
-    with anyio.move_on_after(0.01):
-        await anyio.sleep(1000)
+    async with anyio.create_task_group() as sleepers:
+        sleepers.start_soon(anyio.sleep, 1000)
+        await anyio.sleep(0)
+        sleepers.cancel_scope.cancel()
     async with asyncio.TaskGroup() as group:
         task = group.create_task(llm.generate("a"))
     return task.result().finish_reason
