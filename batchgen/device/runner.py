@@ -42,7 +42,8 @@ class ReportBuffer:
         self.report = Report(**tensors)
 
     def read(self, block: np.ndarray, **others: Any) -> StepResult:
-        return StepResult(**others | self._layout.arrays(block))
+        values: dict[str, Any] = others | self._layout.arrays(block)
+        return StepResult(**values)
 
 
 class Launched(NamedTuple):

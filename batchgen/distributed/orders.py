@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 # The parts of a model, those of a drafter's head, and those of the target's sparse passes.
 SparsePart = Literal["choose_pages", "sparse_pass"]
-Part = Literal["body", "head", "logits_at"] | Literal["store", "draw", "block", "logits"] | SparsePart
+Part = (
+    Literal["body", "head", "logits_at"] | Literal["store", "draw", "block", "logits"] | SparsePart
+)
 
 
 class LoadModel(NamedTuple):
