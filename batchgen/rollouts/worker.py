@@ -133,6 +133,8 @@ class RolloutWorker(Worker):
         self._new[rollout] = time.monotonic()
         indices = {"row_index": caller.row, "sample_index": index}
         seed = f"{recipe.seed} {settings.seed} {index}"
+        if recipe.output_column:  # So two stages of a pipeline draw differently for one row.
+            seed += f" {recipe.output_column}"
         self._pool.start(wire.Start(rollout, indices, cells, seed))
 
     def _listen(self) -> None:

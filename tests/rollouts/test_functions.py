@@ -211,9 +211,10 @@ async def roll(row, llm) -> int:
 
 def test_libraries_that_inspect_tasks_work(tmp_path):
     code = """
-import anyio
+import anyio, inspect
 
 async def roll(row, llm) -> str:
+    assert inspect.getcoroutinestate(asyncio.current_task().get_coro()) == inspect.CORO_RUNNING
     async with anyio.create_task_group() as sleepers:
         sleepers.start_soon(anyio.sleep, 1000)
         await anyio.sleep(0)

@@ -153,6 +153,8 @@ def test_a_top_up_equals_a_fresh_job_and_a_seed_column_follows_its_row(tiny, tmp
     topped = chats(rows_of(tiny, source, tmp_path / "out", *flags, "--n=2"))
     assert topped == chats(rows_of(tiny, source, tmp_path / "fresh", *flags, "--n=2"))
     assert topped[:2] == topped[4:] and len(set(map(str, topped))) == 4
+    stage = rows_of(tiny, source, tmp_path / "stage", *flags, "--output-column=chat")
+    assert stage[0]["chat"][0] != topped[0][0][0]  # Another stage's draws are its own.
 
 
 @pytest.mark.slow
