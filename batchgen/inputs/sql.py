@@ -115,7 +115,7 @@ class Expression:
                 raise self._unstable(f"{name}()")
         if not path or path[0].lower() in parameters:
             return
-        column = self._column(path)
+        column = self._column(path, schema)
         kind = schema.field(column).type
         for name in path[1:]:
             if not pa.types.is_struct(kind):
@@ -130,7 +130,7 @@ class Expression:
             raise self._same_but_for_case([*alike, column])
         self.columns += [column] * (column not in self.columns)
 
-    def _column(self, path: list[str]) -> str:
+    def _column(self, path: list[str], schema: pa.Schema) -> str:
         """SQL ignores letter case, but a column of exactly that name wins."""
         name = path[0]
         alike = [name] if name in self._known else []
@@ -142,6 +142,10 @@ class Expression:
         if not alike:
             if (whole := ".".join(path)) in self._known:
                 raise self._refusal(f"needs double quotes around the column {_quoted(whole)}.")
+            for field in schema:
+                if pa.types.is_struct(field.type) and field.type.get_field_index(name) >= 0:
+                    meant = f"{_quoted(field.name)}.{_quoted(name)}"
+                    raise self._refusal(f"names {name}, which is no column. Did you mean {meant}?")
             raise self._unknown("column", name, self._known)
         return alike[0]
 

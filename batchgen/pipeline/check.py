@@ -79,7 +79,8 @@ def check_stages(
                 checked.append(_resolve(stage, job, OutputFolder(job.output).staging))
     if pipeline.export is not None:
         with prefixed("`export`"):
-            check_export(checked[-1].schema, checked[-1].recipe, pipeline.export)
+            earlier = {each.stage.name: each.recipe for each in checked[:-1]}
+            check_export(checked[-1].schema, checked[-1].recipe, pipeline.export, earlier)
     return checked
 
 

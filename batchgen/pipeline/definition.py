@@ -219,7 +219,7 @@ def _stage(name: str, values: dict[str, Any], whole: Job, before: Stage | None) 
     if accept - LOST.keys():
         raise Refusal(f"`accept` lists finish reasons of the stage before: {', '.join(LOST)}.")
     if values.get("parse_json") is None:
-        values["parse_json"] = values.get("json_schema") is not None
+        values["parse_json"] = values.get("json_schema") is not None and not values.get("rollout")
     inputs = whole.inputs if before is None else before.job.output
     job = build_job(values | {"input": inputs, "output": whole.output / name})
     where = own = job.text.where

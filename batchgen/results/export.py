@@ -6,7 +6,7 @@ import re
 import shutil
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import groupby
@@ -40,9 +40,14 @@ RECEIPT = ".batchgen-export"
 CHAT_COLUMNS = {"messages": ["messages"], "preference": ["prompt", "chosen", "rejected"]}
 
 
-def check_export(input_schema: pa.Schema, recipe: Recipe, settings: ExportSettings) -> None:
+def check_export(
+    input_schema: pa.Schema,
+    recipe: Recipe,
+    settings: ExportSettings,
+    earlier: Mapping[str, Recipe] | None = None,
+) -> None:
     """Refuse all that can be refused before the job has any samples."""
-    Layout(input_schema, recipe, settings)
+    Layout(input_schema, recipe, settings, earlier)
 
 
 def export_dataset(folder: OutputFolder, destination: Path, settings: ExportSettings) -> Counts:
@@ -127,7 +132,8 @@ def _write_shards(folder: Path, records: Records, layout: Layout) -> list[dict[s
     write = _write_parquet if settings.format == "parquet" else _write_jsonl
     write(records, encoder, folder, settings.max_shard_size)
     if not records.counts.written:
-        raise Refusal(f"No record is left to export. {records.counts.describe_dropped()}")
+        hint = " --keep-truncated keeps the truncated." * bool(records.counts.dropped["truncated"])
+        raise Refusal(f"No record is left to export. {records.counts.describe_dropped()}{hint}")
     return encoder.jsonl_features() if settings.format == "jsonl" else None
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from batchgen.errors import Refusal
 from batchgen.inputs.cells import is_json
-from batchgen.inputs.columns import holds_text, stored_type
+from batchgen.inputs.columns import PIECE_COLUMNS, holds_text, stored_type
 from batchgen.inputs.json_values import COMPANION, without_companions
 from batchgen.inputs.sql import Condition, Expression, describe_unknown
 from batchgen.packages import require
@@ -113,8 +113,21 @@ class Layout:
         return self.form == "preference" and "rejected" not in self.fields
 
     @property
+    def piece_stages(self) -> list[Stage]:
+        """The last stage that split documents, and those after it."""
+        stages = [*(Stage(f"{name}_", recipe) for name, recipe in self._earlier.items()), self.own]
+        splits = [index for index, stage in enumerate(stages) if stage.recipe.split_tokens]
+        return stages[splits[-1] :] if splits else []
+
+    @property
+    def piece_columns(self) -> list[str]:
+        """Those that say which document, and which version of it, a sample is a piece of."""
+        indices = ("row_index", "sample_index")
+        return [*PIECE_COLUMNS, *(s.prefix + name for s in self.piece_stages for name in indices)]
+
+    @property
     def joins_pieces(self) -> bool:
-        return self.form == "text" and bool(self.recipe.split_tokens)
+        return self.form == "text" and bool(self.piece_stages)
 
     @property
     def writer(self) -> Stage | None:
@@ -188,6 +201,8 @@ class Layout:
         result = self._result() if self.recipe.rollout else {"assistant": ""}
         if "rejected" in named or ("rejected" in result and not named):
             return "preference"
+        if self.recipe.max_tokens == 0 and not self.fields:
+            return "table"
         return "messages" if self.fields or result else "table"
 
     def _check_flags(self) -> None:
@@ -205,6 +220,12 @@ class Layout:
                 raise Refusal(f"{flag_of(name)} needs {flag_of(needed)}.")
         if settings.best_by and self.joins_pieces:
             raise Refusal("--form text joins a document's pieces, so --best-by can't choose one.")
+        lost = [name for name in self.piece_columns if name not in self.schema.names]
+        if lost and self.joins_pieces:
+            raise Refusal(
+                f"--form text joins a document's pieces by {', '.join(lost)}. Add them to the "
+                "later stages' `keep-columns`, or use --form table."
+            )
         if settings.near_duplicates:
             require("rensa")
         if settings.push_to_hub:
@@ -214,6 +235,11 @@ class Layout:
         """Take the answer from the job's own output, unless a flag names it."""
         if self.fields.keys() & {"assistant", "messages"}:
             return
+        if self.recipe.max_tokens == 0:
+            raise Refusal(
+                "The job only scores its prompts, so it has no answer. Name a column with "
+                "--assistant or --messages, or use --form table."
+            )
         own = {"assistant": self.recipe.column("completion")}
         own = self._result() if self.recipe.rollout else own
         own = {role: name for role, name in own.items() if role in FORM_ROLES[self.form]}

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from batchgen.errors import Refusal
-from batchgen.inputs.columns import PIECE_COLUMNS
 from batchgen.inputs.json_values import with_companions
 from batchgen.inputs.sql import Expression
 from batchgen.prompts.chats import BadPrompt
@@ -208,21 +207,23 @@ class Records:
 
     def _documents(self, carried: list[str]) -> Iterator[Example]:
         """Join the pieces of each document, for each prompt variant and sample."""
-        recipe = self._layout.recipe
-        row, sample = recipe.column("row_index"), recipe.column("sample_index")
-        variants = len(json.loads(recipe.prompt_variants or "{}")) or 1
-        sources = self._sources([row, sample, *PIECE_COLUMNS], carried)
+        stages = [
+            (f"{p}row_index", len(json.loads(r.prompt_variants or "{}")) or 1, f"{p}sample_index")
+            for p, r in self._layout.piece_stages
+        ]
+        row, variants, _ = stages[0]
+        sources = self._sources(self._layout.piece_columns, carried)
         for _, group in groupby(
             sources, lambda s: s.sample[row] // variants - s.sample["piece_index"]
         ):
-            versions: dict[tuple[int, int], list[Source]] = {}
+            versions: dict[tuple[Any, ...], list[Source]] = {}
             for source in group:
-                version = source.sample[row] % variants, source.sample[sample]
+                version = tuple((source.sample[r] % v, source.sample[s]) for r, v, s in stages)
                 versions.setdefault(version, []).append(source)
             for pieces in versions.values():
                 try:
                     if len(pieces) < pieces[0].sample["piece_count"]:
-                        raise LeftOut("unfinished")
+                        raise LeftOut("unfinished" if len(stages) == 1 else "missing a piece")
                     examples = list(map(self.examples.read, pieces))
                 except LeftOut as reason:
                     self.counts.dropped[str(reason)] += 1

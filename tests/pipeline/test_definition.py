@@ -63,6 +63,7 @@ def test_a_stage_s_prompt_or_grammar_replaces_the_top_s():
     seen = [(bool(s["prompt_template"]), bool(s["json_schema"]), s["parse_json"]) for s in found]
     assert seen == [(True, True, True), (False, False, False), (True, True, False)]
     assert not settings(top | {"parse-json": False}, {})[0]["parse_json"]
+    assert not settings(top, {"rollout": "a.py:b"})[0]["parse_json"]
 
 
 @pytest.mark.parametrize(
