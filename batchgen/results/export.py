@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 
 from batchgen import __version__
 from batchgen.errors import Refusal
+from batchgen.inputs.staging import digest
 from batchgen.pipeline.status import StageStatus, read_stages
 from batchgen.results.formats import Encoder, chat_columns
 from batchgen.results.hub import SHARDS, push
@@ -79,6 +80,8 @@ def export_dataset(folder: OutputFolder, destination: Path, settings: ExportSett
             card = render(
                 "card.md.jinja",
                 version=__version__,
+                # `datasets` caches a folder by its name and its card's header, not by its data.
+                fingerprint=digest([__version__, origin, counts.written, _shards(temporary)]),
                 manifest=manifest,
                 complete=complete,
                 layout=layout,

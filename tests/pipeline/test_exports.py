@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import datasets
+
 from command import invoke
 from pipelines import rows_of, save
 
@@ -39,3 +41,11 @@ def test_a_last_stage_that_only_scores_gives_a_table(finished):
     invoke("run", save(finished | {"export": {"format": "parquet"}}))
     scores = [row["fit_prompt_logprobs"] for row in rows_of("out/fit")]
     assert [row["fit_prompt_logprobs"] for row in rows_of("out/dataset/data")] == scores
+
+
+def test_datasets_does_not_serve_an_earlier_export_from_its_cache(finished):
+    for answer in ("answer", "topic"):
+        invoke("run", save(finished | {"export": {"user": "question", "assistant": answer}}))
+        records = datasets.load_dataset("out/dataset", cache_dir="cache")["train"]
+        expected = [row[answer] for row in rows_of("out/verdict")]
+        assert [record["messages"][1]["content"] for record in records] == expected
