@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 import batchgen
 
 MOST_TURNS = 4
+SENTENCE = r"[A-Z0-9][A-Za-z0-9 ,']{5,100}\."
 ITEMS = ["bolts", "hinges", "nails", "screws", "washers"]
 ARGUMENTS = {
     "type": "object",
@@ -47,11 +48,11 @@ async def use_tools(row: dict[str, Any], llm: batchgen.LLM) -> Episode | None:
         chat.append(turn)
         for call in turn["tool_calls"]:
             chat.append({"role": "tool", "content": call_tool(**call["function"])})
-        reply = await llm.generate(chat, tools=TOOLS)
-        turn = reply.message
-        if not reply.tool_calls:
-            is_right = reply.finish_reason == "stop" and str(stock[item]) in re.findall(
-                r"\d+", reply.text
-            )
-            return {"messages": [*chat, turn], "tools": TOOLS} if is_right else None
-    return None
+        turn = (await llm.generate(chat, tools=TOOLS)).message
+        if "tool_calls" not in turn or turn in chat:
+            break
+    if not re.fullmatch(SENTENCE, turn["content"]) or "tool_calls" in turn:
+        # It repeats a call, or writes markup where the answer should be.
+        turn = (await llm.generate(chat, tools=TOOLS, regex=SENTENCE)).message
+    is_right = re.findall(r"\d+", turn["content"]) == [str(stock[item])]
+    return {"messages": [*chat, turn], "tools": TOOLS} if is_right else None

@@ -1,6 +1,6 @@
 # Writes chats in which the model calls a tool, and keeps those whose answer is right.
 # The dataset is then in tool-use/dataset.
-rows: 8
+rows: 12
 output: tool-use
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 # This small model's own template shows no tools. Leave this out for a model whose template does.

@@ -55,5 +55,6 @@ def test_a_tool_s_result_reaches_the_answer(tmp_path, monkeypatch):
         function = call["tool_calls"][0]["function"]
         assert function["name"] == episode["tools"][0]["function"]["name"]
         assert function["arguments"]["item"] in result["content"]
-        if function["arguments"]["item"] in question["content"]:
-            assert result["content"].split()[0] in answer["content"]
+        item, (count,) = question["content"].split()[2], re.findall(r"\d+", answer["content"])
+        results = [turn["content"] for turn in episode["messages"] if turn["role"] == "tool"]
+        assert f"{count} {item} are in stock." in results
