@@ -43,7 +43,11 @@ def test_a_command_takes_all_that_it_took_with_the_same_defaults(name):
         assert (now["multiple"], now["is_flag"]) == ("multiple" in then, "switch" in then), flag
         assert "required" in then or not now["required"], flag
         assert set(now["type"].get("choices", ())) >= set(then.get("choices", ())), flag
-        assert [now["type"].get(end) for end in ("min", "max")] == then.get("range", [None] * 2)
+        # A sample of no tokens only scores its prompt, which the first release could not do.
+        ends = [0, then["range"][1]] if flag == "--max-tokens" and name != "retry" else None
+        assert [now["type"].get(end) for end in ("min", "max")] == (
+            ends or then.get("range", [None] * 2)
+        )
     assert not any(option.required for option in options.values())
 
 

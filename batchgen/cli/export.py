@@ -42,21 +42,22 @@ def _with_job_file(output: Path, flags: dict[str, Any]) -> ExportSettings:
 
     outline = PipelineFolder(output).read()
     source_of = click.get_current_context().get_parameter_source
-    unused = {"push_to_hub", "public", *ROLES} - {*FORM_ROLES.get(flags["form"], ROLES)}
+    given = {k: v for k, v in flags.items() if source_of(k) is not ParameterSource.DEFAULT}
+    form = given.get("form", "")
+    unused = {"push_to_hub", "public", *ROLES} - {*FORM_ROLES.get(form, ROLES)}
     export = (outline and outline.export) or {}
     saved = {k: v for k, v in export.items() if k not in unused}
     # A table has no answer, but its samples must still compete as the answer's did.
     writer = (export.get("assistant") or export.get("messages") or "").partition(".")[0]
-    if outline and flags["form"] == "table" and "best_by" in saved and writer in outline.names:
+    if outline and form == "table" and "best_by" in saved and writer in outline.names:
         saved.setdefault("group_by", f"{writer}_row_index")
-    given = {k: v for k, v in flags.items() if source_of(k) is not ParameterSource.DEFAULT}
     return ExportSettings.select(saved | given)
 
 
 @click.command()
 @output_argument
 @click.argument("destination", metavar="DEST", type=click.Path(file_okay=False, path_type=Path))
-@setting_options(ExportSettings)
+@setting_options(ExportSettings, form="messages", keep_columns="", max_shard_size="500M")
 def export(output: Path, destination: Path, **flags: Any) -> None:
     """Write the samples in OUT to DEST as a dataset with a card, ready to train on or share.
 

@@ -50,8 +50,8 @@ class Commands(click.Group):
         return name, command, rest
 
 
-def setting_options(*groups: type, without: str = "") -> Callable[[Command], Command]:
-    """Give a command a flag for each setting of these groups."""
+def setting_options(*groups: type, without: str = "", **shown: str) -> Callable[[Command], Command]:
+    """Give a command a flag for each setting of these groups. `shown` spells some defaults."""
 
     def decorate(command: Command) -> Command:
         for setting in reversed([s for s in declared(*groups) if s.name != without]):
@@ -59,7 +59,8 @@ def setting_options(*groups: type, without: str = "") -> Callable[[Command], Com
             style: dict[str, Any] = {"is_flag": True}
             if not setting.is_switch:
                 style = {"type": setting.kind, "metavar": setting.metavar, "show_default": True}
-            style |= {"default": setting.default, "multiple": setting.repeats, "help": setting.help}
+            default = shown.get(setting.name, setting.default)
+            style |= {"default": default, "multiple": setting.repeats, "help": setting.help}
             command = click.option(*names, **style)(command)
         return command
 

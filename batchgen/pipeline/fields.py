@@ -3,10 +3,11 @@
 import json
 
 import pyarrow as pa
-from jinja2 import Environment, nodes
+from jinja2 import nodes
 
 from batchgen.errors import Refusal
 from batchgen.inputs.json_values import COMPANION
+from batchgen.prompts.template import Sandbox
 from batchgen.settings import Recipe
 
 GUARDS = ("defined", "undefined", "default", "d")
@@ -15,7 +16,7 @@ GUARDS = ("defined", "undefined", "default", "d")
 def check_fields(recipe: Recipe, schema: pa.Schema) -> None:
     variants = json.loads(recipe.prompt_variants or "{}").values()
     for source in filter(None, (recipe.prompt_template, recipe.system_template, *variants)):
-        tree = Environment().parse(source)
+        tree = Sandbox().parse(source)
         rebound = {node.name for node in tree.find_all(nodes.Name) if node.ctx != "load"}
         # Beside a companion, a cell may hold keys that its column's type lacks.
         columns = {f.name: f.type for f in schema if f.name + COMPANION not in schema.names}
@@ -41,6 +42,11 @@ def _type_of(node: nodes.Node, columns: dict[str, pa.DataType]) -> pa.DataType |
         return None
     if pa.types.is_list(kind) and isinstance(key, int):
         return kind.value_type
+    if pa.types.is_list(kind) and not hasattr(list, str(key)):
+        raise Refusal(
+            f"a template reads the field {key!r}, in line {node.lineno}, of a list. Choose an item "
+            "first, as in chat[-1].content."
+        )
     if pa.types.is_struct(kind):
         names = [field.name for field in kind]
         if key in names:

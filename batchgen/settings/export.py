@@ -27,8 +27,8 @@ class ExportSettings(Group):
     form: Maybe[str] = Setting(
         None,
         one_of("messages", "preference", "text", "table"),
-        "Chats, TRL's pairs, texts alone, or the columns as they are. Default: messages, or what "
-        "suits a rollout's result.",
+        "Chats, TRL's pairs, texts alone, or the columns as they are. A rollout's result, or a "
+        "job that only scores, may give another default.",
     )
     format: Plain[str] = Setting("parquet", one_of("parquet", "jsonl"), "Of the dataset's files.")
     where: Maybe[str] = Setting(

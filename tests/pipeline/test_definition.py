@@ -109,6 +109,13 @@ def test_a_misspelt_field_of_an_earlier_stage_s_json_is_refused(job):
     assert "field 'scroe'" in invoke("run", save(job), code=2).stderr
 
 
+def test_fields_are_checked_in_message_blocks_and_on_lists(job):
+    job["stages"][-1]["token-ids"] = True
+    template = '{% message "user" %}{{ verdict_completion_token_ids.text }}{% endmessage %}'
+    job["stages"].append({"name": "again", "prompt-template": template})
+    assert "'text', in line 1, of a list" in invoke("run", save(job), code=2).stderr
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
