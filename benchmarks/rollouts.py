@@ -2,7 +2,8 @@
 
     python benchmarks/rollouts.py PROMPTS.parquet [RUN-FLAGS]
 
-The plain job runs the very chats that the dialogues' calls had, to the same lengths.
+The prompts are chats in the column `messages`. The plain job runs the very chats that the
+dialogues' calls had. For equal lengths, give --min-tokens and --max-tokens the same value.
 """
 
 import asyncio
@@ -29,7 +30,7 @@ class Dialogue(TypedDict):
 async def converse(row: dict[str, Any], llm: batchgen.LLM) -> Dialogue:
     chat: list[batchgen.Message] = []
     lengths = []
-    for question in (row["prompt"], *FOLLOW_UPS):
+    for question in (row["messages"][-1]["content"], *FOLLOW_UPS):
         await asyncio.sleep(WAIT_SECONDS if chat else 0)
         chat.append({"role": "user", "content": question})
         reply = await llm.generate(chat)
@@ -42,6 +43,8 @@ def tokens_a_second(output: Path, *flags: object) -> float:
     command = [sys.executable, "-m", "batchgen", "run", "--output", output, *flags]
     subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
     status = batchgen.status(output)
+    if status["errors"]:
+        sys.exit(f"{status['errors']} samples failed.")
     return status["completion_tokens"] / status["engine_seconds"]
 
 

@@ -1,5 +1,6 @@
 """The worker of a job with a rollout: it starts functions, and their calls feed the engine."""
 
+import logging
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from batchgen.rollouts.calls import CallBuilder, Caller
 from batchgen.rollouts.chunk import RolloutChunk, Unstarted
 from batchgen.rollouts.llm import MOST_CALLS
 from batchgen.rollouts.pool import Pool
+
+log = logging.getLogger(__name__)
 
 # Rollouts are started until there are this many requests for each slot. The spare ones take the
 # slots that are freed while functions work out their next calls.
@@ -67,6 +70,7 @@ class RolloutWorker(Worker):
         self._unfinished: dict[Request, Rollout] = {}  # in the engine, or in `_held`
         self._held: dict[Request, None] = {}  # by a limit on a suspect row's batch, in order
         self._ended: deque[tuple[float, Rollout, wire.Ended]] = deque()
+        self._has_warned = False
 
     def run(self) -> None:
         try:
@@ -207,6 +211,11 @@ class RolloutWorker(Worker):
             tickets = rollout.answered if ended.answered is None else ended.answered
             replies = [r.sample for ticket in tickets for r in rollout.answered.get(ticket, ())]
             rollout.chunk.end(rollout.number, ended.result, ended.error, replies)
+            if ended.error and not self._has_warned:
+                self._has_warned, (first_line, *_) = True, ended.error.splitlines()
+                log.warning(
+                    "Row %d is this worker's first error: %a", rollout.caller.row, first_line
+                )
 
     def _abandon(self, rollout: Rollout) -> None:
         """Stop its function if that still runs, and take its unfinished calls out of the engine."""

@@ -120,10 +120,11 @@ def test_each_call_has_its_own_settings_and_a_plain_job_s_text(tiny, prompts, tm
     invoke("verify", tmp_path / "out")
 
 
-def test_a_fixed_function_is_refused_until_the_change_is_meant(tiny, prompts, tmp_path):
+def test_a_fixed_function_is_refused_until_the_change_is_meant(tiny, prompts, tmp_path, caplog):
     (file := tmp_path / "roll.py").write_text(BUGGY)
     job = (tiny, prompts, tmp_path / "out", f"--rollout={file}:roll")
     before = rows_of(*job)
+    assert "first error: 'ZeroDivisionError" in caplog.text
     assert [row["finish_reason"] for row in before] == ["error", "stop"] * 3
     assert "1 // (row['id'] % 2)" in before[0]["error"]
 
