@@ -30,7 +30,7 @@ FLOORS = {
     "numpy": "1.26",
     "protobuf": "4.25",
     "psutil": "5.9.4",
-    "pyarrow": "19",
+    "pyarrow": "21",
     "pyyaml": "6",
     "rensa": "0.5",
     "safetensors": "0.8",
