@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from command import ROOT, ids, run, run_arguments
 from engines import greedy
+from real_model import NAME, REVISION
 
 HEAVY = ["torch", "transformers", "triton", "datasets"]
 
@@ -49,11 +50,10 @@ def test_the_wheel_runs_a_job_outside_the_checkout(tiny, prompts, tmp_path):
 
 @pytest.mark.slow
 def test_a_real_model_completes_the_example_prompts_as_generate_does(tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     flags = ("--temperature=0", "--max-examples=4", "--max-tokens=16", "--speculate=ngram")
-    rows = run(name, ROOT / "jobs/prompts.parquet", tmp_path, *flags)
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    rows = run(NAME, ROOT / "jobs/prompts.parquet", tmp_path, f"--revision={REVISION}", *flags)
+    tokenizer = AutoTokenizer.from_pretrained(NAME, revision=REVISION)
+    model = AutoModelForCausalLM.from_pretrained(NAME, revision=REVISION, dtype=torch.float32)
     chats = [[{"role": "user", "content": row["prompt"]}] for row in rows]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     assert ids(rows) == [greedy(model, prompt, 16) for prompt in prompts]

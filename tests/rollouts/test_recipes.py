@@ -7,13 +7,14 @@ import datasets
 import pytest
 
 from command import ROOT, invoke
+from real_model import NAME, REVISION
 
 pytestmark = pytest.mark.slow
 
 
 def dataset_of(recipe, tmp_path, monkeypatch, *flags):
     monkeypatch.chdir(ROOT)
-    small = ("--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--device=cpu", "--dtype=float32")
+    small = (f"--model={NAME}", f"--revision={REVISION}", "--device=cpu", "--dtype=float32")
     invoke("run", "--job", f"jobs/{recipe}.yaml", "--output", tmp_path / "out", *small, *flags)
     folder, cache = str(tmp_path / "out/dataset"), tmp_path / "cache"
     return datasets.load_dataset(folder, split="train", cache_dir=cache).to_list()
