@@ -148,7 +148,7 @@ def triton_kernels(chip: "Chip | None" = None) -> Kernels:
         begin_catch_up=draft_model_triton.begin_catch_up,
         begin_eagle_chains=draft_model_triton.begin_eagle_chains,
         extend_chains=draft_model_triton.extend_chains,
-        choose_pages=sparse_kv_triton.choose_pages,
+        choose_pages=partial(sparse_kv_triton.choose_pages, launches=table),
         **sampling_triton.bind(table),
         add_norm=layers_triton.add_norm,
         add_norm_fp8=layers_triton.add_norm_fp8,

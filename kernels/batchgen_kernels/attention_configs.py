@@ -80,7 +80,7 @@ class Sharing(NamedTuple):
 
 def sharing_configs(prefill: Tiling, group: int) -> list[Sharing]:
     """`prefill` is the default for prompts. A group's queries seldom fill a tile that large."""
-    rows = max(prefill.rows // 2, triton.next_power_of_2(group), 32)
+    rows = min(max(prefill.rows // 2, triton.next_power_of_2(group), 32), prefill.rows)
     half = prefill._replace(rows=rows)
     configs = [*(Sharing(members, half) for members in (4, 0, 2, 8)), Sharing(4, prefill)]
     return list(dict.fromkeys(configs))

@@ -328,6 +328,7 @@ def paged_attention(
             BLOCK_N=shared.keys,
             **constants,
             **shared.options(chip),
+            **chip.register_limit(),
         )
     output = query.new_empty(query.shape)
     splits = results(max(limits.split_items, 1) * kv_heads * decode.rows)

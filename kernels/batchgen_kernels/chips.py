@@ -22,6 +22,10 @@ class Chip(NamedTuple):
         """Whether its shared memory holds three pipeline stages of a large tile."""
         return self.shared_memory >= 192 * 1024
 
+    def register_limit(self, registers: int = 255) -> dict[str, int]:
+        """A launch option. Without it, NVIDIA's assembler spills a few to raise occupancy."""
+        return {"maxnreg": registers} if self.name.startswith("sm_") else {}
+
 
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 CHIPS = {

@@ -253,8 +253,7 @@ def _launch(
     case = f"sampler, vocabulary {logits.shape[1]}, {str(logits.dtype).removeprefix('torch.')}"
     chip = launches.chip(logits.device)
     config = launches.pick(case, configs_for(chip))
-    # Without a register limit, NVIDIA's assembler spills a few registers to raise occupancy.
-    options = {"maxnreg": 128} if chip.name.startswith("sm_") else {}
+    options = chip.register_limit(128)
     layout, rows = layout_of(logits, config), len(logits)
     capacity = triton.cdiv(layout.blocks, layout.tile) * layout.tile
     if ids is not None:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from batchgen_kernels import sparse_kv
 from batchgen_kernels.attention import PAGE_SIZE
+from batchgen_kernels.launch_table import LaunchTable
 from batchgen_kernels.sparse_kv import KeptPages
 
 RECENT_PAGES, FEWEST_PAGES = map(tl.constexpr, (sparse_kv.RECENT_PAGES, sparse_kv.FEWEST_PAGES))
@@ -87,7 +88,9 @@ def choose_pages_kernel(
             for start in range(0, pages, BLOCK):
                 found = load_scores(columns, table, start + lanes, pages, KV_HEADS * GROUP)
                 level = page_levels(found, top, weight, start + lanes, pages)
-                up_to += tl.sum((level[:, None] <= all_levels[None, :]).to(tl.int32), 0)
+                # As integers, NVIDIA's compiler would pack these comparisons into stack memory.
+                counted = tl.where(level[:, None] <= all_levels[None, :], 1.0, 0.0)
+                up_to += tl.sum(counted, 0).to(tl.int32)
             # Every page below level `last` is kept, and `ties` of that level.
             last = tl.sum((up_to < count).to(tl.int32))
             ties, listed = count - tl.max(tl.where(up_to < count, up_to, 0)), 0
@@ -114,6 +117,7 @@ def choose_pages(
     going: Tensor,
     percent: Tensor,
     kept: KeptPages,
+    launches: LaunchTable,
 ) -> None:
     layers, slots, kv_heads, width = kept.tables.shape
     assert page_table.is_contiguous() and kept.tables.is_contiguous()
@@ -128,4 +132,5 @@ def choose_pages(
         BLOCK_H=triton.next_power_of_2(group),
         PAGE_SIZE=PAGE_SIZE,
         num_warps=2,
+        **launches.chip(scores.device).register_limit(),
     )

@@ -62,13 +62,7 @@ def test_a_step_never_waits_on_the_host_and_its_kernels_compile(child, target):
         assert kernel.spills == 0, kernel
 
 
-@pytest.mark.parametrize(
-    "target",
-    [
-        *("gfx90a", "gfx942", "gfx950"),
-        pytest.param("sm_90", marks=pytest.mark.xfail(strict=True, reason="registers spill")),
-    ],
-)
+@pytest.mark.parametrize("target", SHARED_MEMORY)
 @pytest.mark.exhaustive
 @pytest.mark.slow
 def test_self_drafting_compiles_for_more_models(child, target):
