@@ -75,6 +75,7 @@ def test_speed_flags_keep_the_tokens(tiny, drafter, prompts, sampled, tmp_path, 
     assert ids(run(tiny, prompts, tmp_path, *flags.format(drafter).split())) == ids(sampled)
 
 
+@pytest.mark.exhaustive  # CI runs such a job on the compiled gfx942 code.
 @pytest.mark.slow
 def test_triton_in_the_interpreter_gives_the_reference_s_tokens(tiny, drafter, prompts, tmp_path):
     text = ("--max-examples=3", "--max-tokens=7", "--top-p=0.9", "--top-k=50", "--temperature=0.8")

@@ -33,7 +33,12 @@ def eagle3_head(module, model, folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "drafter"), [("llama", "draft"), ("gemma2", "eagle3"), ("llama", "self")]
+    ("name", "drafter"),
+    [
+        ("llama", "draft"),
+        pytest.param("gemma2", "eagle3", marks=pytest.mark.exhaustive),
+        ("llama", "self"),
+    ],
 )
 @pytest.mark.slow
 def test_every_phase_replays_as_it_runs_on_other_inputs_of_its_size(
