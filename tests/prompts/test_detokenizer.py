@@ -10,13 +10,14 @@ from batchgen.engine.stops import StopRules
 from batchgen.prompts.detokenizer import Detokenizer
 from batchgen.settings import EDITION, Recipe
 from random_models import byte_tokenizer
+from real_model import NAME
 from row_prompts import sentencepiece_tokenizer
 
 WORDS = [" the", " is", "he", " ", "  ", "\n", " .", " n't", "é", "世界", "🙂", "\t"]
 TOKENIZERS = {
     "bytes": byte_tokenizer,
     "SentencePiece": sentencepiece_tokenizer,
-    "SmolLM2": lambda: AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "SmolLM2": lambda: AutoTokenizer.from_pretrained(NAME),
 }
 
 

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from batchgen.prompts.documents import split_document, text_tokenizer
 from command import ids, refused, run, run_arguments, spawn
 from random_models import byte_tokenizer, random_model, save_model
+from real_model import NAME
 
 
 @pytest.fixture
@@ -124,7 +125,7 @@ def test_documents_are_split_into_numbered_pieces(job):
     assert [row["finish_reason"] == "error" for row in rows] == [False, False, True, False]
 
 
-@pytest.mark.parametrize("name", ["bytes", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", ["bytes", NAME])
 def test_pieces_add_up_to_the_document_and_keep_to_the_budget(name):
     rng = random.Random(0)
     tokenizer = byte_tokenizer() if name == "bytes" else AutoTokenizer.from_pretrained(name)
